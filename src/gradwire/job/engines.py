@@ -1,0 +1,158 @@
+"""Recognise a process that another engine started: DMLC, torchrun, Open MPI, Slurm or SageMaker."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradwire.errors import UsageError
+from gradwire.job.roles import Role
+from gradwire.job.variables import Variables
+
+# Slurm numbers its own steps (batch, extern, interactive) from here up.
+_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """What the processes of a job can use to find one another."""
+
+    name: str
+    # The same in all processes of one attempt at one job, and in no other job that runs meanwhile.
+    job_id: str = ""
+    one_host: bool = False
+    # Whether the user supplied the secret, so that it need not travel.
+    has_secret: bool = False
+    # torch's store under torchrun; the scheduler under DMLC.
+    address: tuple[str, int] | None = None
+    # Whether torchrun's agent serves that store. Otherwise worker 0 does.
+    agent_store: bool = False
+    has_pmix: bool = False
+    # A folder that only this user can read, and that all hosts are expected to share.
+    folder: str = ""
+    # DMLC alone has a process that only coordinates.
+    is_scheduler: bool = False
+
+
+def detect_engine(variables: Variables, *, has_secret: bool) -> tuple[Engine | None, dict[str, Any]]:
+    """The engine, if any, and the fields of `Settings` that it gives.
+
+    Engines nest (torchrun under srun, DMLC under mpirun), so the innermost is tried first.
+    """
+    for detect in (_dmlc, _torchrun, _open_mpi, _slurm, _other_mpi, _sagemaker):
+        found = detect(variables)
+        if found is not None:
+            break
+    else:
+        found = {"name": "python", "one_host": True, "job_id": str(os.getpid())}, {}
+    details, placement = found
+    placement.setdefault("servers", variables.count("GRADWIRE_SERVERS", 0))
+    placement.setdefault("feeders", variables.count("GRADWIRE_FEEDERS", 0))
+    workers, rank = placement.get("workers", 1), placement.get("rank", 0)
+    if placement.get("role", Role.WORKER) is Role.WORKER and rank >= workers:
+        raise UsageError(f"{details['name']}'s variables give rank {rank} in a job of {workers} workers")
+    alone = workers == 1 and not placement["servers"] and not placement["feeders"]
+    if alone and details["name"] not in ("dmlc", "sagemaker"):
+        return None, {}
+    folder = variables.text("GRADWIRE_RENDEZVOUS_DIR", os.path.expanduser("~/.cache/gradwire"))
+    return Engine(has_secret=has_secret, folder=folder, **details), placement
+
+
+_Found = tuple[dict[str, Any], dict[str, Any]] | None
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def _dmlc(variables: Variables) -> _Found:
+    if "DMLC_ROLE" not in variables:
+        return None
+    role = variables.choice("DMLC_ROLE", ("worker", "server", "feeder", "scheduler"), "worker")
+    host, port = variables.text("DMLC_PS_ROOT_URI"), variables.count("DMLC_PS_ROOT_PORT", minimum=1)
+    details = {
+        "name": "dmlc",
+        "job_id": f"{host}:{port}",
+        "one_host": _is_loopback(host),
+        "address": (host, port),
+        "is_scheduler": role == "scheduler",
+    }
+    placement = {
+        "role": Role.WORKER if role == "scheduler" else Role(role),
+        # As in MXNet, processes without a number get one in order of arrival.
+        "rank": variables.count("DMLC_WORKER_ID", -1) if role == "worker" else -1,
+        "workers": variables.count("DMLC_NUM_WORKER", minimum=1),
+        "servers": variables.count("DMLC_NUM_SERVER", 0),
+        "feeders": variables.count("DMLC_NUM_FEEDER", 0),
+    }
+    if "DMLC_INTERFACE" in variables and "GRADWIRE_INTERFACE" not in variables:
+        placement["interface"] = variables.text("DMLC_INTERFACE")
+    return details, placement
+
+
+def _torchrun(variables: Variables) -> _Found:
+    if "RANK" not in variables or "WORLD_SIZE" not in variables:
+        return None
+    workers = variables.count("WORLD_SIZE", minimum=1)
+    if workers == 1:
+        return {"name": "torchrun", "one_host": True, "job_id": str(os.getpid())}, {}
+    host, port = variables.text("MASTER_ADDR"), variables.count("MASTER_PORT")
+    attempt = [variables.text(f"TORCHELASTIC_{name}", "") for name in ("RUN_ID", "RESTART_COUNT")]
+    details = {
+        "name": "torchrun",
+        "job_id": ":".join([host, str(port), *attempt]),
+        "one_host": variables.count("LOCAL_WORLD_SIZE", 0) == workers or _is_loopback(host),
+        "address": (host, port),
+        "agent_store": variables.text("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
+    }
+    return details, {"rank": variables.count("RANK"), "workers": workers}
+
+
+def _open_mpi(variables: Variables) -> _Found:
+    if "OMPI_COMM_WORLD_SIZE" not in variables:
+        return None
+    workers = variables.count("OMPI_COMM_WORLD_SIZE", minimum=1)
+    # Open MPI 4's job number has few bits, so the address of mpirun itself is added.
+    parts = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri")
+    details = {
+        "name": "mpirun",
+        "job_id": ":".join(variables.text(name, "") for name in parts),
+        "one_host": variables.count("OMPI_COMM_WORLD_LOCAL_SIZE", 0) == workers,
+        "has_pmix": "PMIX_NAMESPACE" in variables,
+    }
+    return details, {"rank": variables.count("OMPI_COMM_WORLD_RANK"), "workers": workers}
+
+
+def _slurm(variables: Variables) -> _Found:
+    # A batch script, or a shell from `srun --pty`, has a task count too, but runs its commands once.
+    if "SLURM_STEP_NUM_TASKS" not in variables or "SLURM_PTY_PORT" in variables:
+        return None
+    step = variables.count("SLURM_STEP_ID")
+    if step >= _FIRST_SPECIAL_SLURM_STEP:
+        return None
+    parts = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
+    details = {
+        "name": "srun",
+        "job_id": ":".join([*(variables.text(name, "") for name in parts), str(step)]),
+        "one_host": variables.count("SLURM_STEP_NUM_NODES", 0) == 1,
+        "has_pmix": "PMIX_NAMESPACE" in variables,
+    }
+    workers = variables.count("SLURM_STEP_NUM_TASKS", minimum=1)
+    return details, {"rank": variables.count("SLURM_PROCID"), "workers": workers}
+
+
+def _other_mpi(variables: Variables) -> _Found:
+    """Refuse, because every rank would otherwise train alone and believe itself to be rank 0."""
+    if variables.count("PMI_SIZE", 1) > 1:
+        raise UsageError(
+            "this process was started by MPICH's or Intel's mpirun, which gradwire does not support: "
+            "use Open MPI's, or `gradwire run --hosts`"
+        )
+    return None
+
+
+def _sagemaker(variables: Variables) -> _Found:
+    config = Path(variables.text("SAGEMAKER_BASE_DIR", "/opt/ml"), "input/config/resourceconfig.json")
+    if "SM_RESOURCE_CONFIG" in variables or ("TRAINING_JOB_NAME" in variables and config.exists()):
+        return {"name": "sagemaker"}, {}
+    return None

@@ -1,0 +1,233 @@
+"""Serves the registry to a job's processes, from one thread that never blocks on any of them."""
+
+import contextlib
+import os
+import resource
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from gradwire.errors import Error
+from gradwire.job import Role
+from gradwire.membership.network import limit_unacknowledged_time
+from gradwire.membership.records import Crash
+from gradwire.membership.registry import Identity, Message, Registry, Session
+from gradwire.wire import Connection, Listener
+from gradwire.wire.forks import close_in_children
+from gradwire.wire.frames import encode_head
+
+_ANNOUNCE_INTERVAL_S = 0.02
+# How long a supervisor has to say how a process ended, once its connection has closed.
+_SUPERVISOR_DELAY_S = 0.5
+_MAX_UNSENT_BYTES = 256 << 20
+_VANISHED = "ended without notice (it was killed, it crashed, or its host is cut off)"
+
+
+class _Peer:
+    def __init__(self, connection: Connection, send: Callable[["_Peer", Message], None]) -> None:
+        self.connection = connection
+        self.session = Session(partial(send, self))
+        self.unsent = bytearray()
+        self.wants_to_write = False
+        self.dropped = False
+
+
+class Coordinator:
+    """Listens from construction until `close`. Every method is thread-safe.
+
+    `supervised` promises a call of `report_exit` for each process. `on_leave` hears what members say
+    as they go. `on_guest` takes over each connection that opens with `{"op": "guest"}`, and gets that
+    header. Both run on the coordinator's thread, and must return promptly.
+    """
+
+    def __init__(
+        self,
+        secret: bytes,
+        counts: Mapping[Role, int],
+        *,
+        address: str = "127.0.0.1",
+        port: int = 0,
+        supervised: bool = False,
+        on_leave: Callable[[Identity, Crash | None], None] | None = None,
+        on_guest: Callable[[Connection, Message], None] | None = None,
+    ) -> None:
+        _allow_descriptors(2 * sum(counts.values()) + 256)
+        self.ended = threading.Event()
+        self._new_registry = partial(Registry, on_leave=on_leave)
+        self._registry = self._new_registry(counts)
+        self._on_guest = on_guest
+        self._vanish_delay_s = _SUPERVISOR_DELAY_S if supervised else 0.0
+        self._vanishing: deque[tuple[float, Identity]] = deque()
+        self._peers: set[_Peer] = set()
+        self._overflowing: set[_Peer] = set()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._last_encoded: tuple[Message, bytes] = ({}, b"")
+        self._closing = False
+        # Any generation gets past the listener, so that the registry can refuse a stale one by name.
+        self._wake, self._woken = map(close_in_children, socket.socketpair())
+        self._wake.setblocking(False)
+        self._listener = Listener(secret, address=address, port=port, on_connection=self._adopt_soon)
+        self.endpoint = self._listener.endpoint
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._serve, name="gradwire-coordinator", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> "Coordinator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def generation(self) -> int:
+        return self._registry.generation
+
+    def report_exit(self, role: Role, rank: int, how: str) -> None:
+        """Say how a process ended, whether or not it had joined."""
+        self._call_soon(lambda: self._registry.depart((role, rank), how))
+
+    def end(self) -> None:
+        """Declare the job over. This also happens by itself when the last worker has gone."""
+        self._call_soon(lambda: self._registry.end())
+
+    def next_generation(self, counts: Mapping[Role, int]) -> int:
+        """Disconnect all members, forget all keys, and from now on admit only the returned generation."""
+        fresh, done = self._new_registry(counts, self.generation + 1), threading.Event()
+
+        def switch() -> None:
+            for peer in list(self._peers):
+                self._drop(peer)
+            self._vanishing.clear()
+            self._registry = fresh
+            self.ended.clear()
+            done.set()
+
+        self._call_soon(switch)
+        if not done.wait(60):
+            raise Error("the coordinator has stopped, and cannot start another generation")
+        return fresh.generation
+
+    def silences_s(self) -> dict[Identity, float]:
+        """How long ago each connected member was last heard. Nobody is evicted for silence."""
+        now = time.monotonic()
+        return {who: now - session.last_heard for who, session in self._registry.sessions.copy().items()}
+
+    def close(self) -> None:
+        self._listener.close()
+        self._call_soon(partial(setattr, self, "_closing", True))
+        self._thread.join(timeout=10)
+        self._wake.close()
+
+    def _call_soon(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        with contextlib.suppress(OSError):  # full, so the loop is about to wake; or closed
+            self._wake.send(b"!")
+
+    def _adopt_soon(self, connection: Connection) -> None:
+        self._call_soon(partial(self._adopt, connection))
+
+    def _adopt(self, connection: Connection) -> None:
+        limit_unacknowledged_time(connection)
+        peer = _Peer(connection, self._send)
+        self._peers.add(peer)
+        self._selector.register(connection.fileno(), selectors.EVENT_READ, peer)
+
+    def _serve(self) -> None:
+        next_announcement = 0.0
+        try:
+            while not self._closing:
+                busy = self._vanishing or self._registry.has_news
+                for key, events in self._selector.select(_ANNOUNCE_INTERVAL_S if busy else None):
+                    if key.data is None:
+                        self._woken.recv(65536)
+                    elif not key.data.dropped:
+                        if events & selectors.EVENT_WRITE:
+                            self._flush(key.data)
+                        if events & selectors.EVENT_READ:
+                            self._read(key.data, key.fd)
+                while self._calls:
+                    self._calls.popleft()()
+                while self._overflowing:
+                    self._drop(self._overflowing.pop())
+                now = time.monotonic()
+                while self._vanishing and self._vanishing[0][0] <= now:
+                    self._registry.depart(self._vanishing.popleft()[1], _VANISHED)
+                if self._registry.has_news and (now >= next_announcement or self._closing):
+                    self._registry.announce()
+                    next_announcement = now + _ANNOUNCE_INTERVAL_S
+                if self._registry.ended:
+                    self.ended.set()
+        finally:
+            for peer in self._peers:
+                peer.connection.close()
+            self._selector.close()
+            self._woken.close()
+            self.ended.set()
+
+    def _read(self, peer: _Peer, descriptor: int) -> None:
+        try:
+            while (frame := peer.connection.receive_nowait()) is not None:
+                request = frame.header
+                if not isinstance(request, dict):
+                    raise Error("not a request")
+                if request.get("op") == "guest" and peer.session.identity is None and self._on_guest:
+                    self._release(peer, descriptor)
+                    self._on_guest(peer.connection, request)
+                    return
+                self._registry.handle(peer.session, request)
+        except Error:
+            self._drop(peer, descriptor)
+
+    def _send(self, peer: _Peer, message: Message) -> None:
+        if peer.dropped:
+            return
+        # A broadcast hands us one object many times in a row.
+        if self._last_encoded[0] is not message:
+            self._last_encoded = (message, encode_head(message))
+        peer.unsent += self._last_encoded[1]
+        if len(peer.unsent) > _MAX_UNSENT_BYTES:
+            self._overflowing.add(peer)
+        elif not peer.wants_to_write:
+            self._flush(peer)
+
+    def _flush(self, peer: _Peer) -> None:
+        """Writes what fits. `Connection.send` would wait, and one frozen member would stop the job."""
+        descriptor = peer.connection.fileno()
+        try:
+            del peer.unsent[: os.write(descriptor, peer.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            peer.unsent.clear()  # the next read meets the same error, after the member's last requests
+        if peer.wants_to_write != bool(peer.unsent):
+            peer.wants_to_write = bool(peer.unsent)
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if peer.unsent else 0)
+            self._selector.modify(descriptor, events, peer)
+
+    def _release(self, peer: _Peer, descriptor: int) -> None:
+        peer.dropped = True
+        self._peers.discard(peer)
+        self._selector.unregister(descriptor)
+
+    def _drop(self, peer: _Peer, descriptor: int | None = None) -> None:
+        """A connection that refused a frame has closed itself, so the reader passes its old descriptor."""
+        if peer.dropped:
+            return
+        self._release(peer, peer.connection.fileno() if descriptor is None else descriptor)
+        peer.connection.close()
+        self._registry.disconnect(peer.session)
+        if peer.session.identity is not None:
+            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.session.identity))
+
+
+def _allow_descriptors(count: int) -> None:
+    """The usual soft limit of 1,024 open files is too few for a large job."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -1,0 +1,65 @@
+"""The one member that stands for this process, from its first `join` until it exits."""
+
+import atexit
+import sys
+import threading
+from types import TracebackType
+from typing import Any
+
+from gradwire.job import Settings
+from gradwire.membership.member import Member
+from gradwire.membership.records import Crash
+
+_lock = threading.Lock()
+_member: Member | None = None
+
+
+def join(settings: Settings, info: Any = None) -> Member:
+    """Join the job, or return the member that already has, with the options of these `settings`.
+
+    Under gradwire's launcher this returns at once. Under another engine it waits for all workers.
+    """
+    global _member
+    with _lock:
+        if _member is not None and not _member.is_inherited:
+            _member.settings = _member.settings.with_options_of(settings)
+            if info is not None:
+                _member.describe(info)
+            return _member
+        _member = Member(settings, info)
+        if _member.settings.coordinator is not None:
+            _leave_at_exit(_member)
+        return _member
+
+
+def _leave_at_exit(member: Member) -> None:
+    """An uncaught exception is reported at once, since other threads or exit handlers may hang."""
+    previous_hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        try:
+            previous_hook(kind, error, traceback)
+        finally:
+            member.leave(Crash.of(error))
+
+    def leave() -> None:
+        # Python sets this whichever hook a library has put in the place of ours.
+        error = None if _is_interactive() else getattr(sys, "last_value", None)
+        member.leave(Crash.of(error) if error is not None and _reached_top(error) else None)
+
+    if not _is_interactive():
+        sys.excepthook = report
+    atexit.register(leave)
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def _reached_top(error: BaseException) -> bool:
+    """pytest and IPython also set `sys.last_value`, for errors that they caught."""
+    return (
+        error.__traceback__ is not None
+        and error.__traceback__.tb_frame.f_back is None
+        and (error.__traceback__.tb_frame.f_globals.get("__name__") in ("__main__", "runpy"))
+    )
