@@ -1,0 +1,1 @@
+"""The `gradwire` command. Nothing here imports torch until a command needs it."""

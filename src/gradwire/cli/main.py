@@ -1,0 +1,37 @@
+"""The `gradwire` command group."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from gradwire._version import __version__
+from gradwire.errors import Error, UsageError
+
+# Each lives in the module of the same name, which loads only when it is needed.
+_COMMANDS = ("run", "feed", "bench", "doctor")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _COMMANDS if find_spec(f"gradwire.cli.{name}")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return getattr(import_module(f"gradwire.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Our errors explain themselves, so they get no traceback."""
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            click.echo(f"gradwire: {error}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else getattr(error, "exit_status", 1))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gradwire")
+def main() -> None:
+    """Distributed training for PyTorch."""

@@ -1,0 +1,94 @@
+"""`gradwire run`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradwire.errors import UsageError
+from gradwire.job.hosts import Slot, parse_hosts, read_hostfile
+from gradwire.launch.cluster import ENGINES
+from gradwire.launch.spec import JobSpec
+from gradwire.launch.supervisor import run_job
+
+_SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n", "--workers", type=click.IntRange(min=1), metavar="N", help="Workers. Default: 1, or all slots."
+)
+@click.option("--servers", type=click.IntRange(min=0), metavar="N", help="Parameter servers.")
+@click.option("--feeders", type=click.IntRange(min=0), metavar="N", help="Data feeders.")
+@click.option("-m", "--module", is_flag=True, help="Run COMMAND as a Python module.")
+@click.option("-H", "--hosts", metavar="LIST", help="As in a:2,b:workers=2:servers=1,c:feeders=8.")
+@click.option("--hostfile", metavar="FILE", help="The same, with one host per line.")
+@click.option("--on", type=click.Choice(ENGINES), help="The engine. Default: local, ssh or slurm, as fits.")
+@click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable in all processes.")
+@click.option(
+    "--output-dir", type=click.Path(path_type=Path), metavar="DIR", help="Also keep each output here."
+)
+@click.option("--interface", metavar="NAME", help="The network interface between hosts.")
+@click.option("--start-timeout", "start_timeout_s", type=_SECONDS, metavar="SECONDS", help="Default: 300.")
+@click.option(
+    "--stop-timeout",
+    "stop_timeout_s",
+    type=_SECONDS,
+    default=JobSpec.stop_timeout_s,
+    metavar="SECONDS",
+    help="Time to end before SIGKILL. Default: 5.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    command: Sequence[str],
+    module: bool,
+    hosts: str | None,
+    hostfile: str | None,
+    env: Sequence[str],
+    output_dir: Path | None,
+    **options: Any,
+) -> None:
+    """Run a script, a module or any command on every worker.
+
+    Everything after COMMAND's first word belongs to COMMAND.
+
+    \b
+        gradwire run -n 4 train.py --epochs 3
+        gradwire run -n 4 --servers 2 --feeders 8 -m package.train
+    """
+    if hosts is not None and hostfile is not None:
+        raise UsageError("give --hosts or --hostfile, not both")
+
+    def output_file(slot: Slot, stream: str) -> Path | None:
+        return output_dir and output_dir / f"{slot.role}-{slot.rank}.{stream}"
+
+    spec = JobSpec(
+        command=_worker_command(command, module),
+        hosts=read_hostfile(hostfile)
+        if hostfile is not None
+        else None
+        if hosts is None
+        else parse_hosts(hosts),
+        environment=_pairs("--env", env),
+        output_file=output_file,
+        share_stdin=True,
+        **options,
+    )
+    run_job(spec, handle_signals=True)
+
+
+def _worker_command(command: Sequence[str], module: bool) -> list[str]:
+    if module:
+        return [sys.executable, "-m", *command]
+    if command[0].endswith(".py"):
+        return [sys.executable, *command]
+    return list(command)
+
+
+def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:
+    for text in texts:
+        if not text.partition("=")[0] or "=" not in text:
+            raise UsageError(f"{option} takes NAME=VALUE, not {text!r}")
+    return dict(text.split("=", 1) for text in texts)

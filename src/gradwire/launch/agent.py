@@ -1,0 +1,292 @@
+"""Runs one host's processes for a launcher, and outlives it only to kill them.
+
+Orders arrive on standard input and reports leave on standard output, as marked lines of ASCII JSON.
+Those pass unharmed through ssh and srun, carry any bytes, and stand out from a login shell's chatter.
+No argument, variable or secret of the job ever meets a shell or a command line.
+
+Nothing is left behind: the end of input, which even a SIGKILL of the launcher causes, makes the agent
+kill all its descendants. As a subreaper it inherits those that have left their parents, and the kernel
+kills its children should the agent itself be killed.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradwire._version import __version__
+
+MARK = b"@gradwire "
+# The working folder is taken off the path: a user's `signal.py` must not break the agent.
+BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent import main; main()"
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_READ_BYTES = 64 << 10
+_MAX_UNSENT_BYTES = 1 << 20
+_FAREWELL_S = 5.0
+
+Message = dict[str, Any]
+
+
+def encode(message: Message) -> bytes:
+    return MARK + json.dumps(message).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message | None:
+    """None for a line that is not ours, or was cut short."""
+    try:
+        return json.loads(line.partition(MARK)[2])
+    except ValueError:
+        return None
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            words: list[str] = []
+            for name in names:
+                with open(f"/sys/fs/cgroup/{name}") as file:
+                    words += file.read().split()
+            quota, period = map(int, words)
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _prepare_child(agent_pid: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != agent_pid:
+        os._exit(1)
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._children: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid
+        self._streams: dict[int, tuple[int, str]] = {}  # by descriptor
+        self._orders = bytearray()
+        self._unsent = bytearray()
+        self._throttled = False
+        self._running = True
+        self._parent = os.getppid()
+        self._last_order = time.monotonic()
+        self._silence_limit_s: float | None = None
+
+    def run(self) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        os.set_blocking(1, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "_running", False))
+        # Slurm and systemd signal every process. Ours get theirs too, and deserve time to act on it.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_running", bool(self._children)))
+        self._watch(0, self._read_orders)
+        self._watch(woken, partial(os.read, woken, _READ_BYTES))
+        self._report(
+            "hello",
+            version=__version__,
+            hostname=os.uname().nodename,
+            python=sys.executable,
+            cores=usable_cores(),
+        )
+        try:
+            while self._running and os.getppid() == self._parent and not self._launcher_is_silent():
+                self._flush()
+                for key, _ in self._selector.select(0.01 if self._unsent else 1.0):
+                    key.data()
+                self._reap()
+        finally:
+            self._kill_descendants()
+            deadline = time.monotonic() + _FAREWELL_S
+            while self._flush() and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def _launcher_is_silent(self) -> bool:
+        limit_s = self._silence_limit_s
+        return limit_s is not None and time.monotonic() - self._last_order > limit_s
+
+    def _watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+
+    def _report(self, kind: str, **fields: Any) -> None:
+        self._unsent += encode({"kind": kind, **fields})
+
+    def _flush(self) -> bool:
+        """Never blocks, so orders are obeyed while the launcher's output is stuck. True if some is left."""
+        try:
+            while self._unsent:
+                del self._unsent[: os.write(1, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+            self._running = False
+        if self._throttled != (len(self._unsent) > _MAX_UNSENT_BYTES):
+            self._throttled = not self._throttled
+            for descriptor in self._streams:
+                if self._throttled:
+                    self._selector.unregister(descriptor)
+                else:
+                    self._watch(descriptor, partial(self._relay, descriptor))
+        return bool(self._unsent)
+
+    def _read_orders(self) -> None:
+        try:
+            data = os.read(0, _READ_BYTES)
+        except BlockingIOError:  # sshd may give one socket as both input and output
+            return
+        except OSError:
+            data = b""
+        self._running = self._running and bool(data)
+        *lines, self._orders = (self._orders + data).split(b"\n")
+        for order in filter(None, map(decode, map(bytes, lines))):
+            try:
+                getattr(self, f"_do_{order.pop('kind')}")(**order)
+            except Exception as error:
+                self._report("error", message=str(error))
+        self._last_order = time.monotonic()
+
+    def _do_ping(self, silence_limit_s: float | None) -> None:
+        self._silence_limit_s = silence_limit_s
+
+    def _do_quit(self) -> None:
+        self._running = False
+
+    def _do_reach(self, secret: str, **route: Any) -> None:
+        from gradwire.membership.network import reach
+
+        dialled, address = reach(secret=bytes.fromhex(secret), **route)
+        self._report("reached", dialled=dialled, address=address)
+
+    def _do_signal(self, ids: list[int], number: int) -> None:
+        for pid, (process_id, _) in self._children.items():
+            if process_id in ids:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, number)
+
+    def _do_start(
+        self,
+        id: int,
+        command: list[str],
+        cwd: str | None,
+        defaults: dict[str, str],
+        environment: dict[str, str],
+        search_path: list[str],
+        stdin: int | None,
+        terminals: dict[str, list[int]],
+    ) -> None:
+        environment = {**defaults, **os.environ, **environment}
+        if search_path:
+            environment["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [*search_path, environment.get("PYTHONPATH")])
+            )
+        ends = {
+            stream: self._open_stream(id, stream, terminals.get(stream)) for stream in ("stdout", "stderr")
+        }
+        try:
+            child = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL if stdin is None else stdin,
+                stdout=ends["stdout"],
+                stderr=ends["stderr"],
+                start_new_session=True,
+                preexec_fn=partial(_prepare_child, os.getpid()),
+            )
+        except (OSError, ValueError) as error:
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            self._report("exit", id=id, returncode=status, how=f"could not be started: {error}")
+        else:
+            self._children[child.pid] = (id, child)
+            self._report("started", id=id, pid=child.pid)
+        finally:
+            for end in ends.values():
+                os.close(end)
+
+    def _open_stream(self, process_id: int, stream: str, terminal_size: list[int] | None) -> int:
+        """Returns the child's end. Progress bars draw themselves only on a terminal."""
+        if terminal_size is None:
+            ours, theirs = os.pipe()
+        else:
+            import fcntl
+            import struct
+
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)
+            fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *terminal_size, 0, 0))
+        os.set_blocking(ours, False)
+        self._streams[ours] = (process_id, stream)
+        if not self._throttled:
+            self._watch(ours, partial(self._relay, ours))
+        return theirs
+
+    def _relay(self, descriptor: int) -> bool:
+        """Pass on what a stream holds now. True if there may be more."""
+        try:
+            data = os.read(descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:  # how a terminal ends
+            data = b""
+        process_id, stream = self._streams[descriptor]
+        if data:
+            self._report("output", id=process_id, stream=stream, data=data.decode("latin-1"))
+        else:
+            if not self._throttled:
+                self._selector.unregister(descriptor)
+            del self._streams[descriptor]
+            os.close(descriptor)
+        return bool(data)
+
+    def _reap(self) -> bool:
+        """Report the processes that have ended, each after its last output. True if children remain."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self._children:
+                process_id, child = self._children.pop(pid)
+                child.returncode = os.waitstatus_to_exitcode(status)
+                for descriptor in [d for d, (owner, _) in self._streams.items() if owner == process_id]:
+                    # Bounded, because an orphan may go on writing.
+                    all(self._relay(descriptor) for _ in range(32))
+                self._report("exit", id=process_id, returncode=child.returncode, how=None)
+
+    def _kill_descendants(self) -> None:
+        self._do_signal([process_id for process_id, _ in self._children.values()], signal.SIGKILL)
+        deadline = time.monotonic() + _FAREWELL_S
+        while self._reap() and time.monotonic() < deadline:
+            import psutil
+
+            for descendant in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
+            time.sleep(0.01)
+
+
+def main() -> None:
+    Agent().run()

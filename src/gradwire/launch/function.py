@@ -1,0 +1,97 @@
+"""Runs a Python function on every worker of a new job: `gw.run`."""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from gradwire.errors import Error, UsageError
+from gradwire.job import Role
+from gradwire.job.hosts import parse_hosts
+from gradwire.launch.agent import Message
+from gradwire.launch.failure import JobError
+from gradwire.launch.spec import JobSpec
+from gradwire.launch.supervisor import Job
+from gradwire.launch.task import receive_bytes, send_bytes
+from gradwire.wire import Connection
+
+Result = TypeVar("Result")
+
+
+def run(
+    fn: Callable[..., Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    workers: int | None = None,
+    servers: int | None = None,
+    feeders: int | None = None,
+    hosts: str | None = None,
+    on: str | None = None,
+    env: Mapping[str, str] | None = None,
+    cpus_per_worker: float = 1,
+    gpus_per_worker: float | None = None,
+) -> list[Result]:
+    """Call `fn(*args, **kwargs)` in each worker of a new job, and return the results by rank.
+
+    The function, its arguments and its results travel by cloudpickle, so it may come from a notebook.
+    Blocks until no process is left. A failure raises a `gw.Error` that ends with the first cause.
+    The options are those of `gradwire run`; the last two apply to `on="ray"`.
+    """
+    spec = JobSpec(
+        workers=workers,
+        servers=servers,
+        feeders=feeders,
+        hosts=None if hosts is None else parse_hosts(hosts),
+        on=on,
+        environment=dict(env or {}),
+        cpus_per_worker=cpus_per_worker,
+        gpus_per_worker=gpus_per_worker,
+    )
+    return run_function(spec, fn, args, kwargs)
+
+
+def run_function(
+    spec: JobSpec,
+    fn: Callable[..., Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> list[Result]:
+    """`run`, for a whole spec. Its command, if it has one, is the Python to use."""
+    if not callable(fn):
+        raise UsageError(f"gw.run needs a function to call, not {fn!r:.80}")
+    try:
+        call = cloudpickle.dumps((fn, tuple(args), dict(kwargs or {})))
+    except Exception as error:
+        raise UsageError(
+            f"gw.run cannot send the function and its arguments to the workers ({error}); "
+            "create open files, locks and connections inside the function"
+        ) from error
+    import_path = [os.path.abspath(folder) for folder in sys.path]
+    command = [*(spec.command or [sys.executable]), "-m", "gradwire.launch.task"]
+    results: dict[int, bytearray] = {}
+
+    def serve(connection: Connection, rank: int) -> None:
+        # A worker that dies meanwhile is the launcher's to report.
+        with connection, contextlib.suppress(Error):
+            connection.send(import_path)
+            send_bytes(connection, call)
+            results[rank] = receive_bytes(connection)
+            connection.send("received")
+
+    def on_guest(connection: Connection, greeting: Message) -> None:
+        threading.Thread(target=serve, args=[connection, greeting["rank"]], daemon=True).start()
+
+    job = Job(replace(spec, command=command, import_path=import_path), on_guest=on_guest)
+    job.run()
+    slots = [process.slot for process in job.processes if process.slot.role is Role.WORKER]
+    for slot in slots:
+        if slot.rank not in results:
+            raise JobError(f"{slot.label} exited before the function had returned", slot=slot)
+    return [pickle.loads(results.pop(slot.rank)) for slot in slots]
