@@ -1,0 +1,90 @@
+"""How a key-value store takes part in a checkpoint: its protocol, and the files that its shards write.
+
+An object takes part by having `_checkpoint_stores() -> list[StoreCheckpoint]`. Objects that share a store
+return the same `StoreCheckpoint`, which is then saved once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gradwire.storage import tensor_file
+from gradwire.storage.urls import locate
+
+_CODE_BY_DTYPE = {
+    np.dtype(np.bool_): "BOOL",
+    **{np.dtype(f"u{size}"): f"U{8 * size}" for size in (1, 2, 4, 8)},
+    **{np.dtype(f"i{size}"): f"I{8 * size}" for size in (1, 2, 4, 8)},
+    **{np.dtype(f"f{size}"): f"F{8 * size}" for size in (2, 4, 8)},
+    np.dtype(np.complex64): "C64",
+}
+_DTYPE_BY_CODE = {code: dtype for dtype, code in _CODE_BY_DTYPE.items()}
+
+
+class ShardFile(NamedTuple):
+    url: str
+    size: int
+    checksum: str
+
+    @property
+    def digest(self) -> tensor_file.Digest:
+        return tensor_file.Digest(self.size, self.checksum)
+
+
+class StoreCheckpoint(Protocol):
+    """The first three methods are called on every worker; the others on rank 0, while all workers wait."""
+
+    def settle(self) -> None:
+        """Return once everything that this worker pushed is applied. Precedes a save and a load."""
+
+    def worker_state(self) -> Any:
+        """What only this worker holds, as a nest of plain values, tensors and arrays. Needs no copies."""
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        """Follows `load_shards`. `resized` means another number of workers; new ranks get rank 0's state."""
+
+    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
+        """Have shard i write `{prefix}.shard-{i}.safetensors`, from a copy if `background`.
+
+        The result is called once, perhaps from another thread while training goes on. It waits until every
+        shard has finished or failed.
+        """
+
+    def check_shards(self, files: list[ShardFile]) -> None:
+        """Change nothing. Raise `DamagedError` for a damaged file, `UsageError` if the keys do not fit."""
+
+    def load_shards(self, files: list[ShardFile]) -> None:
+        """Replace the store's contents with those of any number of saved shards."""
+
+
+def write_shard(url: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> ShardFile:
+    """Publish arrays as one safetensors file. Contiguous arrays are not copied."""
+    sources = {
+        name: tensor_file.Source(_CODE_BY_DTYPE[array.dtype], array.shape, partial(_bytes_of, array))
+        for name, array in arrays.items()
+    }
+    return ShardFile(url, *tensor_file.write(locate(url), sources, metadata))
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def verify_shard(file: ShardFile) -> None:
+    """Raise `DamagedError` if the file is missing, short or altered."""
+    tensor_file.verify(locate(file.url), file.digest)
+
+
+def read_shard_metadata(file: ShardFile) -> dict[str, str]:
+    """The metadata alone. Call `verify_shard` first."""
+    return tensor_file.read_metadata(locate(file.url), file.digest)
+
+
+def read_shard(file: ShardFile) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield fresh arrays one at a time, widest type first and otherwise in the order written."""
+    for name, (code, shape, content) in tensor_file.read(locate(file.url), file.digest):
+        yield name, content.view(_DTYPE_BY_CODE[code]).reshape(shape)

@@ -1,0 +1,107 @@
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import gradwire as gw
+from gradwire import storage
+from gradwire.storage import shards
+from tests.storage.test_files import write
+
+
+class TouchesAFile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_arrays_and_tensors_round_trip(place):
+    array = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    storage.save(f"{place}/a.npy", torch.tensor(array, requires_grad=True))
+    np.testing.assert_array_equal(storage.load(f"{place}/a.npy"), array, strict=True)
+
+    arrays = {"file": array, "names": np.array(["a", "bc"]), "empty": np.zeros((0, 2))}
+    storage.save(f"{place}/a.npz", arrays)
+    np.testing.assert_equal(storage.load(f"{place}/a.npz"), arrays)
+
+    weight = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3)
+    tensors = {"weight": weight, "tied": weight, "transposed": weight.T}
+    storage.save(f"{place}/a.safetensors", tensors | {"array": array})
+    torch.testing.assert_close(
+        storage.load(f"{place}/a.safetensors"), tensors | {"array": torch.tensor(array)}
+    )
+
+    storage.save(f"{place}/a.pt", tensors)
+    torch.testing.assert_close(storage.load(f"{place}/a.pt", allow_pickle=True), tensors)
+
+
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "objects.npy", "objects.npz", "disguised.npy"])
+def test_a_pickle_runs_only_after_the_opt_in(tmp_path, name):
+    payload, path = TouchesAFile(tmp_path / "ran"), tmp_path / name
+    if name.startswith("objects"):
+        (np.save if name.endswith("npy") else np.savez)(path, np.array([payload]))
+    elif name.startswith("disguised"):
+        path.write_bytes(pickle.dumps(payload))
+    else:
+        storage.save(path, payload)
+    with pytest.raises(gw.UsageError, match="allow_pickle=True"):
+        storage.load(path)
+    assert not payload.path.exists()
+    storage.load(path, allow_pickle=True)
+    assert payload.path.exists()
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    path = tmp_path / name
+    storage.save(path, np.ones(100) if name == "a.npy" else {"x": np.ones(100)})
+    write(path, path.read_bytes()[:-30])
+    with pytest.raises(storage.DamagedError, match=name):
+        storage.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("a.csv", [1]), ("a.npy", {"x": 1}), ("a.npz", np.ones(1)), ("a.npy", torch.ones(1).bfloat16())],
+)
+def test_a_value_that_does_not_fit_the_format_writes_nothing(tmp_path, name, value):
+    with pytest.raises(gw.UsageError):
+        storage.save(tmp_path / name, value)
+    assert list(tmp_path.iterdir()) == []
+
+
+SHARD = {
+    "odd": np.arange(3, dtype=np.uint8),
+    "empty": np.zeros((0, 4), np.float32),
+    "strided": np.arange(12.0).reshape(3, 4)[:, ::2],
+    "scalar": np.array(7),
+}
+
+
+def test_shard_files_are_ordinary_safetensors(place):
+    file = shards.write_shard(f"{place}/s.safetensors", SHARD, {"version": "1"})
+    shards.verify_shard(file)
+    assert shards.read_shard_metadata(file) == {"version": "1"}
+    with storage.open(file.url, "rb") as source:
+        by_the_library = safetensors.numpy.load(source.read())
+    for loaded in (by_the_library, dict(shards.read_shard(file))):
+        assert loaded.keys() == SHARD.keys()
+        for name, array in SHARD.items():
+            np.testing.assert_array_equal(loaded[name], array, strict=True)
+
+
+def test_a_change_to_any_byte_of_a_shard_is_noticed(tmp_path):
+    path = tmp_path / "s.safetensors"
+    file = shards.write_shard(str(path), SHARD, {})
+    good = path.read_bytes()
+    flipped = [good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in range(len(good))]
+    for damaged in [*flipped, good[:-1], good + b"\0", b""]:
+        path.write_bytes(damaged)
+        with pytest.raises(storage.DamagedError, match=path.name):
+            dict(shards.read_shard(file))
+        with pytest.raises(storage.DamagedError, match=path.name):
+            shards.verify_shard(file)
