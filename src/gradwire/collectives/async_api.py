@@ -1,0 +1,110 @@
+"""The collectives of `api`, as futures. Each takes the same arguments, and `wait()` gives its result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.collectives import derivatives, operations
+from gradwire.collectives.api import Ranks
+from gradwire.collectives.compiled import eager
+from gradwire.collectives.future import Future
+from gradwire.collectives.group import Group
+from gradwire.collectives.operation import Operation
+from gradwire.collectives.runtime import resolve
+
+_Derivative = Callable[[Tensor, Any, Operation, Group], Any]
+
+
+def _start(tensor: Tensor, operation: Operation, members: Group, derivative: _Derivative) -> Future[Any]:
+    tracked = torch.is_grad_enabled()  # the mode of the call counts, not that of the wait
+
+    def finish(result: Any) -> Any:
+        with torch.set_grad_enabled(tracked):
+            return derivative(tensor, result, operation, members)
+
+    return members._submit(operation, finish)
+
+
+def _start_in_place(
+    tensor: Tensor, build: Callable[[bool], Operation], members: Group, derivative: _Derivative
+) -> Future[Tensor]:
+    if derivatives.is_tracked(tensor) and not tensor.is_leaf:
+        return _start(tensor, build(False), members, lambda *arguments: tensor.copy_(derivative(*arguments)))
+    return members._submit(build(True))
+
+
+@eager
+def allreduce_async(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    return _start(
+        tensor, operations.allreduce(tensor, op, name, in_place=False), resolve(group), derivatives.allreduce
+    )
+
+
+@eager
+def allreduce_async_(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    def build(in_place: bool) -> Operation:
+        return operations.allreduce(tensor, op, name, in_place=in_place)
+
+    return _start_in_place(tensor, build, resolve(group), derivatives.allreduce)
+
+
+@eager
+def allgather_async(tensor: Tensor, *, name: str | None = None, group: Ranks = None) -> Future[Tensor]:
+    return _start(tensor, operations.allgather(tensor, name), resolve(group), derivatives.allgather)
+
+
+@eager
+def broadcast_async(
+    tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    members = resolve(group)
+    operation = operations.broadcast(tensor, root, name, members, in_place=False)
+    return _start(tensor, operation, members, derivatives.broadcast)
+
+
+@eager
+def broadcast_async_(
+    tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    members = resolve(group)
+
+    def build(in_place: bool) -> Operation:
+        return operations.broadcast(tensor, root, name, members, in_place=in_place)
+
+    return _start_in_place(tensor, build, members, derivatives.broadcast)
+
+
+@eager
+def alltoall_async(
+    tensor: Tensor,
+    splits: Sequence[int] | Tensor | None = None,
+    *,
+    name: str | None = None,
+    group: Ranks = None,
+) -> Future[Any]:
+    def derivative(source: Tensor, traded: Any, operation: Operation, members: Group) -> Any:
+        result = derivatives.alltoall(source, traded, operation, members)
+        return result if splits is None else (result, traded[1])
+
+    members = resolve(group)
+    return _start(tensor, operations.alltoall(tensor, splits, name, members), members, derivative)
+
+
+@eager
+def reducescatter_async(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    return _start(
+        tensor, operations.reducescatter(tensor, op, name), resolve(group), derivatives.reducescatter
+    )
+
+
+@eager
+def barrier_async(*, name: str | None = None, group: Ranks = None) -> Future[None]:
+    return resolve(group)._submit(operations.barrier(name))

@@ -1,0 +1,317 @@
+"""Pairs a group's operations across its ranks, and runs them in one order.
+
+Ranks that have operations outstanding meet in rounds. In a round each announces the headers that it has not
+yet announced, so all ranks see the same headers in the same order, and run whatever is complete. A rank with
+nothing outstanding stays away, which delays nobody: no operation can complete without it.
+
+One thread at a time leads the rounds. A caller that blocks leads them itself, saving two thread switches;
+a background thread leads while only futures are outstanding.
+"""
+
+import copy
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import msgpack
+import torch
+
+from gradwire.collectives.links import Links
+from gradwire.collectives.matching import JOIN, Header, Matcher, disagreement, name_ranks
+from gradwire.collectives.operation import Match, Operation, StandIn
+from gradwire.collectives.routes import Routes
+from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
+from gradwire.job import Settings
+
+logger = logging.getLogger("gradwire")
+
+MAX_OUTSTANDING = 65536
+_IDLE_PAUSES_S = (0.0, 0.0002, 0.001, 0.005)
+_DRAIN_S = 3.0
+_NAMES_IN_A_REPORT = 5
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Sequence[int],
+        make_links: Callable[[Callable[[Sequence[int]], None]], Links],
+        make_routes: Callable[[Links], Routes],
+    ) -> None:
+        self._settings, self._ranks = settings, ranks
+        self._position = ranks.index(settings.rank)
+        self._links = make_links(self._while_waiting)
+        self._make_routes = make_routes
+        self._pack = msgpack.Packer().pack
+
+        # Guarded by `_lock`.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._unannounced: list[Operation] = []
+        self._outstanding: dict[Operation, None] = {}  # oldest first
+        self._led = False
+        self._sleepers = 0
+        self._failure: Error | None = None
+        self._thread: threading.Thread | None = None
+        self._work_waiting = threading.Event()
+        self._closing = False
+
+        # Used only by the thread that leads.
+        self._routes: Routes | None = None
+        self._matcher = Matcher(len(ranks))
+        self._announced: dict[str | None, deque[Operation]] = {}
+        self._join: Operation | None = None
+        self._serial = 0
+        self._idle_rounds = 0
+        self._warned_at = 0.0
+        self.stand_in: StandIn | None = None  # set by whoever submits a join
+
+    def run(self, operation: Operation) -> None:
+        """Submits an operation and waits until it has finished, with a result or an error."""
+        with self._lock:
+            self._admit(operation)
+            leads, self._led = not self._led, True
+        if leads:
+            self._lead(operation)
+        else:
+            self.wait(operation)
+
+    def submit(self, operation: Operation, *, in_background: bool = True) -> None:
+        """Without `in_background`, nothing need happen before somebody waits."""
+        with self._lock:
+            self._admit(operation)
+            if in_background and not self._led:
+                self._wake_background()
+
+    def wait(self, operation: Operation, timeout_s: float | None = None) -> None:
+        """Returns when the operation has finished, or after `timeout_s`. The leader checks for liveness."""
+        with self._lock:
+            if timeout_s is not None:
+                if not self._led:
+                    self._wake_background()
+                self._sleep(lambda: operation.finished, timeout_s)
+                return
+            self._sleep(lambda: operation.finished or not self._led, None)
+            if operation.finished:
+                return
+            self._led = True
+        self._lead(operation)
+
+    def close(self, *, drain: bool) -> None:
+        """Leaves the group. With `drain`, futures that nobody awaited may finish while they make progress."""
+        with self._lock:
+            while drain and (count := len(self._outstanding)):
+                self._wake_background()
+                if not self._sleep(lambda: len(self._outstanding) < count, _DRAIN_S):
+                    break
+            self._closing = True
+            if not self._sleep(lambda: not self._led, 10 * _DRAIN_S):
+                return  # another thread is still using the memory, so leave it to the end of the process
+            self._led = True
+        self._fail(UsageError("the group has been shut down; call gw.init() and make it again"), orderly=True)
+        self._work_waiting.set()
+        if self._thread is not None:
+            self._thread.join(_DRAIN_S)
+
+    def disown(self) -> None:
+        """For a forked child, which must not take steps in its parent's shared memory."""
+        self._lock = threading.Lock()
+        self._failure = UsageError(
+            "a forked process, such as a DataLoader's, cannot take part in collectives"
+        )
+
+    def _admit(self, operation: Operation) -> None:
+        if self._failure is not None:
+            raise self._explain(operation, self._failure)
+        if len(self._outstanding) >= MAX_OUTSTANDING:
+            raise self._explain(
+                operation, UsageError(f"{MAX_OUTSTANDING} futures are outstanding; wait for some")
+            )
+        operation.submitted_at = time.monotonic()
+        self._outstanding[operation] = None
+        self._unannounced.append(operation)
+        if self._sleepers:
+            self._changed.notify_all()
+
+    def _sleep(self, until: Callable[[], object], timeout_s: float | None) -> bool:
+        self._sleepers += 1
+        try:
+            return bool(self._changed.wait_for(until, timeout_s))
+        finally:
+            self._sleepers -= 1
+
+    def _wake_background(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="gradwire-collectives", daemon=True)
+            self._thread.start()
+        self._work_waiting.set()
+
+    def _serve(self) -> None:
+        while self._failure is None:
+            self._work_waiting.wait()
+            with self._lock:
+                self._work_waiting.clear()
+                if self._led or not self._outstanding:
+                    continue
+                self._led = True
+            self._lead(None)
+
+    def _lead(self, awaited: Operation | None) -> None:
+        try:
+            while self._outstanding and not (awaited and awaited.finished):
+                self._round()
+        except Error as error:
+            self._fail(error)
+        except BaseException as error:
+            # Peers may be in the middle of the same operation, so the group cannot go on.
+            failure = Error(f"a collective was cut short by {error!r}; call gw.shutdown() and gw.init()")
+            failure.__cause__ = error
+            self._fail(failure)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            with self._lock:
+                self._led = False
+                if self._sleepers:
+                    self._changed.notify_all()
+                if self._outstanding:
+                    self._wake_background()
+
+    def _round(self) -> None:
+        routes = self._routes
+        if routes is None:
+            routes = self._routes = self._make_routes(self._links)
+        if self._idle_rounds:
+            self._pause()
+        with self._lock:
+            fresh, self._unannounced = self._unannounced, []
+        message = self._pack([(op.name, op.signature, op.note, op.joinable) for op in fresh])
+        messages = routes.exchange.exchange(message)
+        matcher, size = self._matcher, len(messages)
+        if len(fresh) == 1 and messages.count(message) == size and not (matcher.unmatched or matcher.joined):
+            # All ranks made the same call, and nothing else is waiting.
+            operation = fresh[0]
+            if operation.signature["kind"] != JOIN:
+                self._idle_rounds = 0
+                self._execute(routes, operation, Match([operation.note] * size, ()))
+                return
+        for operation in fresh:
+            if operation.signature["kind"] == JOIN:
+                self._join = operation
+            else:
+                self._announced.setdefault(operation.name, deque()).append(operation)
+        self._idle_rounds += 1
+        for position, theirs in enumerate(messages):
+            for header in msgpack.unpackb(theirs, use_list=False):
+                self._idle_rounds = 0
+                for headers in matcher.add(position, Header(*header)):
+                    self._settle(routes, headers)
+
+    def _pause(self) -> None:
+        """Every rank waits for an operation that another has not called, so do not meet at full speed."""
+        with self._lock:
+            pause_s = _IDLE_PAUSES_S[min(self._idle_rounds, len(_IDLE_PAUSES_S)) - 1]
+            self._sleep(lambda: self._unannounced, pause_s)
+        self._while_waiting(())
+
+    def _settle(self, routes: Routes, headers: dict[int, Header]) -> None:
+        first = next(iter(headers.values()))
+        problem = disagreement(headers, self._ranks)
+        if first.signature["kind"] == JOIN:
+            assert self._join is not None
+            operation, self._join = self._join, None
+            operation.result = list(headers)  # positions in order of arrival
+            self._finish(operation)
+            return
+        if self._position in headers:
+            queue = self._announced[first.name]
+            operation = queue.popleft()
+            if not queue:
+                del self._announced[first.name]
+            if problem:
+                operation.error = MismatchError(f"{self._settings.label}: {problem}")
+                self._finish(operation)
+                return
+        elif problem:
+            return
+        else:
+            assert self.stand_in is not None
+            operation = self.stand_in(first.name, first.signature)
+        everyone = range(len(self._ranks))
+        notes = [headers[position].note if position in headers else None for position in everyone]
+        self._execute(
+            routes, operation, Match(notes, [position for position in everyone if position not in headers])
+        )
+
+    def _execute(self, routes: Routes, operation: Operation, match: Match) -> None:
+        if operation.in_inference_mode != torch.is_inference_mode_enabled():
+            with torch.inference_mode(operation.in_inference_mode):
+                return self._execute(routes, operation, match)
+        operation.serial = self._serial
+        self._serial += 1
+        if operation.device is None:
+            operation.result = operation.run(routes.cpu, match)
+        else:
+            operation.result = routes.run_on_device(operation, match)
+        self._finish(operation)
+
+    def _finish(self, operation: Operation) -> None:
+        with self._lock:
+            operation.finished = True
+            self._outstanding.pop(operation, None)
+            if self._sleepers:
+                self._changed.notify_all()
+
+    def _while_waiting(self, silent: Sequence[int]) -> None:
+        """Reports a stall, and ends it only if the user set a limit. `silent` ranks are not in this round."""
+        if self._closing:
+            raise UsageError("gw.shutdown() was called before the other ranks made this call")
+        with self._lock:
+            waiting = list(self._outstanding)[:_NAMES_IN_A_REPORT]
+        waiting = [operation for operation in waiting if operation is not self._join]
+        if not waiting:
+            return
+        now, settings = time.monotonic(), self._settings
+        waited_s = now - waiting[0].submitted_at
+        overdue = settings.stall_timeout_s is not None and waited_s > settings.stall_timeout_s
+        if overdue or 0 < settings.stall_warning_s < min(waited_s, now - self._warned_at):
+            self._warned_at = now
+            report = "; ".join(
+                f"{operation} waits for {self._missing(operation, silent)}" for operation in waiting
+            )
+            report = f"after {waited_s:.0f} s, {report}. Check that every rank makes the same calls"
+            if overdue:
+                raise DeadlineError(f"{report}, or raise GRADWIRE_STALL_TIMEOUT_S")
+            logger.warning("gradwire: %s is stalled: %s.", settings.label, report)
+
+    def _missing(self, operation: Operation, silent: Sequence[int]) -> str:
+        unmatched = self._matcher.missing(operation.name) if operation.name in self._announced else ()
+        return (
+            name_ranks([self._ranks[at] for at in silent or unmatched]) if silent or unmatched else "its data"
+        )
+
+    def _fail(self, failure: Error, *, orderly: bool = False) -> None:
+        """Ends every outstanding operation, and tells the peers, so that none of them waits for us."""
+        with self._lock:
+            if self._failure is not None:
+                return
+            self._failure = failure
+        self._links.close(None if orderly or self._closing else str(failure))
+        if self._routes is not None:
+            self._routes.close()
+            self._routes = None
+        for operation in list(self._outstanding):
+            operation.error = self._explain(operation, failure)
+            self._finish(operation)
+
+    def _explain(self, operation: Operation, failure: Error) -> Error:
+        remedy = ""
+        if isinstance(failure, PeerError):
+            remedy = ". See that worker's output; if it only ran out of batches, use `with optimizer.join():`"
+        error = copy.copy(failure)
+        error.args = (f"{self._settings.label}: {operation} failed: {failure}{remedy}",)
+        error.__cause__ = failure.__cause__
+        return error

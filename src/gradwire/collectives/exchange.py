@@ -1,0 +1,48 @@
+"""An allgather of short messages: all that ranks need in order to agree on something."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from gradwire.collectives.links import Links
+
+# Every rank sends before it receives, so a piece must fit into a socket's buffer.
+PIECE_BYTES = 32 << 10
+
+
+class Exchange(ABC):
+    @abstractmethod
+    def _swap(self, piece: bytes) -> list[bytes]:
+        """Everybody's piece of at most PIECE_BYTES, in order, our own included."""
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Everybody's message, in order. A full piece means that another follows."""
+        pieces = messages = self._swap(message[:PIECE_BYTES])
+        offset = 0
+        while max(map(len, pieces)) == PIECE_BYTES:
+            offset += PIECE_BYTES
+            pieces = self._swap(message[offset : offset + PIECE_BYTES])
+            messages = [start + piece for start, piece in zip(messages, pieces, strict=True)]
+        return messages
+
+    def share(self, value: Any) -> list[Any]:
+        """Everybody's plain value, in order."""
+        return [msgpack.unpackb(message, use_list=False) for message in self.exchange(msgpack.packb(value))]
+
+
+class SocketExchange(Exchange):
+    """Among the given positions of a group, over its links."""
+
+    def __init__(self, links: Links, team: Sequence[int]) -> None:
+        self._links = links
+        self._index = team.index(links.position)
+        self._peers = [peer for peer in team if peer != links.position]
+
+    def _swap(self, piece: bytes) -> list[bytes]:
+        for peer in self._peers:
+            self._links.send(peer, piece)
+        pieces = [frame.header for frame in self._links.receive(self._peers)]
+        pieces.insert(self._index, piece)
+        return pieces

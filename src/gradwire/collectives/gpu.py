@@ -1,0 +1,148 @@
+"""Runs operations on CUDA tensors in the right order: among streams, and among groups."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from gradwire.collectives.directory import CHECK_INTERVAL_S
+from gradwire.collectives.exchange import Exchange
+from gradwire.collectives.links import Links
+from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.transports.base import Transport
+from gradwire.collectives.transports.nccl import NcclTransport
+from gradwire.errors import PeerError, UsageError
+
+_ABORT_AFTER_S = 3.0
+
+
+class LaunchOrder:
+    """Makes all workers launch the operations of overlapping groups in one order, as NCCL requires.
+
+    This is Skeen's algorithm. Each member proposes a time from its own clock, and the operation's time is the
+    latest proposal. A worker launches an operation when no other could get an earlier time: proposals only
+    grow into final times, and later proposals exceed every final time that the worker has seen.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._clock = 0
+        self._times: dict[str, int] = {}
+
+    @contextmanager
+    def turn(
+        self, group_key: str, latest_of: Callable[[int], int], check: Callable[[], None]
+    ) -> Iterator[None]:
+        with self._changed:
+            proposal = self._times[group_key] = self._clock = self._clock + 1
+        try:
+            final = latest_of(proposal)
+            with self._changed:
+                self._times[group_key], self._clock = final, max(self._clock, final)
+                self._changed.notify_all()
+                while min((at, key) for key, at in self._times.items())[1] != group_key:
+                    if not self._changed.wait(CHECK_INTERVAL_S):
+                        check()
+            yield
+        finally:
+            with self._changed:
+                del self._times[group_key]
+                self._changed.notify_all()
+
+
+class GpuRunner:
+    """Runs one group's CUDA operations on a stream of its own, so that they overlap the script's kernels."""
+
+    def __init__(
+        self, links: Links, exchange: Exchange, staged: Transport, order: LaunchOrder, choice: str
+    ) -> None:
+        self._links, self._exchange, self._staged, self._order = links, exchange, staged, order
+        self._choice = choice
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._communicators: dict[tuple[str, ...], NcclTransport] = {}
+        # An operation's closure keeps its inputs allocated until its kernels have run.
+        self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
+        self._closed = threading.Event()
+        self._aborted = False
+        self._watcher = threading.Thread(target=self._watch, name="gradwire-nccl", daemon=True)
+        self._watcher.start()
+
+    def run(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
+        device = operation.device
+        assert device is not None and operation.ready_on_gpu is not None
+        if self._aborted:
+            raise PeerError("a worker was lost during an earlier NCCL operation, whose result is undefined")
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device, priority=-1)
+        stream, gpus = self._streams[device], []
+
+        def latest_of(proposal: int) -> int:
+            shared = self._exchange.share((proposal, str(torch.cuda.get_device_properties(device).uuid)))
+            gpus.extend(gpu for _, gpu in shared)
+            return int(max(time for time, _ in shared))
+
+        with (
+            self._order.turn(self._links.key, latest_of, self._links.check),
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),
+        ):
+            transport = self._transport(tuple(gpus))
+            announce(transport)
+            stream.wait_event(operation.ready_on_gpu)
+            result = operation.run(transport, match)
+            finished = operation.finished_on_gpu = stream.record_event()
+        while self._in_flight and self._in_flight[0][0].query():
+            self._in_flight.popleft()
+        self._in_flight.append((finished, operation.run))
+        return result
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _ABORT_AFTER_S
+        while self._busy() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._closed.set()
+        self._watcher.join(_ABORT_AFTER_S)
+        for communicator in self._communicators.values():
+            communicator.close()
+
+    def _transport(self, gpus: tuple[str, ...]) -> Transport:
+        possible = len(set(gpus)) == len(gpus) and torch.distributed.is_nccl_available()
+        if self._choice == "nccl" and not possible:
+            raise UsageError("NCCL is forced, but needs a GPU for each rank; unset GRADWIRE_TRANSPORT")
+        if not possible or self._choice not in ("auto", "nccl"):
+            return self._staged
+        if gpus not in self._communicators:
+            self._communicators[gpus] = NcclTransport(self._links, str(len(self._communicators)))
+        return self._communicators[gpus]
+
+    def _busy(self) -> bool:
+        return any(not finished.query() for finished, _ in list(self._in_flight))
+
+    def _watch(self) -> None:
+        """A kernel that waits for a dead peer never ends, and the script waits for it outside our calls."""
+        healthy_at = time.monotonic()
+        while not self._closed.wait(CHECK_INTERVAL_S):
+            communicators = list(self._communicators.values())
+            if not (any(communicator.peer_is_gone() for communicator in communicators) and self._busy()):
+                healthy_at = time.monotonic()
+            elif time.monotonic() - healthy_at > _ABORT_AFTER_S:
+                self._aborted = True
+                for communicator in communicators:
+                    communicator.abort()
+                return
+
+
+def hand_over(operation: Operation) -> None:
+    """Makes the caller's stream wait for a finished operation, and tells the allocator about it."""
+    assert operation.finished_on_gpu is not None
+    stream = torch.cuda.current_stream(operation.device)
+    stream.wait_event(operation.finished_on_gpu)
+    for leaf in tree_leaves(operation.result):
+        if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+            for part in (leaf._indices(), leaf._values()) if leaf.is_sparse else (leaf,):
+                part.record_stream(stream)

@@ -1,0 +1,76 @@
+"""One collective call, from its submission to its result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradwire.collectives.transports.base import Transport
+
+
+class Match(NamedTuple):
+    """What all ranks know about an operation once they have paired it."""
+
+    notes: Sequence[Any]  # by position in the group; None for the absent
+    absent: Sequence[int]  # the positions that have joined, and only stand in
+
+
+class Operation:
+    """A header that ranks compare, and the work to do once all of them have sent it.
+
+    `signature` must be equal on all ranks, and has at least a "kind". `note` is plain data that may differ,
+    such as a row count. `run` is called by the thread that leads the engine, with the transport for `device`.
+    It must make the same transport calls on every rank, and no collective call of its own; if it raises,
+    the group is lost. Ranks that have joined stand in for an operation only if it is `joinable`.
+    """
+
+    __slots__ = (
+        "device",
+        "error",
+        "finished",
+        "finished_on_gpu",
+        "in_inference_mode",
+        "joinable",
+        "name",
+        "note",
+        "ready_on_gpu",
+        "result",
+        "run",
+        "serial",
+        "signature",
+        "submitted_at",
+    )
+
+    def __init__(
+        self,
+        name: str | None,
+        signature: Mapping[str, Any],
+        run: Callable[[Transport, Match], Any],
+        *,
+        note: Any = None,
+        device: torch.device | None = None,
+        joinable: bool = False,
+    ) -> None:
+        self.name, self.signature, self.run, self.note, self.joinable = name, signature, run, note, joinable
+        self.device = None if device is None or device.type == "cpu" else device
+        self.in_inference_mode = torch.is_inference_mode_enabled()
+        self.ready_on_gpu: torch.cuda.Event | None = None
+        self.finished_on_gpu: torch.cuda.Event | None = None
+        if self.device is not None and self.device.type == "cuda":
+            self.ready_on_gpu = torch.cuda.current_stream(self.device).record_event()
+        self.submitted_at = 0.0
+        self.serial = 0  # how many operations the group ran before this one; the same on every rank
+        self.finished = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def __str__(self) -> str:
+        return describe(self.name, self.signature)
+
+
+# Builds what a joined rank runs in place of the others' operation, from that operation's name and signature.
+StandIn = Callable[[str | None, Mapping[str, Any]], Operation]
+
+
+def describe(name: str | None, signature: Mapping[str, Any]) -> str:
+    return str(signature["kind"]) if name is None else f"{signature['kind']} {name!r}"

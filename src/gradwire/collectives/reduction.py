@@ -1,0 +1,106 @@
+"""The arithmetic of a reduction, for every dtype. Transports share it, so that they give the same results."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwire.errors import UsageError
+
+_COMBINE: dict[str, Callable[..., Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
+OPS = tuple(_COMBINE)
+
+_FULL_PRECISION = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+_NATIVE_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+_SIGN_BIT = -(1 << 63)
+
+
+def check_op(op: str, dtype: torch.dtype) -> None:
+    if op not in OPS:
+        raise UsageError(f"op={op!r} is not one of {', '.join(OPS)} (or adasum, for allreduce)")
+    if dtype is torch.bool and op == "mean":
+        raise UsageError('booleans have no mean: use op="max" for any, op="min" for all, or cast to float')
+    if dtype.is_complex and op in ("min", "max"):
+        raise UsageError(f"complex numbers have no {op}: reduce torch.view_as_real(tensor) instead")
+
+
+def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
+    """Combines two or more parts from left to right. `out` may be one of them.
+
+    Narrow floats are accumulated in float32 and rounded once. The mean of integers is exact, and truncated
+    toward zero.
+    """
+    dtype = out.dtype
+    if dtype in _FULL_PRECISION or (dtype in _NATIVE_INTEGERS and op != "mean"):
+        _fold(out, parts, op)
+    elif dtype.is_floating_point or dtype.is_complex:
+        wide = [part.to(torch.complex64 if dtype.is_complex else torch.float32) for part in parts]
+        out.copy_(_fold(wide[0], wide, op))
+    elif dtype is torch.uint64:
+        # torch has no unsigned 64-bit arithmetic. Flipping the top bit maps its order onto int64's.
+        flip = 0 if op in ("sum", "product") else _SIGN_BIT
+        wide = [part.view(torch.int64) ^ flip for part in parts]
+        result = _floored_mean(wide)[0] if op == "mean" else _fold(wide[0], wide, op)
+        out.view(torch.int64).copy_(result ^ flip)
+    elif op == "mean":
+        floor, inexact = _floored_mean([part.long() for part in parts])
+        out.copy_(floor + (inexact & (floor < 0)))
+    else:
+        wide = [part.long() for part in parts]
+        out.copy_(_fold(wide[0], wide, op))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A copy in a dtype in which a sum over ranks keeps its range."""
+    if tensor.dtype in _FULL_PRECISION:
+        return tensor.clone()
+    if tensor.is_complex():
+        return tensor.to(torch.complex64)
+    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64, copy=True)
+
+
+def divide_(total: Tensor, count: int) -> Tensor:
+    exact = total.is_floating_point() or total.is_complex()
+    return total.div_(count, rounding_mode=None if exact else "trunc")
+
+
+def neutral(shape: Sequence[int], dtype: torch.dtype, op: str, device: torch.device) -> Tensor:
+    """What a rank contributes to leave the others' reduction unchanged."""
+    value: float
+    if op not in ("min", "max"):
+        value = op == "product"
+    elif dtype is torch.bool:
+        value = op == "min"
+    elif dtype.is_floating_point:
+        value = torch.inf if op == "min" else -torch.inf
+    else:
+        value = torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
+    return torch.full(tuple(shape), value, dtype=dtype, device=device)
+
+
+def _fold(out: Tensor, parts: Sequence[Tensor], op: str) -> Tensor:
+    combine = _COMBINE[op]
+    total = parts[0]
+    if len(parts) > 2:
+        total = combine(total, parts[1])  # not into `out`, which may be a later part
+        for part in parts[2:-1]:
+            combine(total, part, out=total)
+    combine(total, parts[-1], out=out)
+    if op != "mean":
+        return out
+    count = len(parts)
+    # Multiplying is faster, and for a power of two gives the same bits.
+    return out.div_(count) if count & (count - 1) else out.mul_(1 / count)
+
+
+def _floored_mean(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The mean rounded down, and where it was rounded. Dividing first rules out overflow."""
+    count, stacked = len(parts), torch.stack(list(parts))
+    remainders = (stacked % count).sum(0)
+    return (stacked // count).sum(0) + remainders // count, remainders % count != 0

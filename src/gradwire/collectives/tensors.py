@@ -1,0 +1,78 @@
+"""Turns any ordinary tensor into the flat, contiguous form that transports move."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from gradwire.errors import UsageError
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def check_tensor(tensor: Tensor, kind: str) -> None:
+    """Refuses what has no memory of its own to send."""
+    if type(tensor) not in _PLAIN_TYPES:
+        if not isinstance(tensor, Tensor):
+            raise UsageError(
+                f"{kind} takes a tensor, not {type(tensor).__name__}: use torch.as_tensor or an object form"
+            )
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise UsageError(f"{kind} cannot send a {type(tensor).__name__}: pass the plain tensor inside it")
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise UsageError(f"{kind} cannot send a meta, quantized or nested tensor: pass a plain one")
+
+
+def check_writable(tensor: Tensor, kind: str) -> None:
+    if tensor.layout is torch.strided and any(
+        stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
+        raise UsageError(
+            f"{kind} cannot write into an expanded tensor: clone it, or use the out-of-place form"
+        )
+
+
+def is_flattenable(tensor: Tensor) -> bool:
+    """Whether `flatten` gives a view of the tensor, and not a copy."""
+    return (
+        tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def flatten(tensor: Tensor) -> Tensor:
+    """The elements in row-major order, outside autograd."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not is_flattenable(tensor):
+        tensor = tensor.to_dense().resolve_conj().resolve_neg().contiguous()
+    return tensor if tensor.dim() == 1 else tensor.view(-1)
+
+
+def in_layout_of(original: Tensor, dense: Tensor) -> Tensor:
+    """A dense result, as sparse as the tensor that it came from."""
+    if original.layout is torch.strided:
+        return dense
+    if original.is_mkldnn:
+        return dense.to_mkldnn()
+    if original.is_sparse:
+        return dense.to_sparse(original.sparse_dim())
+    blocked = original.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    first = original.dim() - original.dense_dim() - 1  # the values' axis after the batch axes and the count
+    blocksize = original.values().shape[first : first + 2] if blocked else None
+    return dense.to_sparse(layout=original.layout, blocksize=blocksize, dense_dim=original.dense_dim())
+
+
+def overwrite(tensor: Tensor, result: Tensor) -> Tensor:
+    """Puts a result of the same shape and layout into `tensor`, outside autograd."""
+    with torch.no_grad():
+        if tensor.layout not in (torch.strided, torch.sparse_coo) and not tensor.is_mkldnn:
+            tensor.resize_as_sparse_(result)
+        tensor.copy_(result)
+    return tensor
+
+
+# Headers name dtypes, and formatting one costs as much as sending it.
+dtype_name: Callable[[torch.dtype], str] = cache(lambda dtype: str(dtype).removeprefix("torch."))

@@ -1,0 +1,80 @@
+"""What every transport does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+
+from torch import Tensor
+
+
+class Transport(ABC):
+    """Moves flat, contiguous tensors of any dtype among `size` ranks, of which we are number `index`.
+
+    The engine has already matched the operation: all ranks make the same calls in the same order, with
+    agreeing arguments. Calls block, give every rank the same bits, and use scratch memory of a fixed size.
+    Counts are in elements. After an exception the transport is unusable.
+    """
+
+    name: str
+    index: int
+    size: int
+    # Below this size, copying several tensors into one costs less than a call for each.
+    pack_below_bytes = 4 << 20
+
+    @abstractmethod
+    def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
+        """`out` may be `source`."""
+
+    @abstractmethod
+    def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
+        """Rank r gets the reduction of the r-th run of `source`. `out` may be that very run."""
+
+    @abstractmethod
+    def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
+        """Rank r has filled the r-th run of `out`, and gets the other runs."""
+
+    @abstractmethod
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
+        """Rank r sends the next `counts[r][s]` elements to rank s. `out` is filled in rank order."""
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self.allgather(tensor, only(root, tensor.numel(), self.size))
+
+    def close(self) -> None:  # noqa: B027 (most transports hold nothing)
+        """Frees what the transport holds, without waiting for peers."""
+
+
+class Alone(Transport):
+    """A group of one."""
+
+    name, index, size = "none", 0, 1
+    pack_below_bytes = 0
+
+    def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
+        if out.data_ptr() != source.data_ptr():
+            out.copy_(source)
+
+    def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
+        self.allreduce(source, out, op)
+
+    def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
+        pass
+
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
+        out.copy_(source)
+
+
+def even_counts(total: int, size: int) -> list[int]:
+    """Cuts `total` into `size` runs. The first ones take what is left over."""
+    share, spare = divmod(total, size)
+    return [share + (index < spare) for index in range(size)]
+
+
+def only(owner: int, count: int, size: int) -> list[int]:
+    """Counts that give everything to one rank."""
+    return [count * (index == owner) for index in range(size)]
+
+
+def offsets(counts: Sequence[int]) -> list[int]:
+    """Where each run starts, and then where the last one ends."""
+    return [0, *accumulate(counts)]

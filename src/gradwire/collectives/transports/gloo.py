@@ -1,0 +1,103 @@
+"""Collectives over TCP, for CPU tensors."""
+
+import ctypes
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.collectives.directory import CHECK_INTERVAL_S
+from gradwire.collectives.exchange import PIECE_BYTES, SocketExchange
+from gradwire.collectives.links import Links
+from gradwire.collectives.reduction import reduce_into
+from gradwire.collectives.transports.base import offsets
+from gradwire.collectives.transports.process_group import ProcessGroupTransport
+from gradwire.collectives.transports.store import CoordinatorStore
+
+_WAIT_SLICE = timedelta(seconds=CHECK_INTERVAL_S)
+
+
+class GlooTransport(ProcessGroupTransport):
+    """Among the group positions in `team`, which all construct it together.
+
+    Gloo hands each call through two threads, which costs several times a message's round trip. So small
+    tensors go over the group's own links instead.
+    """
+
+    name = "gloo"
+
+    def __init__(self, links: Links, team: Sequence[int], purpose: str) -> None:
+        self._links = links
+        self._exchange = SocketExchange(links, team)
+        self._small_bytes = PIECE_BYTES // len(team)
+        self._store = CoordinatorStore(links, f"gloo/{purpose}")
+        self._busy = False
+        settings = links.directory.member.settings
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=settings.bind_address)]
+        options._timeout = timedelta(seconds=settings.start_timeout_s)
+        options._threads = 2
+        index = team.index(links.position)
+        try:
+            backend = dist.ProcessGroupGloo(self._store, index, len(team), options)  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise links.explain(error) from error
+        super().__init__(backend, index, len(team))
+
+    def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
+        if 0 < source.nbytes <= self._small_bytes:
+            reduce_into(out, self._everyones(source), op)
+        else:
+            super().allreduce(source, out, op)
+
+    def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
+        if 0 < source.nbytes <= self._small_bytes:
+            start, stop = offsets(counts)[self.index : self.index + 2]
+            reduce_into(out, [whole[start:stop] for whole in self._everyones(source)], op)
+        else:
+            super().reducescatter(source, counts, out, op)
+
+    def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
+        if out.nbytes <= self._small_bytes:
+            own = out.data_ptr() + sum(counts[: self.index]) * out.itemsize
+            runs = self._exchange.exchange(ctypes.string_at(own, counts[self.index] * out.itemsize))
+            ctypes.memmove(out.data_ptr(), b"".join(runs), out.nbytes)
+        else:
+            super().allgather(out, counts)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        if tensor.nbytes <= self._small_bytes:
+            super(ProcessGroupTransport, self).broadcast(tensor, root)
+        else:
+            super().broadcast(tensor, root)
+
+    def close(self) -> None:
+        if self._busy:
+            # Gloo cannot abort, and its destructor would wait for the abandoned call. Never run it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+        self._backend = None
+
+    def _everyones(self, tensor: Tensor) -> list[Tensor]:
+        messages = self._exchange.exchange(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+        return [torch.frombuffer(bytearray(message), dtype=tensor.dtype) for message in messages]
+
+    def _finish(self, works: Sequence[Any]) -> None:
+        self._busy = True
+        for work in works:
+            try:
+                while not _completes_soon(work):
+                    self._links.check()
+                work.wait()
+            except RuntimeError as error:
+                raise self._links.explain(error) from error
+        self._busy = False
+
+
+def _completes_soon(work: Any) -> bool:
+    try:
+        return bool(work.wait(_WAIT_SLICE))
+    except RuntimeError:  # a timeout, or the failure that the caller's plain wait raises again
+        return bool(work.is_completed())

@@ -1,0 +1,115 @@
+"""What Gloo and NCCL share: collectives on a `torch.distributed` backend, for every dtype.
+
+The backends reduce only some dtypes, and take only equal counts. Everything else is built from one move that
+both offer: send a run of bytes to one rank while receiving a run from another.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.collectives.reduction import reduce_into
+from gradwire.collectives.transports.base import Transport, even_counts, offsets
+
+# Liveness checks end our waits. This is only the backends' last resort.
+BACKEND_TIMEOUT = timedelta(hours=24)
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int32, torch.int64})
+_SCRATCH_BYTES = 8 << 20
+_MESSAGE_BYTES = 1 << 30  # the backends count bytes in 32 bits here and there
+_REDUCE_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "product": "PRODUCT"}
+
+
+class ProcessGroupTransport(Transport):
+    def __init__(self, backend: Any, index: int, size: int) -> None:
+        self._backend = backend
+        self.index, self.size = index, size
+
+    @abstractmethod
+    def _finish(self, works: Sequence[Any]) -> None:
+        """Returns once later torch calls of this thread will see the results."""
+
+    def _reduces(self, dtype: torch.dtype, op: str) -> bool:
+        """Whether the backend's own reduction gives what `reduce_into` does. Its min and max drop NaNs."""
+        if dtype in INTEGERS:
+            return op != "mean"
+        return dtype in (torch.float32, torch.float64) and op not in ("min", "max")
+
+    def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
+        if not out.numel():
+            return
+        if not self._reduces(out.dtype, op):
+            counts = even_counts(out.numel(), self.size)
+            self.reducescatter(source, counts, out.split(counts)[self.index], op)
+            self.allgather(out, counts)
+            return
+        if out.data_ptr() != source.data_ptr():
+            out.copy_(source)
+        options = _options(dist.AllreduceOptions(), reduceOp=getattr(dist.ReduceOp, _REDUCE_OPS[op]))
+        self._finish([self._backend.allreduce([message], options) for message in _messages(out)])
+        if op == "mean":
+            out.div_(self.size)
+
+    def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
+        runs = source.split(list(counts))
+        step = max(_SCRATCH_BYTES // self.size // source.itemsize, 1)
+        scratch = source.new_empty(self.size, min(step, counts[self.index]))
+        for done in range(0, max(counts), step):
+            sent = [run[done : done + step] for run in runs]
+            parts = list(scratch[:, : sent[self.index].numel()])
+            parts[self.index] = sent[self.index]
+            self._finish(self._trade(sent, parts))
+            reduce_into(out[done : done + step], parts, op)
+
+    def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
+        runs = out.split(list(counts))
+        self._trade_all([runs[self.index]] * self.size, runs, max(counts))
+
+    def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
+        sent = source.split(list(counts[self.index]))
+        starts = offsets([row[self.index] for row in counts])
+        received = [out[starts[rank] : starts[rank + 1]] for rank in range(self.size)]
+        received[self.index].copy_(sent[self.index])
+        self._trade_all(sent, received, max(map(max, counts)))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        if tensor.numel():
+            options = _options(dist.BroadcastOptions(), rootRank=root)
+            self._finish([self._backend.broadcast([part], options) for part in _messages(_bytes(tensor))])
+
+    def _trade_all(self, sent: Sequence[Tensor], received: Sequence[Tensor], longest: int) -> None:
+        step = _MESSAGE_BYTES // sent[0].itemsize
+        for done in range(0, longest, step):
+            window = slice(done, done + step)
+            self._finish(self._trade([run[window] for run in sent], [run[window] for run in received]))
+
+    def _trade(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
+        """Starts sending `sent[r]` to each other rank r, and receiving `received[r]` from it, in place."""
+        works, options = [], _options(dist.AllToAllOptions())
+        for distance in range(1, self.size):
+            target, origin = (self.index + distance) % self.size, (self.index - distance) % self.size
+            outgoing, incoming = _bytes(sent[target]), _bytes(received[origin])
+            sizes_out, sizes_in = [0] * self.size, [0] * self.size
+            sizes_out[target], sizes_in[origin] = outgoing.numel(), incoming.numel()
+            works.append(self._backend.alltoall_base(incoming, outgoing, sizes_in, sizes_out, options))
+        return works
+
+
+def _options(options: Any, **values: Any) -> Any:
+    options.timeout = BACKEND_TIMEOUT
+    for name, value in values.items():
+        setattr(options, name, value)
+    return options
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    # A view as bytes needs a stride of one, which a tensor of under two elements may lack.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _messages(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.split(_MESSAGE_BYTES // tensor.itemsize)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+import gradwire as gw
+from tests.collectives.suite import TransportSuite
+from tests.support.pool import shared_pool
+
+
+class TestSharedMemoryPair(TransportSuite):
+    transport_name = "shm"
+
+    @pytest.fixture
+    def pool(self):
+        return shared_pool(2)
+
+
+class TestSharedMemoryThree(TransportSuite):
+    transport_name = "shm"
+
+    @pytest.fixture
+    def pool(self):
+        return shared_pool(3)
+
+
+class TestGloo(TransportSuite):
+    transport_name = "gloo"
+
+    @pytest.fixture
+    def pool(self):
+        return shared_pool(3, env={"GRADWIRE_TRANSPORT": "gloo"})
+
+
+@pytest.mark.gpu
+class TestNccl(TransportSuite):
+    device, transport_name = "cuda", "nccl"
+
+    @pytest.fixture
+    def pool(self):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two CUDA devices")
+        return shared_pool(2)
+
+    def test_results_follow_the_callers_stream(self, pool):
+        def check():
+            with torch.cuda.stream(torch.cuda.Stream(gw.device())):
+                tensor = torch.zeros(1 << 20, device=gw.device())
+                torch.cuda._sleep(200_000_000)
+                tensor += 1  # runs long after the collective was submitted
+                return (gw.allreduce_async(tensor, "sum").wait() + 1).unique().tolist()
+
+        assert pool.run(check) == [[3.0], [3.0]]
+
+
+@pytest.mark.gpu
+class TestOneGpuShared(TestNccl):
+    transport_name = "shm through host memory"
+
+    @pytest.fixture
+    def pool(self):
+        return shared_pool(2, env={"CUDA_VISIBLE_DEVICES": "0"})
+
+
+@pytest.mark.parametrize(
+    ("workers", "env"), [(2, None), (3, {"GRADWIRE_TRANSPORT": "gloo"})], ids=["shm", "gloo"]
+)
+def test_a_tensor_above_two_gigabytes(workers, env):
+    def check():
+        if gw.rank() < 2:
+            tensor = torch.full((2**31 + 5,), gw.rank() + 1, dtype=torch.uint8)
+            assert gw.allreduce_(tensor, "sum", group=[0, 1]).aminmax() == (3, 3)
+            tensor[-1] = 10 + gw.rank()
+            assert gw.broadcast_(tensor, 1, group=[0, 1])[-1] == 11
+
+    shared_pool(workers, env=env).run(check)
