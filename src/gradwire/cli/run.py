@@ -9,7 +9,7 @@ import click
 
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Slot, parse_hosts, read_hostfile
-from gradwire.launch.cluster import ENGINES
+from gradwire.launch.engines import ENGINES
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 
@@ -40,6 +40,14 @@ _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
     metavar="SECONDS",
     help="Time to end before SIGKILL. Default: 5.",
 )
+@click.option(
+    "--python", default=JobSpec.python, metavar="PATH", help="Python on other hosts. Default: as here."
+)
+@click.option("--ssh-port", type=click.IntRange(1, 65535), metavar="PORT", help="For ssh.")
+@click.option("--ssh-identity-file", metavar="FILE", help="For ssh.")
+@click.option("--ssh-option", "ssh_options", multiple=True, metavar="NAME=VALUE", help="As for ssh -o.")
+@click.option("--cpus-per-worker", type=float, default=1, metavar="N", help="For Ray. Default: 1.")
+@click.option("--gpus-per-worker", type=float, metavar="N", help="For Ray. Default: 1 if it has GPUs.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     command: Sequence[str],

@@ -10,7 +10,7 @@ from gradwire.job.roles import Role
 from gradwire.job.variables import Variables
 
 # Slurm numbers its own steps (batch, extern, interactive) from here up.
-_FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,10 @@ class Engine:
     # The same in all processes of one attempt at one job, and in no other job that runs meanwhile.
     job_id: str = ""
     one_host: bool = False
+    # The engine's own name for this host. It may run several of its "nodes" on one machine.
+    node: str = ""
+    # Whether an earlier attempt may have left its invitation behind under the same name.
+    reuses_names: bool = False
     # Whether the user supplied the secret, so that it need not travel.
     has_secret: bool = False
     # torch's store under torchrun; the scheduler under DMLC.
@@ -75,6 +79,7 @@ def _dmlc(variables: Variables) -> _Found:
         "job_id": f"{host}:{port}",
         "one_host": _is_loopback(host),
         "address": (host, port),
+        "reuses_names": True,
         "is_scheduler": role == "scheduler",
     }
     placement = {
@@ -101,7 +106,9 @@ def _torchrun(variables: Variables) -> _Found:
     details = {
         "name": "torchrun",
         "job_id": ":".join([host, str(port), *attempt]),
-        "one_host": variables.count("LOCAL_WORLD_SIZE", 0) == workers or _is_loopback(host),
+        "one_host": variables.count("LOCAL_WORLD_SIZE", workers if _is_loopback(host) else 0) == workers,
+        "node": variables.text("GROUP_RANK", ""),
+        "reuses_names": variables.count("TORCHELASTIC_MAX_RESTARTS", 0) > 0,
         "address": (host, port),
         "agent_store": variables.text("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
     }
@@ -128,13 +135,14 @@ def _slurm(variables: Variables) -> _Found:
     if "SLURM_STEP_NUM_TASKS" not in variables or "SLURM_PTY_PORT" in variables:
         return None
     step = variables.count("SLURM_STEP_ID")
-    if step >= _FIRST_SPECIAL_SLURM_STEP:
+    if step >= FIRST_SPECIAL_SLURM_STEP:
         return None
     parts = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
     details = {
         "name": "srun",
         "job_id": ":".join([*(variables.text(name, "") for name in parts), str(step)]),
         "one_host": variables.count("SLURM_STEP_NUM_NODES", 0) == 1,
+        "node": variables.text("SLURMD_NODENAME", ""),
         "has_pmix": "PMIX_NAMESPACE" in variables,
     }
     workers = variables.count("SLURM_STEP_NUM_TASKS", minimum=1)

@@ -188,7 +188,8 @@ class Agent:
         self,
         id: int,
         command: list[str],
-        cwd: str | None,
+        cwd: str,
+        requires_cwd: bool,
         defaults: dict[str, str],
         environment: dict[str, str],
         search_path: list[str],
@@ -206,7 +207,7 @@ class Agent:
         try:
             child = subprocess.Popen(
                 command,
-                cwd=cwd,
+                cwd=cwd if requires_cwd or os.path.isdir(cwd) else None,
                 env=environment,
                 stdin=subprocess.DEVNULL if stdin is None else stdin,
                 stdout=ends["stdout"],

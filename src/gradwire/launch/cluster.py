@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 
-from gradwire.job.hosts import Host, Slot, place
+from gradwire.job.hosts import Slot
 from gradwire.launch.links import Link
-from gradwire.launch.spec import JobSpec
-
-ENGINES = ("local", "ssh", "slurm", "ray")
 
 
 class Cluster:
@@ -14,8 +11,8 @@ class Cluster:
 
     # The coordinator's addresses, where the engine knows better than the list of interfaces.
     addresses: list[str] | None = None
-    # Whether every host has the launcher's working folder.
-    shares_cwd = True
+    # Whether a host that lacks the launcher's working folder is an error. Otherwise it uses its own.
+    requires_cwd = True
 
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
@@ -34,10 +31,3 @@ class Cluster:
 
     def close(self) -> None:
         """Give back whatever was reserved."""
-
-
-def choose_cluster(spec: JobSpec) -> Cluster:
-    if spec.hosts is not None:
-        return Cluster(place(spec.hosts, spec.workers, spec.servers, spec.feeders))
-    workers = 1 if spec.workers is None else spec.workers
-    return Cluster(place([Host("localhost", workers)], workers, spec.servers, spec.feeders))

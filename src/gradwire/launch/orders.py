@@ -62,7 +62,8 @@ def start_order(
     }
     return {
         "command": [agent.hello["python"] if program == sys.executable else program, *arguments],
-        "cwd": spec.cwd if cluster.shares_cwd else None,
+        "cwd": spec.cwd,
+        "requires_cwd": cluster.requires_cwd,
         "defaults": defaults,
         "environment": environment,
         "search_path": [] if is_worker else spec.search_path(),

@@ -15,12 +15,14 @@ from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
 from gradwire.launch.agent import Message
 from gradwire.launch.agents import Agents, HostAgent
-from gradwire.launch.cluster import Cluster, choose_cluster
+from gradwire.launch.cluster import Cluster
+from gradwire.launch.engines import choose_cluster
 from gradwire.launch.failure import JobError, Process, explain, first_cause
 from gradwire.launch.orders import is_foreground, start_order
 from gradwire.launch.output import Console, Source
 from gradwire.launch.spec import JobSpec
 from gradwire.membership import Coordinator
+from gradwire.membership.companions import FAREWELL_S
 from gradwire.membership.network import ALL_INTERFACES, own_addresses
 from gradwire.membership.records import Crash
 from gradwire.membership.registry import Identity
@@ -30,9 +32,6 @@ from gradwire.wire import Connection
 _NOTICE_S = 1.0
 # How long to look for the cause while only follow-on errors are known.
 _INQUIRY_S = 5.0
-# A server may still be writing its part of a checkpoint when the last worker has gone.
-_SERVER_FAREWELL_S = 60.0
-_FEEDER_FAREWELL_S = 1.0
 
 
 def run_job(spec: JobSpec, *, handle_signals: bool = False) -> None:
@@ -195,8 +194,8 @@ class Job:
             self._wait(_INQUIRY_S, lambda: self._signals or first_cause(self.processes))
             self._wait(_NOTICE_S, lambda: self._signals or not workers)
         if not self._has_failed and not self._signals:
-            self._wait(_SERVER_FAREWELL_S, lambda: self._signals or not servers)
-            self._wait(_FEEDER_FAREWELL_S, lambda: self._signals or not self._running[Role.FEEDER])
+            self._wait(FAREWELL_S[Role.SERVER], lambda: self._signals or not servers)
+            self._wait(FAREWELL_S[Role.FEEDER], lambda: self._signals or not self._running[Role.FEEDER])
         if workers and not self._signals:
             # Those who have said that they are leaving may finish doing so.
             self._stop(signal.SIGTERM, [p for p in self._all_running() if p.ended_at is None])

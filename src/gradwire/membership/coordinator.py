@@ -87,6 +87,11 @@ class Coordinator:
     def generation(self) -> int:
         return self._registry.generation
 
+    @property
+    def has_everybody(self) -> bool:
+        """Whether every process has joined, even if some have left since."""
+        return all(len(self._registry.records[role]) >= n for role, n in self._registry.counts.items())
+
     def report_exit(self, role: Role, rank: int, how: str) -> None:
         """Say how a process ended, whether or not it had joined."""
         self._call_soon(lambda: self._registry.depart((role, rank), how))

@@ -45,6 +45,7 @@ class Member:
         self._pending: dict[int, queue.SimpleQueue[Message | None]] = {}
         self._disconnected = False
         self._left = False
+        self.has_crashed = False
         self._departures: dict[Identity, str] = {}
         self._notifier: _Notifier | None = None
         _check_value("info", info)
@@ -67,6 +68,7 @@ class Member:
             rank=settings.rank,
             workers=settings.workers,
             host=settings.host,
+            node=settings.engine.node if settings.engine else "",
             pid=self._pid,
             info=info,
             address=settings.bind_address,
@@ -147,10 +149,14 @@ class Member:
             self._request("subscribe")
         return lambda: notifier.remove(callback)
 
+    def report_exit(self, role: Role, rank: int, how: str) -> None:
+        """Says how a child process ended, which the coordinator cannot see if it never joined."""
+        self._request("report_exit", role=role.value, rank=rank, how=how)
+
     def leave(self, crash: Crash | None = None) -> None:
         """Tells the job that this process is ending. Never raises, and counts only once."""
         if not self._left and not self.is_inherited:
-            self._left = True
+            self._left, self.has_crashed = True, crash is not None
             with contextlib.suppress(Error):
                 self._request("leave", _LEAVE_TIMEOUT_S, crash=crash)
 

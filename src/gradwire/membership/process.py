@@ -3,6 +3,7 @@
 import atexit
 import sys
 import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -17,7 +18,8 @@ _member: Member | None = None
 def join(settings: Settings, info: Any = None) -> Member:
     """Join the job, or return the member that already has, with the options of these `settings`.
 
-    Under gradwire's launcher this returns at once. Under another engine it waits for all workers.
+    Under gradwire's launcher this returns at once. Under another engine it waits for all workers, and it
+    does not return at all in a process that the engine meant for another role.
     """
     global _member
     with _lock:
@@ -26,13 +28,18 @@ def join(settings: Settings, info: Any = None) -> Member:
             if info is not None:
                 _member.describe(info)
             return _member
-        _member = Member(settings, info)
+        if settings.engine is None:
+            _member, farewell = Member(settings, info), None
+        else:
+            from gradwire.membership.rendezvous import meet
+
+            _member, farewell = meet(settings, info)
         if _member.settings.coordinator is not None:
-            _leave_at_exit(_member)
+            _leave_at_exit(_member, farewell)
         return _member
 
 
-def _leave_at_exit(member: Member) -> None:
+def _leave_at_exit(member: Member, farewell: Callable[[], None] | None) -> None:
     """An uncaught exception is reported at once, since other threads or exit handlers may hang."""
     previous_hook = sys.excepthook
 
@@ -46,6 +53,8 @@ def _leave_at_exit(member: Member) -> None:
         # Python sets this whichever hook a library has put in the place of ours.
         error = None if _is_interactive() else getattr(sys, "last_value", None)
         member.leave(Crash.of(error) if error is not None and _reached_top(error) else None)
+        if farewell is not None and not member.is_inherited:
+            farewell()
 
     if not _is_interactive():
         sys.excepthook = report

@@ -60,6 +60,7 @@ class Registry:
         self._getters: dict[str, dict[tuple[Session, int], Identity | None]] = defaultdict(dict)
         self._quorums: dict[tuple[Role, int], dict[tuple[Session, int], str]] = defaultdict(dict)
         self._next_rank = dict.fromkeys(Role, 0)
+        self._machines: dict[int, str] = {}  # by worker rank
         self._slots: list[Slot] = []
         self._outward_address = ""
 
@@ -168,8 +169,12 @@ class Registry:
         record = self.records[role][rank] = MemberRecord(role, rank, host, request["pid"], request["info"])
         session.identity = (role, rank)
         session.dialled, session.address = request["dialled"], request["address"]
-        if session.dialled != session.address:
+        is_remote = session.dialled != session.address
+        if is_remote:
             self._outward_address = self._outward_address or session.dialled
+        if role is Role.WORKER:
+            # Containers may share a name, or differ in name on one network stack. All of this must match.
+            self._machines[rank] = f"{host}/{request['node']}/{session.address if is_remote else ''}"
         self.sessions[session.identity] = session
         self._publish(record)
         self._settle_quorums(role)
@@ -196,6 +201,9 @@ class Registry:
         if self._on_leave is not None:
             self._on_leave(identity, crash)
         self.depart(identity, f"raised {crash.summary}" if crash else "exited")
+
+    def _do_report_exit(self, session: Session, request: Message) -> None:
+        self.depart((Role(request["role"]), request["rank"]), request["how"])
 
     def _do_subscribe(self, session: Session, request: Message) -> None:
         self._subscribers.add(session)
@@ -281,10 +289,7 @@ class Registry:
     def _place(self, session: Session) -> Message:
         """What a process cannot know until all workers are here: its neighbours, and its outward address."""
         if not self._slots:
-            workers = self.records[Role.WORKER]
-            # Containers may share a name, or differ in name on one network stack; both must match.
-            machines = [f"{workers[rank].host}/{self._address_of(rank)}" for rank in range(len(workers))]
-            self._slots = number(Role.WORKER, machines)
+            self._slots = number(Role.WORKER, [self._machines[rank] for rank in sorted(self._machines)])
         beside_us = session.address == session.dialled
         place: Message = {"bind_address": (beside_us and self._outward_address) or session.address}
         role, rank = _identity_of(session)
@@ -292,10 +297,6 @@ class Registry:
             slot = self._slots[rank]
             place |= {n: getattr(slot, n) for n in ("local_rank", "local_size", "cross_rank", "cross_size")}
         return place
-
-    def _address_of(self, worker_rank: int) -> str:
-        session = self.sessions.get((Role.WORKER, worker_rank))
-        return "" if session is None or session.address == session.dialled else session.address
 
 
 def _identity_of(session: Session) -> Identity:

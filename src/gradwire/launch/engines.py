@@ -1,0 +1,33 @@
+"""Picks the cluster that a spec asks for."""
+
+from gradwire.errors import UsageError
+from gradwire.job.hosts import Host, place
+from gradwire.job.slurm import read_allocation
+from gradwire.launch.cluster import Cluster
+from gradwire.launch.slurm import SlurmCluster
+from gradwire.launch.spec import JobSpec
+from gradwire.launch.ssh import SshCluster
+
+ENGINES = ("local", "ssh", "slurm", "ray")
+
+
+def choose_cluster(spec: JobSpec) -> Cluster:
+    if spec.on is not None and spec.on not in ENGINES:
+        raise UsageError(f"a job runs on one of {', '.join(ENGINES)}, not on {spec.on!r}")
+    if spec.hosts is not None and spec.on in ("local", "ray"):
+        raise UsageError(f"a job on {spec.on} takes no list of hosts")
+    if spec.on == "ray":
+        from gradwire.launch.ray import RayCluster
+
+        return RayCluster(spec)
+    allocation = read_allocation() if spec.on in (None, "slurm") else None
+    if spec.on == "slurm" and allocation is None:
+        raise UsageError("this is not a Slurm allocation: run the command from sbatch or salloc")
+    if allocation is not None and (spec.on == "slurm" or allocation.should_spread(spec.hosts)):
+        return SlurmCluster(spec, allocation)
+    if spec.hosts is not None:
+        return SshCluster(spec, place(spec.hosts, spec.workers, spec.servers, spec.feeders))
+    if spec.on == "ssh":
+        raise UsageError("a job over ssh needs --hosts or --hostfile")
+    workers = 1 if spec.workers is None else spec.workers
+    return Cluster(place([Host("localhost", workers)], workers, spec.servers, spec.feeders))

@@ -1,0 +1,62 @@
+"""Servers and feeders under an engine that starts workers only: each host's first worker starts them."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+
+from gradwire.errors import Error
+from gradwire.job import Role
+from gradwire.job.hosts import Slot, number
+from gradwire.job.roles import ROLE_MODULES
+from gradwire.membership.member import Member
+from gradwire.membership.records import describe_exit
+
+# A server may still be writing its part of a checkpoint when the last worker has gone.
+FAREWELL_S = {Role.SERVER: 60.0, Role.FEEDER: 1.0}
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """Ours, with the script's folder on the path, so that objects pickled by reference can be loaded."""
+    search_path = filter(None, [os.path.abspath(sys.path[0]), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **extra}
+
+
+class Companions:
+    """They end by themselves when the job does, or when the coordinator is gone."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self.processes: list[tuple[Role, subprocess.Popen[bytes]]] = []
+        settings = member.settings
+        if settings.local_rank != 0:
+            return
+        for role in ROLE_MODULES:
+            hosts = [str(rank % settings.cross_size) for rank in range(settings.count(role))]
+            for slot in number(role, hosts):
+                if slot.host == str(settings.cross_rank):
+                    self._start(replace(slot, host=settings.host))
+
+    def _start(self, slot: Slot) -> None:
+        variables = replace(self._member.settings, **asdict(slot)).to_environment()
+        process = subprocess.Popen(
+            [sys.executable, "-m", ROLE_MODULES[slot.role]],
+            env={"OMP_NUM_THREADS": "1", **child_environment({**variables, "CUDA_VISIBLE_DEVICES": ""})},
+            stdin=subprocess.DEVNULL,
+        )
+        self.processes.append((slot.role, process))
+        threading.Thread(target=self._watch, args=[slot, process], daemon=True).start()
+
+    def _watch(self, slot: Slot, process: "subprocess.Popen[bytes]") -> None:
+        with contextlib.suppress(Error):
+            self._member.report_exit(slot.role, slot.rank, describe_exit(process.wait()))
+
+    def stop(self, *, patiently: bool) -> None:
+        for role, process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(FAREWELL_S[role] if patiently else 0)
+            process.kill()
+            process.wait()

@@ -1,0 +1,201 @@
+"""Forms a job out of processes that another engine started.
+
+Worker 0, or DMLC's scheduler, runs the coordinator and posts an invitation on a board. The others
+read it, find the address that reaches the coordinator from their host, and join.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from gradwire.errors import DeadlineError, PeerError, UsageError
+from gradwire.job import Role, Settings
+from gradwire.job.engines import Engine
+from gradwire.job.roles import ROLE_MODULES
+from gradwire.job.settings import LOOPBACK
+from gradwire.membership.boards import Board, choose_board
+from gradwire.membership.companions import Companions, child_environment
+from gradwire.membership.coordinator import Coordinator
+from gradwire.membership.member import Member
+from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
+from gradwire.wire import Endpoint
+
+_WARN_AFTER_S = 30.0
+# Worker 0 keeps the coordinator up for the others. The limit is for a worker 0 that gave up by
+# sys.exit() while they wait for it inside something that is not ours.
+_LINGER_S = 10.0
+
+_log = logging.getLogger("gradwire")
+
+
+def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
+    """Returns the member once all workers have joined, and what to call at exit after it has left."""
+    engine = settings.engine
+    assert engine is not None
+    if engine.name == "sagemaker":
+        # This process stands for its whole host. It becomes the launcher, which runs the script again.
+        _become(["gradwire.cli", "run", "--on", "sagemaker", "--", sys.executable, *sys.orig_argv[1:]], {})
+    if engine.is_scheduler:
+        _schedule(settings, engine)
+    coordinator = None
+    with contextlib.ExitStack() as stack:
+        if settings.rank == 0 and engine.name != "dmlc":
+            coordinator = stack.enter_context(_host(settings, engine))
+            endpoint = _from_this_host(coordinator.endpoint)
+            settings = replace(settings, coordinator=list(endpoint), bind_address=endpoint.address)
+        else:
+            settings = _accept_invitation(settings, engine)
+        if settings.role is not Role.WORKER:
+            _become([ROLE_MODULES[settings.role]], settings.to_environment())
+        member = Member(settings, info)
+        member.take_place()
+    companions = Companions(member) if engine.name != "dmlc" else None
+
+    def farewell() -> None:
+        is_needed = bool(companions and companions.processes)
+        if not member.has_crashed and (is_needed or coordinator):
+            member.ended.wait(None if is_needed else _LINGER_S)
+        if companions is not None:
+            companions.stop(patiently=not member.has_crashed)
+        if coordinator is not None:
+            coordinator.close()
+
+    return member, farewell
+
+
+@contextlib.contextmanager
+def _host(settings: Settings, engine: Engine) -> Iterator[Coordinator]:
+    """The invitation stays up during the block. The coordinator outlives it, unless it raises."""
+    port = 0
+    if engine.name == "dmlc":
+        assert engine.address is not None
+        host, port = engine.address
+        addresses = [_resolve(host, time.monotonic() + settings.start_timeout_s)]
+        address = addresses[0] if is_this_host(addresses[0]) else ALL_INTERFACES
+    elif engine.one_host:
+        address, addresses = LOOPBACK, [LOOPBACK]
+    else:
+        addresses = own_addresses(settings.interface)[: 1 if settings.interface else None]
+        address = addresses[0] if settings.interface else ALL_INTERFACES
+    counts = {role: settings.count(role) for role in Role}
+    coordinator = Coordinator(settings.secret, counts, address=address, port=port)
+    invitation = {
+        "endpoint": _from_this_host(coordinator.endpoint),
+        "addresses": addresses,
+        "secret": None if engine.has_secret else settings.secret.hex(),
+    }
+    try:
+        with contextlib.ExitStack() as stack:
+            if (board := _board(settings, engine)) is not None:
+                board.post(json.dumps(invitation).encode())
+                stack.callback(board.withdraw)
+            yield coordinator
+    except BaseException:
+        coordinator.close()
+        raise
+
+
+def _board(settings: Settings, engine: Engine) -> Board | None:
+    """DMLC's variables give the address, so with the user's secret there is nothing left to tell."""
+    return None if engine.name == "dmlc" and engine.has_secret else choose_board(settings, engine)
+
+
+def _from_this_host(endpoint: Endpoint) -> Endpoint:
+    return endpoint._replace(address=LOOPBACK) if endpoint.address == ALL_INTERFACES else endpoint
+
+
+def _accept_invitation(settings: Settings, engine: Engine) -> Settings:
+    started = time.monotonic()
+    deadline, pause_s, has_warned = started + settings.start_timeout_s, 0.005, False
+    board = _board(settings, engine)
+    while True:
+        try:
+            if board is None:
+                return _follow(settings, engine, {"secret": None}, deadline)
+            if (invitation := board.read()) is not None:
+                return _follow(settings, engine, json.loads(invitation), deadline)
+            poster = "the scheduler" if engine.name == "dmlc" else "worker 0"
+            problem = f"found no invitation from {poster} {board.whereabouts}"
+            if engine.name == "dmlc" and not engine.one_host:
+                problem += ", or give every process the same GRADWIRE_SECRET"
+        except PeerError as error:
+            if not engine.reuses_names:
+                raise PeerError(f"{settings.label}: {error}") from None
+            problem = f"failed to join: {error}"
+        waited_s = time.monotonic() - started
+        message = f"after {waited_s:.0f} s, {settings.label} on {settings.host} has {problem}"
+        if waited_s > settings.start_timeout_s:
+            raise DeadlineError(message)
+        if waited_s > _WARN_AFTER_S and not has_warned:
+            _log.warning("%s. Still waiting", message)
+            has_warned = True
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 0.25)
+
+
+def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], deadline: float) -> Settings:
+    if invitation["secret"] is None and not engine.has_secret:
+        raise UsageError(
+            f"{settings.label} on {settings.host} lacks the GRADWIRE_SECRET that the others have"
+        )
+    # A user who supplies the secret does not trust the board, so nothing on it may replace theirs.
+    secret = settings.secret if engine.has_secret else bytes.fromhex(invitation["secret"])
+    if engine.name == "dmlc":
+        assert engine.address is not None
+        endpoint = Endpoint(_resolve(engine.address[0], deadline), engine.address[1])
+        addresses = [endpoint.address]
+    else:
+        endpoint, addresses = Endpoint(*invitation["endpoint"]), invitation["addresses"]
+    address = endpoint.address
+    if not _is_beside(endpoint):
+        timeout_s = min(deadline - time.monotonic(), 30)
+        dialled, address = reach(addresses, endpoint.port, secret, settings.interface, timeout_s)
+        endpoint = endpoint._replace(address=dialled)
+    return replace(settings, coordinator=list(endpoint), secret=secret, bind_address=address)
+
+
+def _is_beside(endpoint: Endpoint) -> bool:
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(10)
+        return bool(endpoint.local_name) and sock.connect_ex(f"\0{endpoint.local_name}") == 0
+
+
+def _resolve(host: str, deadline: float) -> str:
+    """A container's name may enter the DNS only some time after it has started."""
+    while True:
+        try:
+            return socket.gethostbyname(host)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise DeadlineError(f"the scheduler's name {host!r} does not resolve: {error}") from None
+            time.sleep(0.5)
+
+
+def _schedule(settings: Settings, engine: Engine) -> NoReturn:
+    """DMLC's scheduler: coordinate until the workers have gone, then exit without running the script."""
+    deadline = time.monotonic() + settings.start_timeout_s
+    with _host(settings, engine) as coordinator:
+        while not coordinator.has_everybody:
+            if time.monotonic() > deadline:
+                raise DeadlineError(
+                    f"the scheduler waited {settings.start_timeout_s:g} s for {settings.workers} workers, "
+                    f"{settings.servers} servers and {settings.feeders} feeders; check that each was started"
+                )
+            time.sleep(0.02)
+    with coordinator:
+        coordinator.ended.wait()
+    raise SystemExit(0)
+
+
+def _become(module_and_arguments: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    command = [sys.executable, "-m", *module_and_arguments]
+    os.execve(sys.executable, command, child_environment(environment))
