@@ -13,6 +13,7 @@ from gradwire.launch.engines import ENGINES
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 
+_REHEARSAL_OPTIONS = ("group", "channel", "sharded_channel", "hyperparameter")
 _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
 
 
@@ -25,7 +26,11 @@ _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
 @click.option("-m", "--module", is_flag=True, help="Run COMMAND as a Python module.")
 @click.option("-H", "--hosts", metavar="LIST", help="As in a:2,b:workers=2:servers=1,c:feeders=8.")
 @click.option("--hostfile", metavar="FILE", help="The same, with one host per line.")
-@click.option("--on", type=click.Choice(ENGINES), help="The engine. Default: local, ssh or slurm, as fits.")
+@click.option(
+    "--on",
+    type=click.Choice([*ENGINES, "sagemaker", "sagemaker-local"]),
+    help="The engine. Default: local, ssh or slurm, as fits.",
+)
 @click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable in all processes.")
 @click.option(
     "--output-dir", type=click.Path(path_type=Path), metavar="DIR", help="Also keep each output here."
@@ -48,6 +53,10 @@ _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
 @click.option("--ssh-option", "ssh_options", multiple=True, metavar="NAME=VALUE", help="As for ssh -o.")
 @click.option("--cpus-per-worker", type=float, default=1, metavar="N", help="For Ray. Default: 1.")
 @click.option("--gpus-per-worker", type=float, metavar="N", help="For Ray. Default: 1 if it has GPUs.")
+@click.option("--group", multiple=True, metavar="NAME=COUNT", help="For sagemaker-local: a group's hosts.")
+@click.option("--channel", multiple=True, metavar="NAME=DIR", help="For sagemaker-local.")
+@click.option("--sharded-channel", multiple=True, metavar="NAME=DIR", help="The same, ShardedByS3Key.")
+@click.option("--hyperparameter", multiple=True, metavar="NAME=VALUE", help="For sagemaker-local.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     command: Sequence[str],
@@ -69,6 +78,10 @@ def run(
     if hosts is not None and hostfile is not None:
         raise UsageError("give --hosts or --hostfile, not both")
 
+    rehearsal = {name: _pairs(name, options.pop(name)) for name in _REHEARSAL_OPTIONS}
+    if any(rehearsal.values()) and options["on"] != "sagemaker-local":
+        raise UsageError("groups, channels and hyperparameters belong to `--on sagemaker-local`")
+
     def output_file(slot: Slot, stream: str) -> Path | None:
         return output_dir and output_dir / f"{slot.role}-{slot.rank}.{stream}"
 
@@ -79,12 +92,34 @@ def run(
         else None
         if hosts is None
         else parse_hosts(hosts),
-        environment=_pairs("--env", env),
+        environment=_pairs("env", env),
         output_file=output_file,
         share_stdin=True,
         **options,
     )
-    run_job(spec, handle_signals=True)
+    if spec.on == "sagemaker":
+        from gradwire.sagemaker.host import run_host
+
+        run_host(spec)
+    elif spec.on == "sagemaker-local":
+        _rehearse(spec, output_dir or Path("sagemaker-output"), rehearsal)
+    else:
+        run_job(spec, handle_signals=True)
+
+
+def _rehearse(spec: JobSpec, output_dir: Path, options: dict[str, dict[str, str]]) -> None:
+    from gradwire.sagemaker.rehearsal import Rehearsal, rehearse
+
+    if not all(count.isdecimal() for count in options["group"].values()):
+        raise UsageError("--group takes NAME=COUNT, where COUNT is the number of hosts")
+    rehearsal = Rehearsal(
+        output_dir=output_dir,
+        groups={name: int(count) for name, count in options["group"].items()},
+        channels={name: Path(folder) for name, folder in options["channel"].items()},
+        sharded_channels={name: Path(folder) for name, folder in options["sharded_channel"].items()},
+        hyperparameters=options["hyperparameter"],
+    )
+    rehearse(spec, rehearsal)
 
 
 def _worker_command(command: Sequence[str], module: bool) -> list[str]:
@@ -98,5 +133,5 @@ def _worker_command(command: Sequence[str], module: bool) -> list[str]:
 def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:
     for text in texts:
         if not text.partition("=")[0] or "=" not in text:
-            raise UsageError(f"{option} takes NAME=VALUE, not {text!r}")
+            raise UsageError(f"--{option.replace('_', '-')} takes NAME=VALUE, not {text!r}")
     return dict(text.split("=", 1) for text in texts)

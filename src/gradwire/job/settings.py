@@ -76,7 +76,7 @@ class Settings:
         options = cls.options_from_environment(environ)
         if "GRADWIRE_COORDINATOR" in variables:
             return replace(options, **_read_placement(variables))
-        given_secret = _read_given_secret(variables)
+        given_secret = read_given_secret(variables)
         engine, placement = detect_engine(variables, has_secret=given_secret is not None)
         return replace(options, engine=engine, secret=given_secret or options.secret, **placement)
 
@@ -132,7 +132,7 @@ def _read_placement(variables: Variables) -> dict[str, Any]:
     }
 
 
-def _read_given_secret(variables: Variables) -> bytes | None:
+def read_given_secret(variables: Variables) -> bytes | None:
     if "GRADWIRE_SECRET" in variables:
         source, secret = "GRADWIRE_SECRET", os.fsencode(variables.text("GRADWIRE_SECRET"))
     elif "GRADWIRE_SECRET_FILE" in variables:

@@ -1,0 +1,73 @@
+"""A link over the wire, for hosts that start by themselves and call the launcher: both of its ends."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from gradwire.errors import Error
+from gradwire.launch.agent import Message
+from gradwire.launch.links import PipeLink, agent_command
+from gradwire.wire import Connection
+
+_CLOSE_TIMEOUT_S = 15.0
+
+
+class RelayLink:
+    """The launcher's end. Closing it ends the agent, and leaves the connection for the job's outcome."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._explanation = ""
+        self._ended = threading.Event()
+        self._send({"kind": "open"})
+
+    def _send(self, message: Message) -> None:
+        with contextlib.suppress(Error):
+            self._connection.send(message)
+
+    def send(self, line: bytes) -> None:
+        self._send({"kind": "line", "line": line})
+
+    def lines(self) -> Iterator[bytes]:
+        try:
+            while (message := self._connection.receive().header)["kind"] == "line":
+                yield message["line"]
+            self._explanation = message["explanation"]
+        except Error as error:
+            self._explanation = str(error)
+        finally:
+            self._ended.set()
+
+    def explain_end(self) -> str:
+        return self._explanation
+
+    def close(self) -> None:
+        self._send({"kind": "close"})
+        self._ended.wait(_CLOSE_TIMEOUT_S)
+
+
+def serve_launcher(connection: Connection) -> Message:
+    """The host's end. Runs an agent if asked to, and returns the first message that is not about it."""
+    agent: PipeLink | None = None
+
+    def relay(link: PipeLink) -> None:
+        with contextlib.suppress(Error):
+            for line in link.lines():
+                connection.send({"kind": "line", "line": line})
+            connection.send({"kind": "end", "explanation": link.explain_end()})
+
+    try:
+        while True:
+            message: Message = connection.receive().header
+            if message["kind"] == "open":
+                agent = PipeLink(agent_command())
+                threading.Thread(target=relay, args=[agent], daemon=True).start()
+            elif message["kind"] == "line" and agent is not None:
+                agent.send(message["line"])
+            elif message["kind"] == "close" and agent is not None:
+                agent.close()
+            else:
+                return message
+    finally:
+        if agent is not None:
+            agent.close()
