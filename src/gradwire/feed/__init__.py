@@ -1,0 +1,30 @@
+"""Batches for training, made in the worker, in a job's feeders or in a service. See `docs/feed.md`.
+
+Names load at first use, so that nobody imports gRPC or torch without needing it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradwire.feed.aws_reader import AwsReader
+    from gradwire.feed.errors import DatasetError
+    from gradwire.feed.feed import Feed
+    from gradwire.feed.service import Service
+    from gradwire.feed.shards import Shards
+
+__all__ = ["AwsReader", "DatasetError", "Feed", "Service", "Shards"]
+
+_MODULE_BY_NAME = {
+    "AwsReader": "aws_reader",
+    "DatasetError": "errors",
+    "Feed": "feed",
+    "Service": "service",
+    "Shards": "shards",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)

@@ -1,0 +1,76 @@
+"""Serves a source to trainers that speak AWS's protocol."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+import grpc
+
+from gradwire.errors import Error
+from gradwire.feed import aws_protocol
+from gradwire.feed.dispatcher import Dispatcher
+from gradwire.feed.plan import Plan
+from gradwire.feed.proto.aws_pb2 import Dummy, Example
+
+_log = logging.getLogger("gradwire.feed")
+
+
+class AwsServer:
+    """All streams draw on one sequence of full batches, and end when it does.
+
+    The protocol has no acknowledgement, so a batch counts as delivered once gRPC has it. A failure ends every
+    stream, present and future: a trainer must not take a shortened sequence for the whole.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, plan: Plan, epochs: int, stop: threading.Event) -> None:
+        self.failure: Error | None = None
+        self._dispatcher = dispatcher
+        self._batch_size = plan.global_batch_size
+        self._stop = stop
+        self._lock = threading.Lock()
+        self._unmade = plan.steps * epochs
+        self._unsent: deque[Example] = deque()  # at most one for each stream
+        dispatcher.restart(task for epoch in range(epochs) for task in plan.tasks_from(epoch, 0))
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods = {
+            aws_protocol.GET_EXAMPLES: grpc.unary_stream_rpc_method_handler(
+                self._get_examples, Dummy.FromString, Example.SerializeToString
+            ),
+            aws_protocol.SHUTDOWN: grpc.unary_unary_rpc_method_handler(
+                self._shutdown, Dummy.FromString, Dummy.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(aws_protocol.SERVICE, methods)
+
+    def _get_examples(self, request: Dummy, context: grpc.ServicerContext) -> Iterator[Example]:
+        try:
+            while (example := self._next(context)) is not None:
+                yield example
+        except Error as error:
+            # A status travels in a header, and clients drop those over 8 KB, after escaping.
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, str(error).encode()[:2000].decode(errors="ignore")
+            )
+
+    def _next(self, context: grpc.ServicerContext) -> Example | None:
+        with self._lock:
+            if self._unmade and not self._unsent and self.failure is None and not self._stop.is_set():
+                try:
+                    self._unsent.append(aws_protocol.encode(self._dispatcher.take(), self._batch_size))
+                    self._unmade -= 1
+                except Error as error:
+                    if not self._stop.is_set():
+                        _log.error("%s", error)
+                        self.failure = error
+            if self.failure is not None:
+                raise self.failure
+            if self._stop.is_set() and (self._unmade or self._unsent):
+                raise Error("the service was shut down before its last batch")
+            # A reader that left while it waited does not take its batch along.
+            return self._unsent.popleft() if self._unsent and context.is_active() else None
+
+    def _shutdown(self, request: Dummy, context: grpc.ServicerContext) -> Dummy:
+        self._stop.set()
+        return Dummy()

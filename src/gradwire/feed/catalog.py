@@ -1,0 +1,88 @@
+"""The sources that a feeder can make batches of."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from gradwire.errors import UsageError
+from gradwire.feed.errors import blame
+from gradwire.feed.maker import FAILURES, BatchMaker
+from gradwire.feed.nests import Classes
+from gradwire.feed.parcel import unwrap
+
+
+class Opened(NamedTuple):
+    maker: BatchMaker
+    classes: Classes
+
+
+class Catalog(Protocol):
+    def hold(self, name: str, download: Callable[[], memoryview]) -> None:
+        """Registers a reader of `name`. Called on that reader's thread, and may block."""
+
+    def open(self, name: str) -> Opened:
+        """Called on the feeder's main thread, after `hold`."""
+
+    def release(self, name: str) -> None:
+        """Undoes a `hold` that returned."""
+
+
+class ServiceCatalog:
+    """The service's own sources, by name. Nothing that a reader sends is ever run."""
+
+    def __init__(self, makers: Mapping[str, BatchMaker]) -> None:
+        self._makers = makers
+
+    def hold(self, name: str, download: Callable[[], memoryview]) -> None:
+        pass
+
+    def open(self, name: str) -> Opened:
+        if name not in self._makers:
+            raise UsageError(f"this service has no source {name!r}, only {', '.join(self._makers)}")
+        return Opened(self._makers[name], None)
+
+    def release(self, name: str) -> None:
+        pass
+
+
+@dataclass
+class _Entry:
+    content: memoryview | Opened
+    readers: int = 0
+
+
+class JobCatalog:
+    """Sources that workers upload, by digest. Each is built once, and freed with its last reader."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._lock = threading.Lock()
+        # All workers arrive at once with the same source, and only the first should send it.
+        self._downloading = threading.Lock()
+
+    def hold(self, name: str, download: Callable[[], memoryview]) -> None:
+        with self._downloading:
+            with self._lock:
+                if name in self._entries:
+                    self._entries[name].readers += 1
+                    return
+            entry = _Entry(download(), readers=1)
+            with self._lock:
+                self._entries[name] = entry
+
+    def open(self, name: str) -> Opened:
+        entry = self._entries[name]
+        if not isinstance(entry.content, Opened):
+            try:
+                source, collate_fn, classes = unwrap(entry.content)
+            except FAILURES as error:
+                raise blame("unpickling the source (can the feeder import its module?)", error) from None
+            entry.content = Opened(BatchMaker(source, collate_fn), classes)
+        return entry.content
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            self._entries[name].readers -= 1
+            if not self._entries[name].readers:
+                del self._entries[name]

@@ -1,0 +1,47 @@
+"""A feed's `state_dict()`: a stored format."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from gradwire.errors import UsageError
+
+VERSION = 1
+UNKNOWN_SIZE = -1
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """`position` counts the samples of `epoch` that all workers together have been handed.
+
+    The other fields say which order it points into. None depends on a batch size or on the cluster.
+    """
+
+    epoch: int
+    position: int
+    seed: int
+    shuffle: int
+    size: int
+
+    def to_dict(self) -> dict[str, int]:
+        return {"version": VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any]) -> "Cursor":
+        try:
+            version = operator.index(state["version"])
+            if version == VERSION:
+                cursor = cls(*(operator.index(state[field.name]) for field in fields(cls)))
+        except (KeyError, TypeError, IndexError) as error:
+            raise UsageError(f"this is not the state_dict() of a gw.Feed ({error!r})") from None
+        if version != VERSION:
+            raise UsageError(f"the feed's state has version {version}, not {VERSION}: upgrade gradwire")
+        if not (
+            0 <= cursor.epoch < 1 << 63
+            and 0 <= cursor.seed < 1 << 64
+            and cursor.size >= UNKNOWN_SIZE
+            and 0 <= cursor.position <= max(cursor.size, 0)
+        ):
+            raise UsageError(f"the feed's state is damaged: {dict(state)}")
+        return cursor

@@ -1,0 +1,78 @@
+"""How a reader learns where feeders are."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from gradwire.feed.parcel import Parcel
+from gradwire.feed.protocol import READER_LIMITS, Posting
+from gradwire.job import Role
+from gradwire.membership import Member, MemberRecord
+from gradwire.wire import Connection, connect
+
+# A feeder's name, and where it is now; None when it has gone for good.
+Notice = Callable[[str, Posting | None], None]
+
+
+class Directory(Protocol):
+    """One set of feeders, and the source to read from them."""
+
+    source: str  # its name, or its digest
+    parcel: Parcel | None  # None: the feeders have their own, and no pickle may pass either way
+    shares_memory: bool
+
+    def watch(self, notice: Notice) -> None:
+        """Calls back, from any thread, for each feeder and each change. Does not block."""
+
+    def connect(self, name: str, posting: Posting) -> Connection: ...
+
+    def absence(self) -> str | None:
+        """Why no feeder can be expected, if that is so. Raises `Error` if these feeders refuse us."""
+
+    def close(self) -> None: ...
+
+
+class JobDirectory:
+    """The feeders of the job that this worker belongs to."""
+
+    def __init__(self, member: Member, parcel: Parcel, force_tcp: bool) -> None:
+        self.source = parcel.digest
+        self.parcel: Parcel | None = parcel
+        self.shares_memory = not force_tcp
+        self._member = member
+        self._ranks = set(range(member.settings.feeders))
+        self._unsubscribe: Callable[[], None] = lambda: None
+
+    def watch(self, notice: Notice) -> None:
+        def on_news(record: MemberRecord) -> None:
+            if record.role != Role.FEEDER:
+                return
+            self._ranks = self._ranks | {record.rank}
+            if record.departure is not None:
+                notice(record.label, None)
+            elif record.info is not None:
+                notice(record.label, Posting.from_plain(record.info))
+
+        self._unsubscribe = self._member.subscribe(on_news)
+
+    def connect(self, name: str, posting: Posting) -> Connection:
+        return connect(
+            posting.endpoint,
+            self._member.settings.secret,
+            generation=self._member.generation,
+            peer=name,
+            force_tcp=not self.shares_memory,
+            limits=READER_LIMITS,
+        )
+
+    def absence(self) -> str | None:
+        if self._member.ended.is_set():
+            return "the job has ended"
+        last = None
+        for rank in self._ranks:
+            if (how := self._member.departure(Role.FEEDER, rank)) is None:
+                return None
+            last = f"feeder {rank} {how}"
+        return f"no feeder is left ({last})"
+
+    def close(self) -> None:
+        self._unsubscribe()

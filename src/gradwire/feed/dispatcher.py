@@ -1,0 +1,251 @@
+"""Gets a sequence of batches from a changing set of feeders, in order and ahead of need."""
+
+import atexit
+import logging
+import os
+import secrets
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
+from gradwire.feed.directory import Directory
+from gradwire.feed.errors import DatasetError
+from gradwire.feed.link import Link
+from gradwire.feed.plan import Task
+from gradwire.feed.protocol import Crash, Posting
+from gradwire.feed.schedule import Lane, Schedule
+from gradwire.feed.segments import Loans
+from gradwire.feed.trail import NO_SAMPLE, OPENING
+
+MAX_CRASHES = 3
+_CHECK_INTERVAL_S = 0.05
+_SPARE_SEGMENTS = 16
+
+_log = logging.getLogger("gradwire.feed")
+
+
+class FeedersGoneError(PeerError):
+    """No feeder is left to ask."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long `label` waits for a batch before it says so, and before it gives up."""
+
+    label: str
+    warning_s: float
+    timeout_s: float | None
+
+
+class Dispatcher:
+    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its links."""
+
+    def __init__(
+        self,
+        directories: Sequence[Directory],
+        prefetch_bytes: int,
+        patience: Patience,
+        prepare: Callable[[Any], Any] = lambda batch: batch,
+    ) -> None:
+        self.identity = 1 + secrets.randbits(62)
+        self.loans = Loans()
+        self._directories = directories
+        self._patience = patience
+        self._prepare = prepare
+        self._pid = os.getpid()
+        self._changed = threading.Condition()  # guards all that follows
+        self._schedule = Schedule(prefetch_bytes)
+        self._links: dict[str, Link | None] = {}
+        self._lanes: dict[Link, Lane] = {}
+        self._delivered: Counter[str] = Counter()
+        self._crashes: defaultdict[int, dict[tuple[str, int], Crash]] = defaultdict(dict)
+        self._size: int | None = None
+        self._failure: Error | None = None
+        self._closed = False
+        atexit.register(self.close)
+        for directory in directories:
+            directory.watch(partial(self._notice, directory))
+
+    def size(self) -> int:
+        """The source's length. Waits until one feeder has built it."""
+        with self._changed:
+            self._wait(lambda: self._size is not None, "the source to be built")
+            return self._size or 0
+
+    def restart(self, tasks: Iterator[Task]) -> None:
+        with self._changed:
+            self._schedule.restart(tasks)
+            self._dispatch()
+
+    def take(self) -> Any:
+        """The batch of the next task. The caller knows how many there are."""
+        with self._changed:
+            ticket = self._schedule.window[0]
+            self._wait(lambda: ticket.done, "a batch")
+            self._schedule.window.popleft()
+            # A stalled lane may hold on to the ticket for long.
+            outcome, ticket.outcome = ticket.outcome, None
+            self._dispatch()
+        if isinstance(outcome, DatasetError):
+            raise outcome
+        return outcome
+
+    def status(self) -> dict[str, Any]:
+        with self._changed:
+            feeders = {
+                name: {"state": self._state(link), "batches": self._delivered[name]}
+                for name, link in sorted(self._links.items())
+            }
+            return {"prefetched_bytes": sum(t.nbytes for t in self._schedule.window), "feeders": feeders}
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            atexit.unregister(self.close)
+            self._closed = True
+            for directory in self._directories:
+                directory.close()
+            with self._changed:
+                self._schedule.restart(iter(()))
+                links = [link for link in self._links.values() if link is not None]
+                self._changed.notify_all()
+            for link in links:
+                link.close()
+            for link in links:
+                link.join()
+
+    def close_soon(self) -> None:
+        """For finalizers, which may interrupt a thread that holds any lock."""
+        if self._pid == os.getpid() and not self._closed:
+            threading.Thread(target=self.close, name="gradwire-feed-close").start()
+
+    def on_open(self, link: Link, size: int) -> None:
+        with self._changed:
+            if self._size not in (None, size):
+                raise MismatchError(
+                    f"the source has {size} samples in {link.name}, but {self._size} in another feeder; "
+                    "every feeder needs the same data"
+                )
+            self._size = size
+            self._lanes[link] = self._schedule.add_lane(time.monotonic())
+            self._dispatch()
+            self._changed.notify_all()
+
+    def on_reply(self, link: Link, ticket: int, outcome: Any, nbytes: int) -> None:
+        if not isinstance(outcome, DatasetError):
+            try:
+                outcome = self._prepare(outcome)
+            except Exception as error:
+                raise Error(f"{self._patience.label} cannot place a batch: {error!r}") from error
+        with self._changed:
+            if self._schedule.settle(self._lanes[link], ticket, outcome, nbytes, time.monotonic()):
+                self._delivered[link.name] += 1
+            self._dispatch()
+            self._changed.notify_all()
+
+    def on_loss(self, link: Link) -> None:
+        with self._changed:
+            if (lane := self._lanes.pop(link, None)) is not None:
+                self._schedule.remove_lane(lane)
+                self._dispatch()
+
+    def on_failure(self, error: Error) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
+
+    def _notice(self, directory: Directory, name: str, posting: Posting | None) -> None:
+        with self._changed:
+            old = self._links.get(name)
+            if self._closed or (old and posting and old.posting.endpoint == posting.endpoint):
+                return
+            if old is not None:
+                old.close()
+            self._links[name] = None
+            if posting is None:
+                return
+            for crash in posting.crashes:
+                if crash.reader == self.identity:
+                    self._count(name, crash)
+            if self._failure is None:
+                link = self._links[name] = Link(name, posting, directory, self)
+                link.start()
+
+    def _count(self, name: str, crash: Crash) -> None:
+        crashes = self._crashes[crash.ticket]
+        crashes[name, crash.pid] = crash
+        if len(crashes) < MAX_CRASHES:
+            return
+        verdict = f"killed {len(crashes)} feeders in a row ({name} {crash.how})"
+        if crash.ticket == OPENING:
+            self.on_failure(DatasetError(f"building the source {verdict}; does it fit their memory?"))
+        for ticket in self._schedule.window:
+            if ticket.number == crash.ticket and not ticket.done:
+                ticket.done, ticket.outcome = True, _culprit(ticket.task, list(crashes.values()), verdict)
+                self._changed.notify_all()
+
+    def _dispatch(self) -> None:
+        if requests := self._schedule.assign(time.monotonic()):
+            links = {lane: link for link, lane in self._lanes.items()}
+            spares = max(2, _SPARE_SEGMENTS // len(links))
+            for lane, ticket in requests:
+                links[lane].ask(ticket.number, ticket.task, ticket.suspect, spares)
+
+    def _wait(self, ready: Callable[[], bool], wanted: str) -> None:
+        label, timeout_s = self._patience.label, self._patience.timeout_s
+        started = warned = time.monotonic()
+        while True:
+            if self._closed or self._pid != os.getpid():
+                raise UsageError(f"{label} read from a feed that is closed, or belongs to a parent process")
+            if self._failure is not None:
+                raise self._failure
+            if ready():
+                return
+            if not self._lanes:
+                reasons = [directory.absence() for directory in self._directories]
+                if all(reasons):
+                    raise FeedersGoneError(f"{label} waited for {wanted}, but {'; '.join(map(str, reasons))}")
+            self._changed.wait(_CHECK_INTERVAL_S)
+            if ready():
+                continue
+            now = time.monotonic()
+            self._schedule.find_stalled(now)
+            self._dispatch()
+            if timeout_s is not None and now - started > timeout_s:
+                raise DeadlineError(
+                    f"{label} waited {timeout_s:g} s for {wanted} ({self._summary()}); "
+                    "look at the feeders, or raise the feed's timeout_s"
+                )
+            if now - warned > self._patience.warning_s:
+                warned = now
+                _log.warning(
+                    "%s has waited %.0f s for %s (%s)", label, now - started, wanted, self._summary()
+                )
+
+    def _state(self, link: Link | None) -> str:
+        if link is None:
+            return "gone"
+        if (lane := self._lanes.get(link)) is None:
+            return "unreachable" if link.trouble else "starting"
+        return "stalled" if lane.stalled else "slow" if lane.slow else "working"
+
+    def _summary(self) -> str:
+        states = [
+            (link and link.trouble) or f"{name} is {self._state(link)}" for name, link in self._links.items()
+        ]
+        return "; ".join(states) or "no feeder has joined"
+
+
+def _culprit(task: Task, crashes: list[Crash], verdict: str) -> DatasetError:
+    samples = sorted({crash.sample for crash in crashes} - {NO_SAMPLE})
+    if len(samples) == 1:
+        return DatasetError(f"loading sample {samples[0]} {verdict}; repair or remove it", samples[0])
+    during = f", at samples {', '.join(map(str, samples))}" if samples else ""
+    return DatasetError(
+        f"the batch at positions {task.start}:{task.stop} of epoch {task.epoch} {verdict}{during}; "
+        "look at collate_fn, and at the feeders' memory"
+    )

@@ -1,0 +1,270 @@
+"""`gw.Feed`: the cursor, and the choice of where batches are made."""
+
+import logging
+import numbers
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradwire.collectives import runtime
+from gradwire.errors import UsageError
+from gradwire.feed.agreement import check_agreement, name_by_caller
+from gradwire.feed.cursor import UNKNOWN_SIZE, Cursor
+from gradwire.feed.directory import JobDirectory
+from gradwire.feed.dispatcher import Dispatcher, FeedersGoneError, Patience
+from gradwire.feed.errors import DatasetError
+from gradwire.feed.maker import BatchMaker, Collate, check_source, is_map_style
+from gradwire.feed.parcel import wrap
+from gradwire.feed.placement import Placed, Placement
+from gradwire.feed.plan import Plan
+from gradwire.feed.randomness import generators_preserved
+from gradwire.feed.service import Service
+
+_log = logging.getLogger("gradwire.feed")
+
+
+class Feed:
+    """This worker's share of each batch of `source`, in place of a DataLoader and a DistributedSampler.
+
+    `source` is a map-style dataset, `Shards`, a function that returns either, or a `Service`. Every worker
+    builds the feed with the same arguments; doing so waits for no other process. One iteration gives the rest
+    of the current epoch. Use a feed from one thread.
+
+    `batch_size` is per worker, and `global_batch_size` is divided among workers: give one. A share of a short
+    global batch may be empty. `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s`
+    the wait for one of them.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+        device: torch.device | str | None = None,
+        prefetch_bytes: int = 256 << 20,
+        timeout_s: float | None = 1800.0,
+    ) -> None:
+        _check_source(source, collate_fn)
+        if (batch_size is None) == (global_batch_size is None):
+            raise UsageError("gw.Feed takes either batch_size (per worker) or global_batch_size: give one")
+        per_worker = batch_size is not None
+        samples = (
+            _count("batch_size", batch_size) if per_worker else _count("global_batch_size", global_batch_size)
+        )
+        seed = _count("seed", seed, least=0, most=(1 << 64) - 1)
+        prefetch_bytes = _count("prefetch_bytes", prefetch_bytes, least=0)
+        if timeout_s is not None and not (isinstance(timeout_s, (int, float)) and timeout_s > 0):
+            raise UsageError(f"gw.Feed needs a timeout_s above 0, or None, not {timeout_s!r}")
+
+        self._member, settings = runtime.current().member, runtime.current().settings
+        rank, workers = settings.rank, settings.workers
+        if workers == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+            # A plain DDP job that no launcher of ours, nor any that we know, has started.
+            rank, workers = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._label = f"worker {rank}"
+        self._unchecked_name = name_by_caller(1) if settings.workers > 1 else None
+        self._plan = Plan(
+            size=len(source) if is_map_style(source) else UNKNOWN_SIZE,
+            global_batch_size=samples * workers if per_worker else samples,
+            drop_last=bool(drop_last),
+            shuffle=bool(shuffle),
+            seed=seed,
+            rank=rank,
+            workers=workers,
+        )
+        self._epoch = self._position = 0
+        self._saved_size = UNKNOWN_SIZE
+        self._last_share: tuple[int, int] | None = None
+        self._waiting_s = 0.0
+        self._closed = False
+
+        self._source, self._collate_fn = source, collate_fn
+        self._maker: BatchMaker | None = None
+        self._placement = Placement(pin_memory, _device(device))
+        self._dispatcher: Dispatcher | None = None
+        # The (seed, epoch, position) of the batch that the dispatcher would give next.
+        self._prefetching: tuple[int, int, int] | None = None
+        if isinstance(source, Service) or settings.feeders:
+            directories = (
+                source._directories(settings.force_tcp)
+                if isinstance(source, Service)
+                else [JobDirectory(self._member, wrap(source, collate_fn), settings.force_tcp)]
+            )
+            patience = Patience(self._label, settings.stall_warning_s, timeout_s)
+            self._dispatcher = Dispatcher(directories, prefetch_bytes, patience, self._placement.prepare)
+            weakref.finalize(self, self._dispatcher.close_soon).atexit = False
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to, from 0. It moves on when an iteration runs out."""
+        return self._epoch
+
+    @property
+    def last_share(self) -> tuple[int, int] | None:
+        """(This worker's samples, all workers' samples) in the batch last handed to the script."""
+        return self._last_share
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same for every worker."""
+        return self._sized_plan().steps
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_agreement()
+        while count := (plan := self._sized_plan()).samples_at(self._position):
+            started = time.perf_counter()
+            task = plan.task_at(self._epoch, self._position)
+            # In a list, so that this frame keeps no reference to a batch that the script has dropped.
+            held = [self._placement.hand_over(self._next_batch(plan, count))]
+            self._position += count
+            self._last_share = task.stop - task.start, count
+            self._waiting_s += time.perf_counter() - started
+            yield held.pop()
+        self._epoch, self._position = self._epoch + 1, 0
+
+    def state_dict(self) -> dict[str, int]:
+        """A few integers, equal on all workers, that count the batches handed over. Never communicates."""
+        plan = self._plan
+        size = self._saved_size if plan.size == UNKNOWN_SIZE else plan.size
+        return Cursor(self._epoch, self._position, plan.seed, int(plan.shuffle), size).to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position, and takes its seed. The batch size and the cluster may have changed."""
+        cursor = Cursor.from_dict(state)
+        if bool(cursor.shuffle) != self._plan.shuffle and cursor.position:
+            raise UsageError(
+                f"the feed's state was saved in mid-epoch with shuffle={bool(cursor.shuffle)}; "
+                "build this feed the same way"
+            )
+        # Between epochs nothing points into the order, so the source is free to change.
+        saved_size = cursor.size if cursor.position else UNKNOWN_SIZE
+        _check_size(saved_size, self._plan.size)
+        self._plan = replace(self._plan, seed=cursor.seed)
+        self._epoch, self._position, self._saved_size = cursor.epoch, cursor.position, saved_size
+        self._last_share = None
+
+    def status(self) -> dict[str, Any]:
+        """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
+        remote = self._dispatcher.status() if self._dispatcher else {"prefetched_bytes": 0, "feeders": {}}
+        return {"waiting_s": self._waiting_s, **remote}
+
+    def close(self) -> None:
+        """Frees the prefetched batches and the feeders' copies of the source. Dropping the feed does too."""
+        self._closed = True
+        if self._dispatcher is not None:
+            self._dispatcher.close()
+
+    def _sized_plan(self) -> Plan:
+        if self._closed:
+            raise UsageError(f"{self._label} read from a feed that is closed")
+        if self._plan.size == UNKNOWN_SIZE:
+            size = self._find_size()
+            _check_size(self._saved_size, size)
+            self._plan = replace(self._plan, size=size)
+        return self._plan
+
+    def _find_size(self) -> int:
+        if self._dispatcher is not None:
+            try:
+                return self._dispatcher.size()
+            except FeedersGoneError as error:
+                self._fall_back(error)
+        with self._as_in_a_feeder():
+            return self._local_maker().size
+
+    def _next_batch(self, plan: Plan, count: int) -> Placed:
+        if self._dispatcher is not None:
+            prefetching, self._prefetching = self._prefetching, None
+            if prefetching != (plan.seed, self._epoch, self._position):
+                self._dispatcher.restart(plan.tasks_from(self._epoch, self._position))
+            try:
+                placed: Placed = self._dispatcher.take()
+                self._prefetching = plan.seed, self._epoch, self._position + count
+                return placed
+            except FeedersGoneError as error:
+                self._fall_back(error)
+        with self._as_in_a_feeder():
+            maker = self._local_maker()
+            if maker.size != plan.size:
+                raise DatasetError(f"the source has {maker.size} samples, but had {plan.size} before")
+            batch = maker.make(plan.task_at(self._epoch, self._position))
+        return self._placement.prepare(batch)
+
+    def _fall_back(self, error: FeedersGoneError) -> None:
+        if isinstance(self._source, Service):
+            raise error
+        if self._maker is None:
+            _log.warning("%s; it makes its own batches until one joins", error)
+
+    def _local_maker(self) -> BatchMaker:
+        if self._maker is None:
+            self._maker = BatchMaker(self._source, self._collate_fn)
+        return self._maker
+
+    @contextmanager
+    def _as_in_a_feeder(self) -> Iterator[None]:
+        """Keeps the script's random state from the dataset, and the script's autocast too."""
+        plain = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+        try:
+            with generators_preserved(), plain:
+                yield
+        except DatasetError as error:
+            raise DatasetError(f"in {self._label}, {error}", error.index) from None
+
+    def _check_agreement(self) -> None:
+        plan = self._sized_plan()
+        if self._unchecked_name is not None:
+            terms = {
+                "length": plan.size,
+                "global batch size": plan.global_batch_size,
+                "drop_last": plan.drop_last,
+                "shuffle": plan.shuffle,
+                "seed": plan.seed if plan.shuffle else 0,
+                "epoch": self._epoch,
+                "position": self._position,
+            }
+            check_agreement(self._member, self._unchecked_name, terms)
+            self._unchecked_name = None
+
+
+def _check_source(source: Any, collate_fn: Collate | None) -> None:
+    if not isinstance(source, Service):
+        check_source(source)
+    elif collate_fn is not None:
+        raise UsageError("a service runs only its own code: start it with --collate, and pass no collate_fn")
+    if collate_fn is not None and not callable(collate_fn):
+        raise UsageError(f"gw.Feed needs a function as collate_fn, not {collate_fn!r}")
+
+
+def _count(name: str, value: Any, least: int = 1, most: int = 1 << 62) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise UsageError(f"gw.Feed needs an integer from {least} to {most} as {name}, not {value!r}")
+    return int(value)
+
+
+def _device(device: torch.device | str | None) -> torch.device | None:
+    try:
+        found = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"gw.Feed cannot use device={device!r}: {error}") from None
+    if found is not None and found.type == "cuda" and not torch.cuda.is_available():
+        raise UsageError(f"gw.Feed was given device={device!r}, but there is no GPU; pass gw.device()")
+    return found
+
+
+def _check_size(saved: int, actual: int) -> None:
+    if UNKNOWN_SIZE not in (saved, actual) and saved != actual:
+        raise UsageError(
+            f"the feed's state was saved within an epoch of {saved} samples, but this source has {actual}; "
+            "resume with the same data, or from a state saved between epochs"
+        )

@@ -1,0 +1,30 @@
+"""A job's feeder. The launcher starts it as `python -m gradwire.feed.feeder`."""
+
+import logging
+
+from gradwire import membership
+from gradwire.errors import PeerError
+from gradwire.feed.catalog import JobCatalog
+from gradwire.feed.protocol import JOB_FEEDER_LIMITS
+from gradwire.feed.server import FeederOptions
+from gradwire.feed.supervisor import supervise
+from gradwire.job import Settings
+
+
+def main(settings: Settings | None = None) -> None:
+    """Makes batches for the job's workers, and returns when the job is over."""
+    member = membership.join(settings or Settings.from_environment())
+    settings = member.settings
+    logging.getLogger("gradwire").setLevel(settings.log_level)
+    options = FeederOptions(
+        JobCatalog(), settings.bind_address, JOB_FEEDER_LIMITS, settings.secret, member.generation
+    )
+    try:
+        supervise([settings.label], options, lambda _, posting: member.describe(posting), member.ended.is_set)
+    except PeerError:
+        if not member.ended.is_set():
+            raise
+
+
+if __name__ == "__main__":
+    main()

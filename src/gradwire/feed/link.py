@@ -1,0 +1,146 @@
+"""A reader's connection to one feeder, and the thread that receives from it."""
+
+import contextlib
+import threading
+from typing import Any, Protocol
+
+import numpy as np
+
+from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
+from gradwire.feed import protocol
+from gradwire.feed.directory import Directory
+from gradwire.feed.errors import DatasetError
+from gradwire.feed.nests import ALIGNMENT, unpack
+from gradwire.feed.plan import Task
+from gradwire.feed.protocol import Posting
+from gradwire.feed.segments import Loans, SegmentReader
+from gradwire.wire import Connection, Head
+
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 2.0
+
+
+class Reader(Protocol):
+    """Whom a link reports to, from its own thread."""
+
+    identity: int
+    loans: Loans
+
+    def on_open(self, link: "Link", size: int) -> None: ...
+
+    def on_reply(self, link: "Link", ticket: int, outcome: Any, nbytes: int) -> None:
+        """`outcome` is a batch or a `DatasetError`."""
+
+    def on_loss(self, link: "Link") -> None:
+        """Nothing that was asked will be answered. The link may open again."""
+
+    def on_failure(self, error: Error) -> None:
+        """Trying again, here or elsewhere, would not help."""
+
+
+class Link:
+    """Connects, and connects again, until closed.
+
+    Its waits have no deadline: a frozen feeder holds up this thread only, and the reader keeps the time.
+    """
+
+    def __init__(self, name: str, posting: Posting, directory: Directory, reader: Reader) -> None:
+        self.name = name
+        self.posting = posting
+        self.trouble: str | None = None
+        self._directory = directory
+        self._reader = reader
+        self._classes = directory.parcel.classes if directory.parcel else None
+        self._connection: Connection | None = None
+        self._segments = SegmentReader(reader.loans)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gradwire-feed-link", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def ask(self, ticket: int, task: Task, suspect: bool, spares: int) -> None:
+        """Requests are tiny and few, so this does not block. A failure shows as the link's loss."""
+        if (connection := self._connection) is not None:
+            with contextlib.suppress(Error):
+                request = [protocol.MAKE, ticket, task, suspect, self._segments.returned(), spares]
+                connection.send(request, timeout_s=1.0)
+
+    def close(self) -> None:
+        self._closed.set()
+        if (connection := self._connection) is not None:
+            connection.close()
+
+    def join(self) -> None:
+        """After `close`: waits for the thread to leave torch's code, where an exit would abort."""
+        if self._connection is not None and self._thread is not threading.current_thread():
+            self._thread.join(5)
+
+    def _run(self) -> None:
+        pause_s = _FIRST_RETRY_S
+        while not self._closed.is_set():
+            try:
+                with self._directory.connect(self.name, self.posting) as connection:
+                    self._connection = connection
+                    if not self._closed.is_set():
+                        self._receive(connection)
+            except (PeerError, DeadlineError) as error:
+                self.trouble = str(error)
+            except Exception as error:
+                unreadable = ProtocolError(f"cannot read a batch from {self.name}: {error!r}")
+                if not self._closed.is_set():
+                    self._reader.on_failure(error if isinstance(error, Error) else unreadable)
+                self._closed.set()
+            self._reader.on_loss(self)
+            self._segments = SegmentReader(self._reader.loans)
+            self._connection = None
+            self._closed.wait(pause_s)
+            pause_s = min(2 * pause_s, _LAST_RETRY_S)
+
+    def _receive(self, connection: Connection) -> None:
+        self._reader.on_open(self, self._open(connection))
+        self.trouble = None
+        while True:
+            self._reader.on_reply(self, *self._read_reply(connection, connection.receive_head()))
+
+    def _open(self, connection: Connection) -> int:
+        directory = self._directory
+        connection.send(
+            [
+                protocol.OPEN,
+                protocol.VERSION,
+                directory.source,
+                self._reader.identity,
+                directory.shares_memory,
+            ]
+        )
+        kind, *fields = connection.receive().header
+        if kind == protocol.WANTED and directory.parcel is not None:
+            connection.send([protocol.SOURCE], [directory.parcel.data])
+            kind, *fields = connection.receive().header
+        if kind == protocol.FAILED:
+            raise DatasetError(f"in {self.name}, {fields[1]}")
+        if kind != protocol.OPENED:
+            raise ProtocolError(f"{self.name} answered {kind!r} to the opening of a source")
+        return int(fields[0])
+
+    def _read_reply(self, connection: Connection, head: Head) -> tuple[int, Any, int]:
+        kind, ticket, *fields = head.header
+        if kind == protocol.FAILED:
+            message, index = fields
+            return ticket, DatasetError(f"in {self.name}, {message}", index), 0
+        outline, nbytes, segment, dropped = fields
+        self._segments.forget(dropped)
+        if segment is None:
+            block = _aligned_block(sum(head.sizes))
+            connection.receive_into(block)
+            batch = unpack(outline, block, self._classes)
+        else:
+            batch = self._segments.read(segment, nbytes, head.descriptors, outline, self._classes)
+        return ticket, batch, nbytes + len(outline)
+
+
+def _aligned_block(nbytes: int) -> np.ndarray:
+    """Aligned as torch's own memory is, since some kernels round differently otherwise."""
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -block.__array_interface__["data"][0] % ALIGNMENT
+    return block[start : start + nbytes]

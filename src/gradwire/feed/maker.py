@@ -1,0 +1,184 @@
+"""Makes the batch that a task names. Workers and feeders run this same code, and so get the same batches."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDataset, default_collate
+
+from gradwire.errors import UsageError
+from gradwire.feed.empty import empty_batch
+from gradwire.feed.errors import blame
+from gradwire.feed.order import MAX_SIZE, derive, hashed, shuffled
+from gradwire.feed.plan import Task
+from gradwire.feed.randomness import seed_generators
+from gradwire.feed.shards import ShardedDataset, Shards
+from gradwire.feed.trail import NO_SAMPLE, SAMPLE, Trail
+
+Collate = Callable[[Any], Any]
+
+# A dataset that calls sys.exit() has failed like any other.
+FAILURES = (Exception, SystemExit)
+
+# Keep the keys for different purposes apart.
+_BUILDING, _SAMPLES, _BATCHES = -2, -3, -4
+
+
+def is_map_style(source: Any) -> bool:
+    if isinstance(source, (IterableDataset, type, str, bytes)):
+        return False
+    return hasattr(source, "__getitem__") and hasattr(source, "__len__")
+
+
+def check_source(source: Any) -> None:
+    if not (is_map_style(source) or isinstance(source, Shards) or callable(source)):
+        raise _not_a_source(source)
+
+
+class BatchMaker:
+    """Builds the source, then makes batches of it. Both overwrite the global random state.
+
+    Every failure of the user's code is raised as `DatasetError`.
+    """
+
+    def __init__(self, source: Any, collate_fn: Collate | None) -> None:
+        self._collate = collate_fn or default_collate
+        self._trail = Trail().slots
+        try:
+            self._dataset = _build(source)
+            self.size = len(self._dataset)
+            if self.size > MAX_SIZE:
+                raise UsageError(f"{self.size} samples are over the limit of 2**62")
+        except FAILURES as error:
+            raise blame("building the source", error) from None
+        self._loads_in_bulk = _loads_in_bulk(self._dataset)
+        self._columns = _columns(self._dataset) if self._collate is default_collate else None
+
+    def leave_trail(self, trail: Trail) -> None:
+        self._trail = trail.slots
+
+    def make(self, task: Task, *, suspect: bool = False) -> Any:
+        """`suspect` says that the task may have killed a feeder, so that each sample should leave a trail."""
+        if task.start == task.stop:
+            return self._make_empty(task)
+        indices = self._indices(task)
+        if self._columns is not None:
+            rows = torch.tensor(indices)
+            return [column.index_select(0, rows) for column in self._columns]
+        if suspect and self._loads_in_bulk:
+            self._load_singly(indices)
+        key = derive(task.seed, task.epoch, _BATCHES, task.start)
+        return self._collated(self._load(task, indices, key), indices, derive(key))
+
+    def _make_empty(self, task: Task) -> Any:
+        index = self._indices(task._replace(stop=task.start + 1))
+        pair = index.repeat(2)
+        one = self._load(task, index, 0)
+        try:
+            two = [*copy.deepcopy(one), *copy.deepcopy(one)] if not self._loads_in_bulk else None
+        except FAILURES:
+            two = None
+        two = two or self._load(task, pair, 0)
+        batches = self._collated(one, index, 0), self._collated(two, pair, 0)
+        try:
+            return empty_batch(*batches)
+        except FAILURES as error:
+            raise blame("making an empty share (drop_last=True avoids them)", error) from None
+
+    def _indices(self, task: Task) -> NDArray[np.int64]:
+        if not task.shuffle:
+            return np.arange(task.start, task.stop)
+        if isinstance(self._dataset, ShardedDataset):
+            return self._dataset.shuffled_indices(task)
+        return shuffled(self.size, task.seed, task.epoch, task.start, task.stop)
+
+    def _load(self, task: Task, indices: NDArray[np.int64], batch_key: int) -> Any:
+        dataset, trail = self._dataset, self._trail
+        if self._loads_in_bulk:
+            seed_generators(batch_key)
+            try:
+                return dataset.__getitems__(indices.tolist())
+            except FAILURES as error:
+                self._load_singly(indices)
+                raise blame(f"__getitems__ of {_listed(indices)}", error) from None
+        keys = hashed(indices, derive(task.seed, task.epoch, _SAMPLES))
+        samples = []
+        try:
+            for index, key in zip(indices.tolist(), keys.tolist(), strict=True):
+                trail[SAMPLE] = index
+                seed_generators(key)
+                samples.append(dataset[index])
+        except FAILURES as error:
+            place = f" ({dataset.describe(index)})" if isinstance(dataset, ShardedDataset) else ""
+            raise blame(f"loading sample {index}{place}", error, index) from None
+        finally:
+            trail[SAMPLE] = NO_SAMPLE
+        return samples
+
+    def _load_singly(self, indices: NDArray[np.int64]) -> None:
+        """Finds the sample that makes `__getitems__` fail, if there is one."""
+        try:
+            for index in indices.tolist():
+                self._trail[SAMPLE] = index
+                self._dataset.__getitems__([index])
+        except FAILURES as error:
+            raise blame(f"loading sample {index}", error, index) from None
+        finally:
+            self._trail[SAMPLE] = NO_SAMPLE
+
+    def _collated(self, samples: Any, indices: NDArray[np.int64], key: int) -> Any:
+        if self._collate is not default_collate:
+            seed_generators(key)
+        try:
+            return self._collate(samples)
+        except FAILURES as error:
+            raise blame(f"collating {_listed(indices)}", error) from None
+
+
+def _build(source: Any) -> Any:
+    if not is_map_style(source) and not isinstance(source, Shards):
+        # Each feeder builds its own copy, and a random_split must fall the same way in all of them.
+        seed_generators(derive(_BUILDING))
+        source = source()
+    if isinstance(source, Shards):
+        return ShardedDataset(source)
+    if not is_map_style(source):
+        raise _not_a_source(source)
+    return source
+
+
+def _not_a_source(source: Any) -> UsageError:
+    return UsageError(
+        f"a {type(source).__name__} is no source for a feed: give a dataset with __getitem__ and __len__, "
+        "gw.feed.Shards(files, read) for data that can only be iterated, or a function that returns either"
+    )
+
+
+def _loads_in_bulk(dataset: Any) -> bool:
+    """Whether `__getitems__` does more than loop, as in torch's wrappers: those we seed by sample."""
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is Subset.__getitems__:
+        return _loads_in_bulk(dataset.dataset)
+    if method is StackDataset.__getitems__:
+        parts = dataset.datasets
+        return any(map(_loads_in_bulk, parts.values() if isinstance(parts, dict) else parts))
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _columns(dataset: Any) -> tuple[torch.Tensor, ...] | None:
+    """The tensors of a plain TensorDataset, whose rows can be gathered at once to the same effect."""
+    if type(dataset) is not TensorDataset:
+        return None
+    plain = all(
+        type(column) is torch.Tensor and column.is_cpu and column.layout == torch.strided
+        for column in dataset.tensors
+    )
+    return dataset.tensors if plain else None
+
+
+def _listed(indices: NDArray[np.int64]) -> str:
+    shown = ", ".join(map(str, indices[:16].tolist()))
+    return f"samples {shown}" + (f" and {len(indices) - 16} more" if len(indices) > 16 else "")

@@ -1,0 +1,79 @@
+"""A source, pickled for a job's feeders.
+
+Equal sources give equal bytes in every worker, so a feeder takes and builds one copy for all of them.
+"""
+
+import hashlib
+import io
+import pickle
+from types import CodeType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from gradwire.errors import UsageError
+from gradwire.feed.maker import Collate
+from gradwire.feed.nests import tensor_bytes
+
+_BLANK_FILE = "<dynamic-code>"
+
+
+class Parcel(NamedTuple):
+    digest: str
+    data: bytes
+    classes: list[type]  # those of the script, which a feeder cannot import and so gets by value
+
+
+def wrap(source: Any, collate_fn: Collate | None) -> Parcel:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    try:
+        pickler.dump((source, collate_fn))
+        pickler.dump(pickler.classes)
+    except Exception as error:
+        raise UsageError(
+            f"gw.Feed cannot pickle its source for the feeders ({error}); "
+            "pass a function that builds the dataset, and each feeder will call it"
+        ) from error
+    data = file.getvalue()
+    return Parcel(hashlib.sha256(data).hexdigest(), data, pickler.classes)
+
+
+def unwrap(data: memoryview) -> tuple[Any, Collate | None, list[type]]:
+    """Runs the sender's code: call this only for a peer that has proved the job's secret."""
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    source, collate_fn = unpickler.load()
+    return source, collate_fn, unpickler.load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        # torch's own pickle holds a memory address.
+        if type(value) is torch.Tensor and _is_plain(value):
+            return _tensor, (pickle.PickleBuffer(tensor_bytes(value).data), value.dtype, tuple(value.shape))
+        if isinstance(value, CodeType):
+            # cloudpickle blanks the file's name, without which a remote traceback shows no place and no line.
+            build, arguments = self.dispatch_table[CodeType](value)
+            return build, tuple(value.co_filename if part == _BLANK_FILE else part for part in arguments)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.classes.append(value)
+            # cloudpickle tags a class with a random name, to know it if it comes back. Its number does that.
+            build, arguments, *rest = reduced
+            if len(arguments) > 2 and isinstance(arguments[-2], str) and len(arguments[-2]) == 32:
+                return build, (*arguments[:-2], None, arguments[-1]), *rest
+        return reduced
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or not tensor.is_cpu
+    return tensor.layout == torch.strided and not special and tensor.is_contiguous() and tensor.numel() > 0
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape)

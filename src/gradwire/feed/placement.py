@@ -1,0 +1,76 @@
+"""Pins a batch and copies it to the device, ahead of the step that uses it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Placed(NamedTuple):
+    batch: Any
+    copied: torch.cuda.Event | None = None
+
+
+class Placement:
+    """`prepare` runs on whichever thread has the batch first, and `hand_over` on the script's."""
+
+    def __init__(self, pin_memory: bool, device: torch.device | None) -> None:
+        if device is not None and device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device = None if device is None or device.type == "cpu" else device
+        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+        # A new thread starts on GPU 0, and pinning there would cost every worker a context on it.
+        self._pin_on = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
+
+    def prepare(self, batch: Any) -> Placed:
+        if self._stream is not None:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                batch = map_tensors(lambda tensor: _pinned(tensor).to(self._device, non_blocking=True), batch)
+                return Placed(batch, self._stream.record_event())
+        if self._device is not None:
+            return Placed(map_tensors(lambda tensor: tensor.to(self._device), batch))
+        if self._pin_on is not None:
+            with torch.cuda.device(self._pin_on):
+                return Placed(map_tensors(_pinned, batch))
+        return Placed(batch)
+
+    def hand_over(self, placed: Placed) -> Any:
+        if placed.copied is None:
+            return placed.batch
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(placed.copied)
+
+        def claim(tensor: torch.Tensor) -> torch.Tensor:
+            # The allocator would otherwise reuse this memory for the next copy while the step still reads it.
+            tensor.record_stream(stream)
+            return tensor
+
+        return map_tensors(claim, placed.batch)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
+    """A copy of the nest's mappings, sequences and dataclasses, with `function` applied to its tensors."""
+    if isinstance(nest, torch.Tensor):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        mapped = {key: map_tensors(function, value) for key, value in nest.items()}
+        if not isinstance(nest, MutableMapping):
+            return mapped
+        result = copy.copy(nest)
+        result.update(mapped)
+        return result
+    if isinstance(nest, (list, tuple)):
+        items = [map_tensors(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        record = copy.copy(nest)
+        for field in dataclasses.fields(nest):
+            object.__setattr__(record, field.name, map_tensors(function, getattr(nest, field.name)))
+        return record
+    return nest

@@ -1,0 +1,61 @@
+"""What a reader (a worker's feed) and a feeder say to each other over the wire.
+
+    reader                                        feeder
+    OPEN, source, reader id, shared memory?  ->
+                                             <-   WANTED             (a job's feeder that lacks the source)
+    SOURCE + the pickle                      ->
+                                             <-   OPENED, size  |  FAILED
+    MAKE, ticket, task, suspect, returned, spares  ->
+                                             <-   BATCH, ticket, outline, bytes, segment, dropped + buffers
+                                                  |  FAILED
+
+A feeder answers in the order asked. It remembers nothing about an epoch, and a task names its batch
+completely, so a reader may ask any feeder for any batch, as often as it likes.
+"""
+
+from typing import NamedTuple
+
+from gradwire.wire import Endpoint, Limits
+
+VERSION = 1
+
+OPEN, WANTED, SOURCE, OPENED, MAKE, BATCH, FAILED = (
+    "open",
+    "wanted",
+    "source",
+    "opened",
+    "make",
+    "batch",
+    "failed",
+)
+
+MAX_UNANSWERED = 8
+MAX_BATCH_BYTES = 16 << 30
+MAX_OUTLINE_BYTES = 1 << 30
+MAX_BUFFERS = 1 << 20
+
+READER_LIMITS = Limits(MAX_OUTLINE_BYTES + (1 << 20), MAX_BUFFERS, MAX_BATCH_BYTES)
+JOB_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=1, payload_bytes=1 << 40)
+SERVICE_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=0, payload_bytes=0)
+
+
+class Crash(NamedTuple):
+    """A feeder's process died, and this is what its trail showed."""
+
+    pid: int
+    how: str
+    reader: int
+    ticket: int
+    sample: int
+
+
+class Posting(NamedTuple):
+    """Where a feeder listens now, and its latest crashes."""
+
+    endpoint: Endpoint
+    crashes: tuple[Crash, ...] = ()
+
+    @classmethod
+    def from_plain(cls, plain: list) -> "Posting":
+        endpoint, crashes = plain
+        return cls(Endpoint(*endpoint), tuple(Crash(*crash) for crash in crashes))

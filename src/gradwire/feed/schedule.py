@@ -1,0 +1,154 @@
+"""Which feeder makes which batch. No threads, sockets or clock: the caller passes the time.
+
+Each batch is handed over once because only the head of `window` is ever taken, and a ticket keeps the first
+reply that it gets. So asking twice is always safe, and that is the one remedy for a feeder that is dead,
+frozen or slow.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradwire.errors import ProtocolError
+from gradwire.feed.plan import Task
+from gradwire.feed.protocol import MAX_UNANSWERED
+
+_MIN_WINDOW = 16
+_WINDOW_PER_FEEDER = 4
+# A feeder is kept this far ahead, and by two batches at least, so that it never waits for a request.
+_BACKLOG_S = 0.002
+# A feeder is slow, or stalled, when it takes this many times as long as the median one.
+_SLOW_FACTOR = 4
+_MIN_SLOW_S = 0.01
+_MIN_PATIENCE_S = 0.25
+_FIRST_PATIENCE_S = 2.0
+# A slow feeder sits out this many of its batches' times between tries, so tries cost the rest little.
+_REST_FACTOR = 20
+_MAX_REST_S = 60.0
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One batch that the script is going to want."""
+
+    number: int
+    task: Task
+    lanes: list["Lane"] = field(default_factory=list)  # those that are making it
+    suspect: bool = False
+    done: bool = False
+    outcome: Any = None
+    nbytes: int = 0
+
+
+@dataclass(eq=False)
+class Lane:
+    """One feeder that has the source open."""
+
+    since: float  # when it began its current batch, or finished its last
+    tickets: deque[Ticket] = field(default_factory=deque)
+    times_s: deque[float] = field(default_factory=lambda: deque(maxlen=2))
+    stalled: bool = False
+    slow: bool = False
+    rests_until: float = 0.0
+
+
+class Schedule:
+    def __init__(self, prefetch_bytes: int) -> None:
+        self.window: deque[Ticket] = deque()
+        self.lanes: list[Lane] = []
+        self._prefetch_bytes = prefetch_bytes
+        self._tasks: Iterator[Task] = iter(())
+        self._numbers = itertools.count()
+        self._largest_bytes = 0
+        self._typical_s: float | None = None
+
+    def restart(self, tasks: Iterator[Task]) -> None:
+        """Replies to earlier tickets will be dropped."""
+        for ticket in self.window:
+            ticket.done, ticket.outcome = True, None
+        self.window.clear()
+        self._tasks = tasks
+
+    def add_lane(self, now: float) -> Lane:
+        self.lanes.append(Lane(now))
+        return self.lanes[-1]
+
+    def remove_lane(self, lane: Lane) -> None:
+        self.lanes.remove(lane)
+        for ticket in lane.tickets:
+            ticket.lanes.remove(lane)
+            ticket.suspect = True
+
+    def assign(self, now: float) -> list[tuple[Lane, Ticket]]:
+        """Fills the window, and returns the requests that the caller must now send."""
+        for task in itertools.islice(self._tasks, max(0, self._capacity() - len(self.window))):
+            self.window.append(Ticket(next(self._numbers), task))
+        requests = []
+        for ticket in self.window:
+            if ticket.done or (ticket.lanes and not all(lane.stalled for lane in ticket.lanes)):
+                continue
+            if (lane := self._choose(now)) is None:
+                break
+            if not lane.tickets:
+                lane.since = now
+            lane.tickets.append(ticket)
+            ticket.lanes.append(lane)
+            requests.append((lane, ticket))
+        return requests
+
+    def settle(self, lane: Lane, number: int, outcome: Any, nbytes: int, now: float) -> bool:
+        """Records a reply. Returns whether it was the first for its ticket."""
+        if not lane.tickets or lane.tickets[0].number != number:
+            raise ProtocolError(f"a feeder sent batch {number} out of turn")
+        ticket = lane.tickets.popleft()
+        ticket.lanes.remove(lane)
+        self._largest_bytes = max(self._largest_bytes, nbytes)
+        self._time(lane, now)
+        if ticket.done:
+            return False
+        ticket.done, ticket.outcome, ticket.nbytes = True, outcome, nbytes
+        return True
+
+    def find_stalled(self, now: float) -> list[Lane]:
+        """Marks the lanes whose work should now be offered to others too."""
+        patience_s = _FIRST_PATIENCE_S
+        if self._typical_s is not None:
+            patience_s = max(_MIN_PATIENCE_S, _SLOW_FACTOR * self._typical_s)
+        found = []
+        for lane in self.lanes:
+            if lane.tickets and not lane.stalled:
+                # The batch itself may be the slow one, so each further copy gets twice as long.
+                copy = lane.tickets[0].lanes.index(lane)
+                if now - lane.since > patience_s * 2**copy:
+                    lane.stalled = True
+                    found.append(lane)
+        return found
+
+    def _capacity(self) -> int:
+        if not self._largest_bytes:
+            return 1
+        useful = max(_MIN_WINDOW, _WINDOW_PER_FEEDER * len(self.lanes))
+        return max(1, min(useful, self._prefetch_bytes // self._largest_bytes))
+
+    def _choose(self, now: float) -> Lane | None:
+        working = [lane for lane in self.lanes if not lane.stalled]
+        awake = [lane for lane in working if lane.rests_until <= now] or working
+        depth = 2
+        if self._typical_s:
+            depth = max(depth, min(MAX_UNANSWERED, int(_BACKLOG_S / self._typical_s)))
+        free = [
+            lane for lane in awake if len(lane.tickets) < (depth if lane.times_s and not lane.slow else 1)
+        ]
+        return min(free, key=lambda lane: (lane.slow, len(lane.tickets), lane.since), default=None)
+
+    def _time(self, lane: Lane, now: float) -> None:
+        lane.times_s.append(now - lane.since)
+        lane.since, lane.stalled = now, False
+        # The better of two batches, so that one hiccup marks nobody.
+        paces = sorted(min(other.times_s) for other in self.lanes if other.times_s)
+        self._typical_s = paces[(len(paces) - 1) // 2]
+        pace_s = min(lane.times_s)
+        lane.slow = len(lane.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
+        lane.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if lane.slow else 0.0

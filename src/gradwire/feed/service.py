@@ -1,0 +1,57 @@
+"""Names a running `gradwire feed serve` as the source of a feed."""
+
+import os
+
+from gradwire.errors import UsageError
+from gradwire.feed.addresses import SERVICE_PORT, parse_address
+from gradwire.feed.credentials import clean_secret, read_file
+from gradwire.feed.directory import Directory
+
+
+class Service:
+    """A source for `gw.Feed`: one or more services, as `host:port`, that all serve the same data.
+
+    Give their `secret`, or the `secret_file` that holds it. `name` is the function to read, if they serve
+    several. With `grpc_only`, batches travel through the service's one port. With `tls_ca`, the file of the
+    certificate to trust, they do so encrypted. A service that stays out of reach for `connect_timeout_s`
+    is given up.
+    """
+
+    def __init__(
+        self,
+        *addresses: str,
+        secret: str | bytes | None = None,
+        secret_file: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        grpc_only: bool = False,
+        tls_ca: str | os.PathLike[str] | None = None,
+        connect_timeout_s: float = 60.0,
+    ) -> None:
+        if not addresses:
+            raise UsageError("a Service needs the address of at least one `gradwire feed serve`")
+        if secret_file is not None and secret is None:
+            secret = read_file(secret_file, "secret file")
+        elif secret is None or secret_file is not None:
+            raise UsageError("a Service takes either secret or secret_file: give one")
+        self._endpoints = list(dict.fromkeys(parse_address(address, SERVICE_PORT) for address in addresses))
+        self._secret = clean_secret(secret)
+        self._name = name
+        self._authority = None if tls_ca is None else read_file(tls_ca, "certificate")
+        self._grpc_only = grpc_only or tls_ca is not None
+        self._connect_timeout_s = connect_timeout_s
+
+    def _directories(self, force_tcp: bool) -> list[Directory]:
+        from gradwire.feed.service_directory import ServiceDirectory  # gRPC loads only for those who use it
+
+        return [
+            ServiceDirectory(
+                endpoint,
+                self._secret,
+                name=self._name,
+                grpc_only=self._grpc_only,
+                force_tcp=force_tcp,
+                authority=self._authority,
+                connect_timeout_s=self._connect_timeout_s,
+            )
+            for endpoint in self._endpoints
+        ]

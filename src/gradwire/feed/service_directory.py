@@ -1,0 +1,167 @@
+"""The gRPC client of one service: finds its feeders, and tunnels to them if need be."""
+
+import itertools
+import logging
+import socket
+import threading
+import time
+
+import grpc
+
+from gradwire.errors import AuthenticationError, Error, PeerError, ProtocolError, UsageError
+from gradwire.feed.credentials import NONCE_KEY, PROOF_KEY, proof
+from gradwire.feed.directory import Notice
+from gradwire.feed.parcel import Parcel
+from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
+from gradwire.feed.protocol import READER_LIMITS, Crash, Posting
+from gradwire.feed.tunnel import KEEPALIVE, chunks_from, pour_into
+from gradwire.wire import Connection, Endpoint, connect, handshake
+from gradwire.wire.forks import close_in_children
+
+_RETRY_S = 0.2
+_CALL_TIMEOUT_S = 30.0
+_DIRECT_TIMEOUT_S = 10.0
+_BACKOFF = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 1000))
+
+_log = logging.getLogger("gradwire.feed")
+
+
+class ServiceDirectory:
+    """Follows the service's roster on a thread, through restarts of the service."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        secret: bytes,
+        *,
+        name: str | None,
+        grpc_only: bool,
+        force_tcp: bool,
+        authority: bytes | None,
+        connect_timeout_s: float,
+    ) -> None:
+        self.source = name or ""
+        self.parcel: Parcel | None = None
+        self.shares_memory = not force_tcp
+        self._endpoint = endpoint
+        self._secret = secret
+        self._name = name
+        self._wants_tunnel = self._tunnels = grpc_only
+        self._connect_timeout_s = connect_timeout_s
+        options = (*KEEPALIVE, *_BACKOFF)
+        if authority is None:
+            self._channel = grpc.insecure_channel(str(endpoint), options)
+        else:
+            self._channel = grpc.secure_channel(
+                str(endpoint), grpc.ssl_channel_credentials(authority), options
+            )
+        self._stub = feed_pb2_grpc.FeedServiceStub(self._channel)
+        self._closed = threading.Event()
+        self._refusal: Error | None = None
+        self._names: set[str] = set()
+        self._trouble = "no answer"
+        self._out_of_reach_since: float | None = time.monotonic()
+
+    def watch(self, notice: Notice) -> None:
+        threading.Thread(
+            target=self._follow, args=(notice,), name="gradwire-feed-roster", daemon=True
+        ).start()
+
+    def connect(self, name: str, posting: Posting) -> Connection:
+        if self._tunnels:
+            return self._tunnel(name, posting.endpoint.port)
+        try:
+            return connect(
+                posting.endpoint,
+                self._secret,
+                peer=name,
+                timeout_s=_DIRECT_TIMEOUT_S,
+                force_tcp=not self.shares_memory,
+                limits=READER_LIMITS,
+            )
+        except Error as error:  # a firewall, or a forwarded port with something else beside it
+            connection = self._tunnel(name, posting.endpoint.port)
+            _log.warning("%s, so its batches take the slower way through gRPC", error)
+            return connection
+
+    def absence(self) -> str | None:
+        if self._refusal is not None:
+            raise self._refusal
+        since = self._out_of_reach_since
+        if since is None or time.monotonic() - since < self._connect_timeout_s:
+            return None
+        return (
+            f"the service at {self._endpoint} has been out of reach for {self._connect_timeout_s:g} s "
+            f"({self._trouble}); check that it runs, its --bind, and that both ends agree on TLS"
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+        self._channel.close()
+
+    def _follow(self, notice: Notice) -> None:
+        while not self._closed.is_set() and self._refusal is None:
+            try:
+                for roster in self._stub.Watch(feed_pb2.WatchRequest(), metadata=self._credentials()):
+                    self._learn(roster, notice)
+            except grpc.RpcError as error:
+                self._trouble = error.details()
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    self._refusal = AuthenticationError(
+                        f"the service at {self._endpoint} refused our secret; use its --secret-file"
+                    )
+                elif error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    self._refusal = ProtocolError(
+                        f"{self._endpoint} is no feed service of ours; for AWS's, use gw.feed.AwsReader"
+                    )
+            except UsageError as error:
+                self._refusal = error
+            except ValueError:  # the channel was closed
+                return
+            self._out_of_reach_since = self._out_of_reach_since or time.monotonic()
+            self._closed.wait(_RETRY_S)
+
+    def _learn(self, roster: feed_pb2.Roster, notice: Notice) -> None:
+        source = self._name or (roster.sources[0] if len(roster.sources) == 1 else None)
+        if source is None or source not in roster.sources:
+            raise UsageError(
+                f"the service at {self._endpoint} serves {', '.join(roster.sources)}: "
+                f"pass one of them as name, not {self._name!r}"
+            )
+        self.source = source
+        self._tunnels = self._wants_tunnel or roster.grpc_only
+        self._out_of_reach_since = None
+        names = set()
+        for number, feeder in enumerate(roster.feeders):
+            crashes = tuple(Crash(c.pid, c.how, c.reader, c.ticket, c.sample) for c in feeder.crashes)
+            names.add(name := f"feeder {number} of {self._endpoint}")
+            notice(name, Posting(Endpoint(self._endpoint.address, feeder.port, feeder.local_name), crashes))
+        for name in self._names - names:
+            notice(name, None)
+        self._names = names
+
+    def _credentials(self) -> tuple[tuple[str, bytes], ...]:
+        nonce = self._stub.Challenge(feed_pb2.ChallengeRequest(), timeout=_CALL_TIMEOUT_S).value
+        return (NONCE_KEY, nonce), (PROOF_KEY, proof(self._secret, nonce))
+
+    def _tunnel(self, name: str, port: int) -> Connection:
+        ours, theirs = map(close_in_children, socket.socketpair())
+        try:
+            requests = itertools.chain([feed_pb2.Chunk(port=port)], chunks_from(theirs))
+            call = self._stub.Tunnel(requests, metadata=self._credentials())
+
+            def pour() -> None:
+                with theirs:
+                    pour_into(theirs, call)
+                call.cancel()
+
+            threading.Thread(target=pour, name="gradwire-feed-tunnel", daemon=True).start()
+            # The feeder itself proves the secret to us, so a false service gains nothing from the tunnel.
+            ours.settimeout(_CALL_TIMEOUT_S)
+            handshake.introduce(ours, self._secret, 0, name)
+        except BaseException as error:
+            ours.close()
+            if isinstance(error, (grpc.RpcError, OSError, ValueError)):
+                raise PeerError(f"cannot reach {name} through gRPC") from None
+            raise
+        return Connection(ours, name, READER_LIMITS)

@@ -1,0 +1,186 @@
+"""One reader, as a feeder sees it."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradwire.errors import Error, PeerError, ProtocolError
+from gradwire.feed import protocol
+from gradwire.feed.catalog import Catalog, Opened
+from gradwire.feed.errors import DatasetError, blame
+from gradwire.feed.maker import FAILURES
+from gradwire.feed.nests import Packed, pack
+from gradwire.feed.plan import Task
+from gradwire.feed.segments import SHARED_FROM_BYTES, SegmentWriter
+from gradwire.feed.trail import IDLE, OPENING, Trail
+from gradwire.wire import Buffer, Connection
+
+_GREETING_TIMEOUT_S = 600.0
+# This many unanswered frames of this size fit any socket's buffer, so sending one cannot block.
+_TINY_OUTLINE_BYTES = 2 << 10
+
+_log = logging.getLogger("gradwire.feed")
+
+_Reply = tuple[list[Any], Sequence[Buffer], Sequence[int]]
+
+
+class Session:
+    """The session's own thread does all that can block on the reader: the greeting, then large sends.
+
+    The feeder's main thread calls the public methods. They raise `Error` when the session is over.
+    """
+
+    def __init__(
+        self, connection: Connection, catalog: Catalog, trail: Trail, greeted: Callable[["Session"], None]
+    ) -> None:
+        self.connection = connection
+        self._catalog = catalog
+        self._trail = trail
+        self._source = ""
+        self._reader = IDLE
+        self._opened: Opened | None = None
+        self._segments: SegmentWriter | None = None
+        self._requests: deque[tuple[int, Task, bool]] = deque()
+        # Bounded by MAX_UNANSWERED. A reply stays counted until it is sent, which keeps replies in order.
+        self._replies: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
+        self._queued = self._sent = 0
+        threading.Thread(target=self._run, args=(greeted,), name="gradwire-feed-session", daemon=True).start()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    def open(self) -> None:
+        self._trail.mark(self._reader, OPENING)
+        try:
+            self._opened = self._catalog.open(self._source)
+            self._opened.maker.leave_trail(self._trail)
+            self._reply([protocol.OPENED, self._opened.maker.size])
+        except Error as error:
+            self._reply([protocol.FAILED, OPENING, str(error), None])
+        self._trail.mark(IDLE, OPENING)
+
+    def read_requests(self) -> None:
+        while (frame := self.connection.receive_nowait()) is not None:
+            # The reader may see a reply just before it is counted as sent.
+            if len(self._requests) + self._queued - self._sent > protocol.MAX_UNANSWERED:
+                raise ProtocolError(f"{self.connection.peer} asks for too many batches at once")
+            try:
+                self._requests.append(self._parse(frame.header))
+            except (TypeError, ValueError, KeyError) as error:
+                raise ProtocolError(f"{self.connection.peer} sent a malformed request: {error}") from None
+            if not self.connection.has_buffered:
+                return
+
+    def answer_one(self) -> None:
+        ticket, task, suspect = self._requests.popleft()
+        self._trail.mark(self._reader, ticket)
+        try:
+            self._send_batch(ticket, self._make(task, suspect))
+        except DatasetError as error:
+            self._reply([protocol.FAILED, ticket, str(error), error.index])
+        finally:
+            self._trail.mark(IDLE, OPENING)
+
+    def close(self) -> None:
+        self.connection.close()
+        self._replies.put(None)
+        self._catalog.release(self._source)
+
+    def _parse(self, header: Any) -> tuple[int, Task, bool]:
+        kind, ticket, fields, suspect, returned, spares = header
+        task = Task(*fields)
+        if kind != protocol.MAKE or self._opened is None:
+            raise ValueError(f"{kind!r} is out of turn")
+        size = self._opened.maker.size
+        if not all(isinstance(number, int) for number in (ticket, *task)) or not 0 <= ticket < 1 << 63:
+            raise ValueError(f"{task} holds more than counts")
+        if not (0 <= task.start < size and task.start <= task.stop <= size):
+            raise ValueError(f"{task} is not within the source's {size} samples")
+        if self._segments is not None:
+            self._segments.take_back(returned, spares)
+        return ticket, task, bool(suspect)
+
+    def _make(self, task: Task, suspect: bool) -> Packed:
+        assert self._opened is not None
+        try:
+            packed = pack(self._opened.maker.make(task, suspect=suspect), self._opened.classes)
+        except DatasetError:
+            raise
+        except FAILURES as error:
+            raise blame("sending a batch", error) from None
+        if (
+            packed.nbytes > protocol.MAX_BATCH_BYTES
+            or len(packed.outline) > protocol.MAX_OUTLINE_BYTES
+            or len(packed.buffers) > protocol.MAX_BUFFERS
+        ):
+            raise DatasetError(
+                "a batch is over the limit of 16 GiB in 500,000 tensors and 1 GiB of other values; "
+                "use a smaller batch size"
+            )
+        return packed
+
+    def _send_batch(self, ticket: int, packed: Packed) -> None:
+        segment, buffers = None, packed.buffers
+        dropped: list[int] = []
+        descriptors: list[int] = []
+        if self._segments is not None:
+            if packed.nbytes >= SHARED_FROM_BYTES:
+                with contextlib.suppress(OSError):  # no memfd, or no descriptor left: the socket will do
+                    segment, descriptors = self._segments.write(packed)
+                    buffers = []
+            dropped = self._segments.dropped()
+        header = [protocol.BATCH, ticket, packed.outline, packed.nbytes, segment, dropped]
+        if not buffers and len(packed.outline) <= _TINY_OUTLINE_BYTES and self._queued == self._sent:
+            self.connection.send(header, descriptors=descriptors, timeout_s=1.0)
+        else:
+            self._reply(header, buffers, descriptors)
+
+    def _reply(
+        self, header: list[Any], buffers: Sequence[Buffer] = (), descriptors: Sequence[int] = ()
+    ) -> None:
+        self._queued += 1
+        self._replies.put((header, buffers, descriptors))
+
+    def _run(self, greeted: Callable[["Session"], None]) -> None:
+        try:
+            self._greet()
+        except (Error, TypeError, ValueError, IndexError) as error:
+            if not isinstance(error, PeerError):
+                _log.warning("a feeder refused %s: %s", self.connection.peer, error)
+            self.connection.close()
+            return
+        greeted(self)
+        # A failed send means that the reader has gone, which the main thread finds out by reading.
+        with contextlib.suppress(PeerError):
+            while self._send_next():
+                self._sent += 1
+
+    def _send_next(self) -> bool:
+        reply = self._replies.get()
+        if reply is not None:
+            self.connection.send(reply[0], reply[1], descriptors=reply[2])
+        return reply is not None
+
+    def _greet(self) -> None:
+        kind, version, *fields = self.connection.receive(_GREETING_TIMEOUT_S).header
+        if (kind, version) != (protocol.OPEN, protocol.VERSION):
+            refusal = f"the feeder speaks version {protocol.VERSION}, not {version!r}: install one gradwire"
+            self.connection.send([protocol.FAILED, OPENING, refusal, None], timeout_s=1.0)
+            raise ProtocolError(refusal)
+        self._source, self._reader, wants_segments = fields
+        if not (
+            isinstance(self._source, str) and isinstance(self._reader, int) and 0 < self._reader < 1 << 63
+        ):
+            raise ProtocolError("its greeting is malformed")
+        if wants_segments and self.connection.is_local:
+            self._segments = SegmentWriter()
+        self._catalog.hold(self._source, self._download)
+
+    def _download(self) -> memoryview:
+        self.connection.send([protocol.WANTED], timeout_s=_GREETING_TIMEOUT_S)
+        return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]

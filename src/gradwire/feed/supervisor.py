@@ -1,0 +1,120 @@
+"""Runs feeders in forked processes, so that a sample that crashes one costs a fork and can be named."""
+
+import ctypes
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+
+from gradwire.errors import Error
+from gradwire.feed.protocol import Crash, Posting
+from gradwire.feed.server import FeederOptions, FeederServer
+from gradwire.feed.trail import IDLE, READER, Trail
+
+_CRASHES_KEPT = 16
+_START_TIMEOUT_S = 120.0
+_POLL_S = 0.1
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_log = logging.getLogger("gradwire.feed")
+
+
+def supervise(
+    names: Sequence[str],
+    options: FeederOptions,
+    announce: Callable[[int, Posting], None],
+    stopped: Callable[[], bool],
+) -> None:
+    """Keeps one feeder alive for each name until `stopped()`. Each start is announced, by its number."""
+    feeders = [_Feeder(name, options) for name in names]
+    try:
+        for number, feeder in enumerate(feeders):
+            announce(number, feeder.start())
+        while not stopped():
+            multiprocessing.connection.wait([feeder.process.sentinel for feeder in feeders], _POLL_S)
+            for number, feeder in enumerate(feeders):
+                if not feeder.process.is_alive() and not stopped():
+                    feeder.record_crash()
+                    announce(number, feeder.start())
+    finally:
+        for feeder in feeders:
+            feeder.stop()
+
+
+def end_with_parent(parent_pid: int) -> None:
+    """For a forked child. The kernel sends the signal, so it reaches a child that is frozen or stuck."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(0)
+
+
+class _Feeder:
+    def __init__(self, name: str, options: FeederOptions) -> None:
+        self._name = name
+        self._options = options
+        self._trail = Trail()
+        self._crashes: deque[Crash] = deque(maxlen=_CRASHES_KEPT)
+        self.process = multiprocessing.get_context("fork").Process()
+
+    def start(self) -> Posting:
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        self._trail = Trail()
+        self.process = multiprocessing.get_context("fork").Process(
+            target=self._serve, args=(os.getpid(), sender), name=self._name
+        )
+        with receiver:
+            with sender:
+                self.process.start()
+            try:
+                outcome = receiver.recv() if receiver.poll(_START_TIMEOUT_S) else "it did not answer"
+            except EOFError:
+                outcome = "it ended at once"
+        if isinstance(outcome, str):
+            raise Error(f"{self._name} could not start: {outcome}")
+        return Posting(outcome, tuple(self._crashes))
+
+    def record_crash(self) -> None:
+        code = self.process.exitcode or 0
+        names = {int(number): number.name for number in signal.Signals}
+        how = (
+            f"was killed by {names.get(-code, f'signal {-code}')}"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        _log.warning("%s %s; starting it again", self._name, how)
+        if self._trail.slots[READER] != IDLE:
+            self._crashes.append(Crash(self.process.pid or 0, how, *self._trail.slots))
+        self.process.close()
+
+    def stop(self) -> None:
+        if self.process.is_alive():
+            self.process.kill()
+            self.process.join(5)
+
+    def _serve(self, parent_pid: int, sender: multiprocessing.connection.Connection) -> None:
+        end_with_parent(parent_pid)
+        torch.set_num_threads(1)
+        _keep_freed_memory()
+        with sender:
+            try:
+                server = FeederServer(self._options, self._trail)
+            except Error as error:
+                sender.send(str(error))
+                return
+            sender.send(server.endpoint)
+        server.run()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each large batch back to the kernel, and fault in every page of the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
