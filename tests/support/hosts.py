@@ -145,7 +145,8 @@ class Network:
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", keys / name], check=True)
         (keys / "known_hosts").write_text("* " + (keys / "host_key.pub").read_text())
         (keys / "ssh_config").write_text(
-            f"IdentityFile {keys}/user_key\nUserKnownHostsFile {keys}/known_hosts\nKexAlgorithms curve25519-sha256\n"
+            f"IdentityFile {keys}/user_key\nUserKnownHostsFile {keys}/known_hosts\n"
+            "KexAlgorithms curve25519-sha256\n"
         )
         # A home of its own spares each login the user's shell start-up files.
         (keys / "sshd_config").write_text(

@@ -126,8 +126,8 @@ def read_environment(environ: Mapping[str, str] | None = None) -> Environment:
     resources = _read_object(variables, "SM_RESOURCE_CONFIG", config_dir / "resourceconfig.json")
     if "current_host" not in resources or resources["current_host"] not in resources.get("hosts", ()):
         raise UsageError(
-            f"this is not a SageMaker training job: neither SM_RESOURCE_CONFIG nor {config_dir} names this host. "
-            "To rehearse one, use `gradwire run --on sagemaker-local`"
+            f"this is not a SageMaker training job: neither SM_RESOURCE_CONFIG nor {config_dir} "
+            "names this host. To rehearse one, use `gradwire run --on sagemaker-local`"
         )
     groups = _read_groups(resources)
     hyperparameters = _read_object(variables, "SM_HPS", config_dir / "hyperparameters.json")

@@ -106,7 +106,10 @@ class FolderBoard:
 
     def __init__(self, folder: Path, name: str) -> None:
         self._path = folder / f"invitation-{name}"
-        self.whereabouts = f"in {folder}. If the hosts do not share that folder, set GRADWIRE_RENDEZVOUS_DIR to one that they do"
+        self.whereabouts = (
+            f"in {folder}. If the hosts do not share that folder, "
+            "set GRADWIRE_RENDEZVOUS_DIR to one that they do"
+        )
 
     def post(self, invitation: bytes) -> None:
         draft = self._path.with_suffix(f".{os.urandom(8).hex()}")

@@ -7,6 +7,7 @@ read it, find the address that reaches the coordinator from their host, and join
 import contextlib
 import json
 import logging
+import multiprocessing
 import os
 import socket
 import sys
@@ -39,6 +40,8 @@ def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
     """Returns the member once all workers have joined, and what to call at exit after it has left."""
     engine = settings.engine
     assert engine is not None
+    if engine.name == "sagemaker" and not _is_entry_script():
+        return Member(replace(settings, engine=None, servers=0, feeders=0), info), lambda: None
     if engine.name == "sagemaker":
         # This process stands for its whole host. It becomes the launcher, which runs the script again.
         _become(["gradwire.cli", "run", "--on", "sagemaker", "--", sys.executable, *sys.orig_argv[1:]], {})
@@ -192,6 +195,12 @@ def _schedule(settings: Settings, engine: Engine) -> NoReturn:
     with coordinator:
         coordinator.ended.wait()
     raise SystemExit(0)
+
+
+def _is_entry_script() -> bool:
+    """A notebook's kernel, or a child from multiprocessing, must not be run again from the top."""
+    has_file = hasattr(sys.modules["__main__"], "__file__")
+    return has_file and "ipykernel" not in sys.modules and multiprocessing.parent_process() is None
 
 
 def _become(module_and_arguments: Sequence[str], environment: Mapping[str, str]) -> NoReturn:

@@ -169,7 +169,8 @@ def _follow(environment: Environment, options: LaunchOptions) -> None:
                 f"{environment.current_host} lost the launcher, or was refused by it: {error}"
             ) from None
     if outcome["message"] is not None:
-        raise JobError(outcome["message"], outcome["status"])
+        _write_failure(environment, outcome["message"])
+        raise JobError(_summarize(outcome["message"]), outcome["status"])
 
 
 def _describe(environment: Environment) -> Message:
@@ -229,15 +230,18 @@ def _keep_trying(attempt: Callable[[], Result], deadline: float, problem: str) -
         pause_s = min(1.5 * pause_s, 2.0)
 
 
+def _summarize(message: str) -> str:
+    """A failure's heading and its exception, without the frames between them."""
+    heading, *lines = message.splitlines() or [""]
+    last_frame = max((n for n, line in enumerate(lines) if line.startswith(" ")), default=-1)
+    return "\n".join([heading, *lines[last_frame + 1 :]])[:_FAILURE_REASON_CHARACTERS]
+
+
 def _write_failure(environment: Environment, message: str) -> None:
     """SageMaker shows only the file's beginning, and a traceback's point is at its end."""
-    if len(message) > _FAILURE_REASON_CHARACTERS:
-        heading, *lines = message.splitlines()
-        last_frame = max((n for n, line in enumerate(lines) if line.startswith(" ")), default=-1)
-        exception = "\n".join(lines[last_frame + 1 :])[:600]
-        message = f"{heading}\n{exception}\n\n" + "\n".join(lines)
-    # What the script itself wrote there stays.
+    summary = _summarize(message)
+    # The first account stays, which may be the script's own.
     with contextlib.suppress(OSError):
         environment.failure_file.parent.mkdir(parents=True, exist_ok=True)
         with environment.failure_file.open("x", errors="backslashreplace") as file:
-            file.write(message + "\n")
+            file.write(f"{summary}\n" if summary == message else f"{summary}\n\n{message}\n")

@@ -95,7 +95,7 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
             failure = bases[error.slot.rank] / "output/failure" if error.slot else None
             if failure is None or not failure.exists():
                 raise
-            raise JobError(failure.read_text().rstrip(), error.exit_status) from None
+            raise JobError(failure.read_text().partition("\n\n")[0].rstrip(), error.exit_status) from None
         finally:
             _collect(bases, rehearsal.output_dir)
 

@@ -1,0 +1,82 @@
+import os
+import signal
+import socket
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from gradwire import PeerError, UsageError
+from gradwire.job import Role, Settings
+from gradwire.membership import join
+from gradwire.membership.boards import FolderBoard, SocketBoard
+from tests.support.pool import Pool, WorkerDied
+
+
+def test_a_forked_child_neither_disturbs_its_parent_nor_keeps_it_alive():
+    def work():
+        member = join(Settings.from_environment())
+        if member.settings.rank == 0:
+            member.get("forked")
+            assert member.departure(Role.WORKER, 1) is None
+            member.put("checked", True)
+            return member.get("never", owner=(Role.WORKER, 1))
+        if (child := os.fork()) == 0:
+            with pytest.raises(UsageError, match="forked child"):
+                member.put("k", 1)
+            sys.exit(7)  # runs the exit handlers
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        if os.fork() == 0:
+            time.sleep(600)
+        member.put("forked", True)
+        member.get("checked")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    # A shell that outlives the worker keeps the launcher from seeing its end, so only the socket tells.
+    with Pool() as pool:
+        pool._spec = replace(pool._spec, command=["sh", "-c", '"$@"; sleep 600', "sh", *pool._spec.command])
+        survivor, victim = pool.outcomes(work)
+    assert isinstance(victim, WorkerDied)
+    assert isinstance(survivor, PeerError) and "worker 1 ended without notice" in str(survivor)
+
+
+def test_joining_again_gives_the_same_member_with_the_new_options():
+    def work():
+        first = join(Settings.from_environment())
+        os.environ["GRADWIRE_STALL_WARNING_S"] = "7"
+        second = join(Settings.from_environment(), info="new")
+        return first is second, second.settings.stall_warning_s, second.members(Role.WORKER)[0].info
+
+    with Pool(workers=1) as pool:
+        assert pool.run(work) == [(True, 7, "new")]
+
+
+def test_an_invitation_in_a_folder_is_private_and_temporary(tmp_path):
+    board = FolderBoard(tmp_path / "new", "job")
+    assert board.read() is None
+    board.post(b"invitation")
+    (file,) = (tmp_path / "new").iterdir()
+    assert (board.read(), file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (
+        b"invitation",
+        0o600,
+        0o700,
+    )
+    board.withdraw()
+    assert not file.exists()
+
+
+def test_boards_serve_and_believe_their_own_user_only(tmp_path, monkeypatch):
+    socket_board, folder_board = SocketBoard(f"test-{os.getpid()}"), FolderBoard(tmp_path, "job")
+    for board in (socket_board, folder_board):
+        board.post(b"invitation")
+        assert board.read() == b"invitation"
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)  # now the other end is somebody else
+    for board in (socket_board, folder_board):
+        with pytest.raises(PeerError, match="another user"):
+            board.read()
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.connect(socket_board._address)
+        assert caller.recv(100) == b""
+    socket_board.withdraw()
+    assert socket_board.read() is None
