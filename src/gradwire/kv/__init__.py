@@ -1,0 +1,33 @@
+"""A parameter server with MXNet's KVStore interface. `docs/kvstore.md` is the manual.
+
+Names load at first use, because servers import this package and must not pay for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradwire.kv.embedding import Embedding, EmbeddingBag
+    from gradwire.kv.factory import create
+    from gradwire.kv.interface import KVStore
+    from gradwire.kv.optimizers import Optimizer, optimizer
+    from gradwire.kv.trainer import Trainer
+
+__all__ = ["Embedding", "EmbeddingBag", "KVStore", "Optimizer", "Trainer", "create", "optimizer"]
+
+_MODULE_BY_NAME = {
+    "Embedding": "embedding",
+    "EmbeddingBag": "embedding",
+    "KVStore": "interface",
+    "Optimizer": "optimizers",
+    "Trainer": "trainer",
+    "create": "factory",
+    "optimizer": "optimizers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module 'gradwire.kv' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gradwire.kv.{_MODULE_BY_NAME[name]}"), name)
+    return value

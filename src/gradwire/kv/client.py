@@ -1,0 +1,350 @@
+"""A worker's side of a store, on NumPy arrays: divides each call among the shards."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.errors import Error, UsageError
+from gradwire.job import Settings
+from gradwire.kv import protocol
+from gradwire.kv.background import Background
+from gradwire.kv.kernels import two_bit
+from gradwire.kv.links import Link, LocalLink, Payload
+from gradwire.kv.placement import Key, KeySpec, Placement, Selection
+from gradwire.kv.protocol import Mode
+from gradwire.kv.rule import Rule
+from gradwire.kv.shard import Shard
+from gradwire.kv.table import Table
+
+
+class Rows(NamedTuple):
+    """A row-sparse value with distinct ids."""
+
+    ids: np.ndarray
+    rows: np.ndarray
+
+
+class Codes(NamedTuple):
+    """A compressed value, one code to a byte until it is sent."""
+
+    codes: np.ndarray
+    threshold: float
+
+
+class Absent(Enum):
+    STAGED = protocol.STAGED  # the shard has the value already
+    NOTHING = protocol.NOTHING  # this worker adds nothing to the round
+
+
+Value = np.ndarray | Rows | Codes | Absent
+
+
+class RowQuery(NamedTuple):
+    key: Key
+    ids: np.ndarray
+    # A growing table adds missing rows, with room for this many state arrays. With None it only reads.
+    state_arrays: int | None = None
+
+
+class _Parcel(NamedTuple):
+    """One key's share of a request to one shard."""
+
+    item: Any
+    inputs: Sequence[Payload] = ()
+    outputs: Sequence[Payload] = ()
+
+
+_Parcels = defaultdict[int, list[_Parcel]]
+
+
+class Client:
+    """Trusts its caller to have checked shapes and ids. Not thread-safe, but for `open_side_links`.
+
+    `open_links(is_main)` gives a new link to every shard.
+    """
+
+    def __init__(self, open_links: Callable[[bool], list[Link]], rank: int, mode: Mode) -> None:
+        self.mode = mode
+        self.placements: dict[Key, Placement] = {}
+        # Changes whenever this worker changes a key, which makes the rows that it prefetched stale.
+        self.versions: dict[Key, int] = {}
+        self.links = open_links(True)
+        self.local_shard = self.links[0].shard if isinstance(self.links[0], LocalLink) else None
+        self._open_links = open_links
+        self._rank = rank
+        self._sequences = [0] * len(self.links)
+        self._unsettled: dict[Key, int] = {}
+        self._prefetcher: Background | None = None
+        self._prefetch_links: list[Link] = []
+
+    @classmethod
+    def in_process(cls, mode: Mode, settings: Settings) -> "Client":
+        return cls.of_shard(Shard(0, 1, 1, mode, settings))
+
+    @classmethod
+    def of_shard(cls, shard: Shard) -> "Client":
+        return cls(lambda _: [LocalLink(shard)], 0, shard.mode)
+
+    def close(self) -> None:
+        for link in (*self.links, *self._prefetch_links):
+            link.close()
+
+    def open_side_links(self) -> list[Link]:
+        """For another thread, whose waits must not hold up training. The caller closes them."""
+        return self._open_links(False)
+
+    def placement(self, key: Key) -> Placement:
+        if key not in self.placements:
+            raise UsageError(f"key {key!r} is unknown; init it first")
+        return self.placements[key]
+
+    def local_table(self, key: Key) -> Table:
+        if self.local_shard is None:
+            raise UsageError(f"key {key!r} is not held by this process")
+        return self.local_shard.tables[key]
+
+    def init(self, specs: Sequence[KeySpec], values: Sequence[np.ndarray | None]) -> None:
+        """Rank 0 sends its values and the others wait for them. Follow it with `join`."""
+        made: dict[Key, Placement] = {}
+        for spec in specs:
+            if spec.key in self.placements or spec.key in made:
+                raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
+            made[spec.key] = Placement(spec, len(self.links))
+        parcels: _Parcels = defaultdict(list)
+        for placement, value in zip(made.values(), values, strict=True):
+            for part, shard in enumerate(placement.shards):
+                if self._rank == 0:
+                    parcels[shard] += _first_values(placement, part, value)
+                else:
+                    parcels[shard].append(_Parcel(placement.spec))
+        if self._rank:
+            # Rank 0 may see a key as smaller, and keep it on its home shard alone. So ask that one first.
+            homes: _Parcels = defaultdict(list)
+            for placement in made.values():
+                homes[placement.home].append(_Parcel(placement.spec))
+            self._exchange("match", homes)
+        self._exchange("match" if self._rank else "init", parcels)
+        self.placements.update(made)
+        self.versions.update(dict.fromkeys(made, 0))
+
+    def join(self, keys: Iterable[Key]) -> None:
+        if not self.mode.synchronous:
+            self._exchange("join", self._by_shard((key, key) for key in keys), reply=False)
+
+    def stage(self, values: Mapping[Key, Value]) -> None:
+        parcels, threshold = self._divide(values)
+        self._exchange("stage", parcels, lambda _: (threshold,), reply=False)
+
+    def push(self, values: Mapping[Key, Value], rule: Rule | None) -> None:
+        """Returns once the values are sent. Every shard of a key hears of the push, so all count alike."""
+        if overdue := [key for key in values if self._unsettled.get(key, 0) >= protocol.MAX_UNSETTLED_PUSHES]:
+            self.settle(overdue)
+        parcels, threshold = self._divide(values)
+
+        def arguments(shard: int) -> tuple[Any, ...]:
+            self._sequences[shard] += 1
+            return threshold, self._sequences[shard], rule
+
+        # Only the shard knows if the caller is too far ahead, or if another worker set an optimizer.
+        reply = not self.mode.synchronous and (rule is None or self.mode.staleness is not None)
+        self._exchange("push", parcels, arguments, reply=reply)
+        for key in values:
+            self._unsettled[key] = self._unsettled.get(key, 0) + 1
+            self.versions[key] += 1
+
+    def settle(self, keys: Sequence[Key] | None = None) -> None:
+        keys = list(self._unsettled) if keys is None else keys
+        self._exchange("settle", self._by_shard((key, key) for key in keys))
+        self._mark_settled(keys)
+
+    def pull(self, outs: Mapping[Key, np.ndarray]) -> None:
+        parcels: _Parcels = defaultdict(list)
+        for key, out in outs.items():
+            placement = self.placements[key]
+            for part, shard in enumerate(placement.shards):
+                parcels[shard].append(_Parcel(key, (), (placement.select(out, part),)))
+        self._exchange("pull", parcels)
+        self._mark_settled(outs)
+
+    def pull_rows(self, queries: Sequence[RowQuery]) -> list[np.ndarray]:
+        rows = self._pull_rows(queries, self.links, self._sequences)
+        self._mark_settled(query.key for query in queries)
+        return rows
+
+    def prefetch_rows(self, make_query: Callable[[], RowQuery]) -> Future[np.ndarray]:
+        """Runs `make_query` and its pull on another thread. The rows reflect all pushes up to now."""
+        sequences = list(self._sequences)
+
+        def fetch() -> np.ndarray:
+            self._prefetch_links = self._prefetch_links or self.open_side_links()
+            return self._pull_rows([make_query()], self._prefetch_links, sequences)[0]
+
+        self._prefetcher = self._prefetcher or Background("gradwire-kv-prefetch")
+        return self._prefetcher.submit(fetch)
+
+    def reset_states(self, items: Iterable[tuple[Key, str | None, int]]) -> None:
+        """Gives each key zeroed state for a kernel, and a count of updates."""
+        self._exchange("reset_states", self._by_shard((item[0], item) for item in items))
+
+    def ask_all(self, operation: str, *arguments: Any, links: Sequence[Link] = ()) -> list[Any]:
+        """All shards work at once. Their results come back in order."""
+        return _round_trip([(link, (operation, arguments, (), (), True)) for link in links or self.links])
+
+    def ask(
+        self,
+        shard: int,
+        operation: str,
+        *arguments: Any,
+        inputs: Sequence[Any] = (),
+        outputs: Sequence[Any] = (),
+    ) -> Any:
+        return _round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
+
+    def _mark_settled(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._unsettled.pop(key, None)
+
+    def _by_shard(self, items: Iterable[tuple[Key, Any]]) -> _Parcels:
+        parcels: _Parcels = defaultdict(list)
+        for key, item in items:
+            for shard in self.placements[key].shards:
+                parcels[shard].append(_Parcel(item))
+        return parcels
+
+    def _divide(self, values: Mapping[Key, Value]) -> tuple[_Parcels, float]:
+        parcels: _Parcels = defaultdict(list)
+        threshold = 0.0
+        for key, value in values.items():
+            placement = self.placements[key]
+            shares: Sequence[Sequence[Payload]]
+            if isinstance(value, np.ndarray):
+                form, shares = protocol.DENSE, [(placement.select(value, p),) for p in range(placement.parts)]
+            elif isinstance(value, Rows):
+                form, shares = protocol.ROWS, list(_divide_rows(placement, value))
+            elif isinstance(value, Codes):
+                form, shares = (
+                    protocol.PACKED,
+                    [(_pack(placement, value, p),) for p in range(placement.parts)],
+                )
+                threshold = value.threshold
+            else:
+                form, shares = value.value, [()] * placement.parts
+            for shard, inputs in zip(placement.shards, shares, strict=True):
+                parcels[shard].append(_Parcel((key, form), inputs))
+        return parcels, threshold
+
+    def _pull_rows(
+        self, queries: Sequence[RowQuery], links: Sequence[Link], sequences: Sequence[int]
+    ) -> list[np.ndarray]:
+        parcels: _Parcels = defaultdict(list)
+        results = []
+        for key, ids, state_arrays in queries:
+            placement = self.placements[key]
+            results.append(np.empty((len(ids), placement.width), placement.dtype))
+            shares = _divide_rows(placement, Rows(ids, results[-1]))
+            for shard, (own_ids, rows) in zip(placement.shards, shares, strict=True):
+                parcels[shard].append(_Parcel((key, state_arrays), (own_ids,), (rows,)))
+        self._exchange("pull_rows", parcels, lambda shard: (sequences[shard],), links=links)
+        return results
+
+    def _exchange(
+        self,
+        operation: str,
+        parcels: _Parcels,
+        arguments: Callable[[int], tuple[Any, ...]] = lambda _: (),
+        *,
+        reply: bool = True,
+        links: Sequence[Link] = (),
+    ) -> None:
+        """Sends each shard its parcels, in as few frames as the limits allow."""
+        links = links or self.links
+        batches = {shard: _batches(own, self.local_shard is None) for shard, own in parcels.items()}
+        for wave in range(max(map(len, batches.values()), default=0)):
+            requests = []
+            for shard, own in batches.items():
+                if wave < len(own):
+                    items, inputs, outputs = own[wave]
+                    requests.append(
+                        (links[shard], (operation, (items, *arguments(shard)), inputs, outputs, reply))
+                    )
+            _round_trip(requests)
+
+
+def _round_trip(requests: Sequence[tuple[Link, tuple[Any, ...]]]) -> list[Any]:
+    """Collects every reply even after an error, so that all links stay in step."""
+    errors, awaited, results = [], [], []
+    for link, request in requests:
+        try:
+            link.send(*request)
+        except Error as error:
+            errors.append(error)
+            break
+        if request[-1]:
+            awaited.append(link)
+    for link in awaited:
+        try:
+            results.append(link.receive())
+        except Error as error:
+            errors.append(error)
+    try:
+        if errors:
+            raise errors[0]
+        return results
+    finally:
+        errors.clear()  # a cycle through the traceback would keep the store open
+
+
+def _batches(
+    parcels: Sequence[_Parcel], limited: bool
+) -> list[tuple[list[Any], list[Payload], list[Payload]]]:
+    batches: list[tuple[list[Any], list[Payload], list[Payload]]] = [([], [], [])]
+    total = 0
+    for item, inputs, outputs in parcels:
+        if limited:
+            nbytes = sum([payload.nbytes for payload in (*inputs, *outputs)])
+            if nbytes > protocol.LIMITS.payload_bytes:
+                key = item[0] if isinstance(item, tuple) else item
+                raise UsageError(
+                    f"key {key!r} needs {nbytes} bytes on one shard, and a call carries at most "
+                    f"{protocol.LIMITS.payload_bytes}; use more servers or fewer rows"
+                )
+            total += nbytes
+            if batches[-1][0] and (
+                total > protocol.BATCH_BYTES or len(batches[-1][0]) == protocol.BATCH_ITEMS
+            ):
+                batches.append(([], [], []))
+                total = nbytes
+        batch = batches[-1]
+        batch[0].append(item)
+        batch[1].extend(inputs)
+        batch[2].extend(outputs)
+    return batches
+
+
+def _first_values(placement: Placement, part: int, value: np.ndarray | None) -> Iterator[_Parcel]:
+    if value is None or not value.size or not placement.count(part):
+        yield _Parcel((placement.spec, 0), (np.empty(0, np.uint8),))
+        return
+    share = placement.select(value.reshape(placement.rows, placement.width), part)
+    step = max(protocol.BATCH_BYTES // (placement.width * value.itemsize), 1)
+    for first in range(0, placement.count(part), step):
+        rows = slice(first, first + step)
+        chunk = share._replace(rows=share.rows[rows]) if isinstance(share, Selection) else share[rows]
+        yield _Parcel((placement.spec, first), (chunk,))
+
+
+def _divide_rows(placement: Placement, value: Rows) -> Iterator[tuple[np.ndarray, Payload]]:
+    if placement.parts == 1:
+        yield value
+    else:
+        for positions in placement.positions(value.ids):
+            yield value.ids[positions], Selection(value.rows, positions)
+
+
+def _pack(placement: Placement, value: Codes, part: int) -> np.ndarray:
+    share = placement.select(value.codes, part)
+    return two_bit.pack((share.gather() if isinstance(share, Selection) else share).reshape(-1))

@@ -1,0 +1,122 @@
+"""Row ids: finding the distinct ones, summing by them, placing them, indexing them, seeding their rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradwire.kv.kernels import kernel
+
+Array = np.ndarray
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@kernel
+def _mix(value: Any) -> Any:
+    """SplitMix64's finalizer (Steele, Lea and Flood, 2014)."""
+    x = np.uint64(value)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+# An index is an open-addressing hash table, a power of two long and never full. A cell holds one more than
+# an id's position in `known`, or zero when it is free.
+
+
+@kernel
+def insert(index: Array, known: Array, count: int, ids: Array, slots: Array) -> int:
+    """Appends the new `ids` to `known[:count]`, writes each id's position to `slots`, and gives the count."""
+    mask = np.uint64(len(index) - 1)
+    for i, row_id in enumerate(ids):
+        cell = _mix(row_id) & mask
+        while index[cell] and known[index[cell] - 1] != row_id:
+            cell = (cell + np.uint64(1)) & mask
+        if not index[cell]:
+            known[count] = row_id
+            count += 1
+            index[cell] = count
+        slots[i] = index[cell] - 1
+    return count
+
+
+@kernel
+def find(index: Array, known: Array, ids: Array, slots: Array) -> None:
+    """Writes each id's position in `known` to `slots`, or -1."""
+    mask = np.uint64(len(index) - 1)
+    for i, row_id in enumerate(ids):
+        cell = _mix(row_id) & mask
+        while index[cell] and known[index[cell] - 1] != row_id:
+            cell = (cell + np.uint64(1)) & mask
+        slots[i] = index[cell] - 1
+
+
+def new_index(entries: int) -> Array:
+    """An empty index that `entries` ids fill to between 35 and 70 percent."""
+    return np.zeros(1 << int(entries / 0.7).bit_length(), np.int32)
+
+
+def distinct(ids: Array) -> tuple[Array, Array]:
+    """The distinct ids in order of first appearance, and each id's position among them."""
+    known, positions = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    count = insert(new_index(len(ids)), known, 0, ids, positions)
+    return known[:count], positions
+
+
+@kernel
+def add_rows(total: Array, positions: Array, rows: Array) -> None:
+    """`total[positions[i]] += rows[i]`, in the order of `i`."""
+    for i, r in enumerate(positions):
+        for j in range(rows.shape[1]):
+            total[r, j] += rows[i, j]
+
+
+def sum_duplicates(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
+    """Merges row-sparse terms into one with distinct ids, adding in the order given."""
+    merged_ids, positions = distinct(ids[0] if len(ids) == 1 else np.concatenate(ids))
+    total = np.zeros((len(merged_ids), rows[0].shape[1]), rows[0].dtype)
+    start = 0
+    for term in rows:
+        add_rows(total, positions[start : start + len(term)], term)
+        start += len(term)
+    return merged_ids, total
+
+
+# Rows are dealt out in blocks of `parts` consecutive ids, one to each part, starting at a part that is a hash
+# of the block. So a row's slot is simply its block, parts differ by at most one row, and neither hot low ids
+# nor strided ids favour any part.
+
+
+@kernel
+def owners(ids: Array, parts: int) -> Array:
+    result = np.empty(len(ids), np.int64)
+    n = np.uint64(parts)
+    for i, row_id in enumerate(ids):
+        unsigned = np.uint64(row_id)
+        result[i] = (unsigned % n + _mix(unsigned // n) % n) % n
+    return result
+
+
+@kernel
+def owned_ids(part: int, parts: int, first_slot: int, count: int) -> Array:
+    result = np.empty(count, np.int64)
+    for i in range(count):
+        block = first_slot + i
+        result[i] = block * parts + (part - np.int64(_mix(block) % np.uint64(parts))) % parts
+    return result
+
+
+@kernel
+def fill_normal(rows: Array, ids: Array, seed: int, std: float) -> None:
+    """Normal values that depend only on seed, id and column, by the Box-Muller transform of a hash."""
+    width = rows.shape[1]
+    for i, row_id in enumerate(ids):
+        counter = _mix(_mix(np.uint64(seed) + _GOLDEN) ^ np.uint64(row_id))
+        for j in range(0, width, 2):
+            counter += _GOLDEN
+            bits = _mix(counter)
+            radius = std * math.sqrt(-2.0 * math.log(((bits >> np.uint64(32)) + 0.5) / 2.0**32))
+            angle = np.float32((bits & np.uint64(0xFFFFFFFF)) * (2.0 * math.pi / 2.0**32))
+            rows[i, j] = radius * math.cos(angle)
+            if j + 1 < width:
+                rows[i, j + 1] = radius * math.sin(angle)

@@ -1,0 +1,142 @@
+"""The optimizers, each as one pass over weights, state and gradient.
+
+Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is a single long
+row. `h` holds the hyper-parameters in the weights' dtype, so that no step is widened to float64.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gradwire.kv.kernels import kernel
+
+Array = np.ndarray
+
+# Positions in `h`. `Rule` says what A and B are for each optimizer.
+LR, WD, RESCALE, CLIP, A, B, EPSILON, WEIGHT_LIMIT, ONE_MINUS_A, ONE_MINUS_B = range(10)
+
+
+@kernel
+def _clip(x: Any, limit: Any) -> Any:
+    # Comparisons, not min and max: a NaN must stay visible.
+    return limit if x > limit else (-limit if x < -limit else x)
+
+
+@kernel
+def sgd(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip = h[LR], h[WD], h[RESCALE], h[CLIP]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            weight[r, j] = w - lr * (_clip(rescale * grad[i, j], clip) + wd * w)
+
+
+@kernel
+def sgd_momentum(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            m = momentum * state[0, r, j] - lr * (_clip(rescale * grad[i, j], clip) + wd * w)
+            state[0, r, j] = m
+            weight[r, j] = w + m
+
+
+@kernel
+def nag(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            descent = lr * (_clip(rescale * grad[i, j], clip) + wd * w)
+            m = momentum * state[0, r, j] - descent
+            state[0, r, j] = m
+            weight[r, j] = w + (momentum * m - descent)
+
+
+@kernel
+def adam(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    """`h[LR]` already holds the bias correction."""
+    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    beta1, rest1, beta2, rest2 = h[A], h[ONE_MINUS_A], h[B], h[ONE_MINUS_B]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            g = _clip(rescale * grad[i, j] + wd * w, clip)
+            m = beta1 * state[0, r, j] + rest1 * g
+            v = beta2 * state[1, r, j] + rest2 * (g * g)
+            state[0, r, j] = m
+            state[1, r, j] = v
+            weight[r, j] = w - lr * m / (np.sqrt(v) + epsilon)
+
+
+@kernel
+def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            g = _clip(rescale * grad[i, j], clip)
+            squares = state[0, r, j] + g * g
+            state[0, r, j] = squares
+            weight[r, j] = w - lr * (g / np.sqrt(squares + epsilon) + wd * w)
+
+
+@kernel
+def adadelta(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    wd, rescale, clip, epsilon, rho, rest = h[WD], h[RESCALE], h[CLIP], h[EPSILON], h[A], h[ONE_MINUS_A]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            g = _clip(rescale * grad[i, j], clip)
+            squares = rho * state[0, r, j] + rest * (g * g)
+            delta = g * np.sqrt(state[1, r, j] + epsilon) / np.sqrt(squares + epsilon)
+            state[0, r, j] = squares
+            state[1, r, j] = rho * state[1, r, j] + rest * (delta * delta)
+            weight[r, j] = w - (delta + wd * w)
+
+
+@kernel
+def rmsprop(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    gamma1, rest, limit = h[A], h[ONE_MINUS_A], h[WEIGHT_LIMIT]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            g = _clip(rescale * grad[i, j] + wd * w, clip)
+            squares = gamma1 * state[0, r, j] + rest * (g * g)
+            state[0, r, j] = squares
+            weight[r, j] = _clip(w - lr * g / np.sqrt(squares + epsilon), limit)
+
+
+@kernel
+def rmsprop_centered(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    gamma1, rest, gamma2, limit = h[A], h[ONE_MINUS_A], h[B], h[WEIGHT_LIMIT]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            w = weight[r, j]
+            g = _clip(rescale * grad[i, j] + wd * w, clip)
+            squares = gamma1 * state[0, r, j] + rest * (g * g)
+            mean = gamma1 * state[1, r, j] + rest * g
+            # Under a steady gradient the variance tends to zero, and rounding can take it below.
+            variance = squares - min(mean * mean, squares)
+            delta = gamma2 * state[2, r, j] - lr * g / np.sqrt(variance + epsilon)
+            state[0, r, j] = squares
+            state[1, r, j] = mean
+            state[2, r, j] = delta
+            weight[r, j] = _clip(w + delta, limit)
+
+
+@kernel
+def ftrl(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, l1, beta = h[LR], h[WD], h[RESCALE], h[CLIP], h[A], h[B]
+    for i, r in enumerate(slots):
+        for j in range(grad.shape[1]):
+            g = _clip(rescale * grad[i, j], clip)
+            squares = state[1, r, j] + g * g
+            root = np.sqrt(squares)
+            z = state[0, r, j] + (g - (root - np.sqrt(state[1, r, j])) * weight[r, j] / lr)
+            state[0, r, j] = z
+            state[1, r, j] = squares
+            weight[r, j] = 0 if abs(z) <= l1 else (_clip(z, l1) - z) / ((beta + root) / lr + wd)

@@ -1,0 +1,220 @@
+"""A worker's way to one shard: a plain call within a process, or a connection."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
+from gradwire.job import Role, label
+from gradwire.kv import protocol
+from gradwire.kv.arena import ARENA_BYTES, Arena
+from gradwire.kv.placement import Selection
+from gradwire.kv.protocol import Mode, Request
+from gradwire.kv.service import address_key, await_departure
+from gradwire.kv.shard import Shard
+from gradwire.membership import Member
+from gradwire.wire import Endpoint, SharedMemory, connect
+
+Payload = np.ndarray | Selection
+
+# Below this a socket is as fast.
+_SHARED_BYTES = 16 << 10
+# A shard names the worker that it waited for, so its deadline should come first.
+_STALL_MARGIN_S = 2.0
+_log = logging.getLogger("gradwire")
+
+
+class Link(Protocol):
+    """Not thread-safe."""
+
+    def send(
+        self,
+        operation: str,
+        arguments: Any,
+        inputs: Sequence[Payload],
+        outputs: Sequence[Payload],
+        reply: bool,
+    ) -> None:
+        """The inputs are the caller's again on return. With `reply`, call `receive` before the next send."""
+
+    def receive(self) -> Any:
+        """Waits until the outputs are filled, and returns the operation's result."""
+
+    def close(self) -> None: ...
+
+
+class LocalLink:
+    """To the only shard of a store that has one worker."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self._result: Any = None
+
+    def send(
+        self, operation: str, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any], reply: bool
+    ) -> None:
+        try:
+            self._result = self.shard.handle(operation, Request(0, inputs, outputs), arguments)
+        except MemoryError as error:
+            raise protocol.unpack_error(protocol.pack_error(error)) from None
+
+    def receive(self) -> Any:
+        return self._result
+
+    def close(self) -> None:
+        pass
+
+
+class RemoteLink:
+    """To a server or a worker. On one host, large arrays go through memory that both ends map."""
+
+    def __init__(
+        self, member: Member, role: Role, rank: int, store: int, mode: Mode, *, is_main: bool
+    ) -> None:
+        settings = member.settings
+        self._member, self._role, self._rank = member, role, rank
+        self._label = label(role, rank)
+        self._failure: str | None = None
+        self._expected: tuple[Sequence[Payload], list[np.ndarray] | None] | None = ((), None)
+        self._waiting_since: float | None = None
+        self._warnings = 0
+        address = member.get(address_key(role, rank), settings.start_timeout_s, owner=(role, rank))
+        self._connection = connect(
+            Endpoint(*address),
+            settings.secret,
+            generation=member.generation,
+            peer=self._label,
+            force_tcp=settings.force_tcp,
+            limits=protocol.LIMITS,
+        )
+        self._connection.liveness_check = self._check_liveness
+        self._arena = Arena(ARENA_BYTES)
+        self._shared: np.ndarray | None = None
+        memory = None
+        if self._connection.is_local:
+            try:
+                memory = SharedMemory.create(ARENA_BYTES, "kv")
+                self._shared = np.frombuffer(memory.view, np.uint8)
+            except OSError as error:
+                _log.warning(
+                    "%s: the KVStore has no shared memory (%s), so it is slower", settings.label, error
+                )
+        try:
+            hello = [protocol.VERSION, store, settings.rank, is_main, mode]
+            self._connection.send(hello, descriptors=[memory.descriptor] if memory else [])
+            self.receive()
+        except BaseException:
+            self._connection.close()
+            raise
+        finally:
+            if memory is not None:
+                memory.close()  # `_shared` keeps the mapping
+
+    def send(
+        self,
+        operation: str,
+        arguments: Any,
+        inputs: Sequence[Payload],
+        outputs: Sequence[Payload],
+        reply: bool,
+    ) -> None:
+        if self._expected is not None:
+            self._fail("a call was interrupted before its reply came")
+        if self._failure is not None:
+            raise PeerError(self._failure)
+        input_sizes, output_sizes = [item.nbytes for item in inputs], [item.nbytes for item in outputs]
+        most = max(sum(input_sizes), sum(output_sizes))
+        offset, returned = None, None
+        if self._shared is not None and most >= _SHARED_BYTES and operation in protocol.FREQUENT_OPERATIONS:
+            offset = self._arena.allocate(protocol.extent(input_sizes + output_sizes))
+        if self._shared is None or offset is None:
+            payloads = [item.gather() if isinstance(item, Selection) else item for item in inputs]
+        else:
+            payloads, arrays = [], protocol.carve(self._shared[offset:], input_sizes + output_sizes)
+            returned = arrays[len(inputs) :]
+            for item, raw in zip(inputs, arrays, strict=False):
+                if isinstance(item, Selection):
+                    item.gather(raw)
+                else:
+                    raw[:] = np.frombuffer(item, np.uint8)
+        self._waiting_since = None
+        try:
+            self._connection.send([operation, arguments, input_sizes, output_sizes, offset, reply], payloads)
+        except (PeerError, DeadlineError) as error:
+            raise self._lost(error) from None
+        if reply:
+            self._expected = outputs, returned
+
+    def receive(self) -> Any:
+        if self._expected is None:
+            raise ProtocolError("no request awaits a reply")
+        outputs, returned = self._expected
+        try:
+            head = self._connection.receive_head()
+            error, result, freed = head.header
+            if error is None and returned is None:
+                self._receive_outputs(outputs, head.sizes)
+        except Error as failure:
+            raise self._lost(failure) from None
+        self._expected = None
+        for item, raw in zip(outputs, returned or (), strict=False) if error is None else ():
+            if isinstance(item, Selection):
+                item.scatter(raw)
+            else:
+                np.frombuffer(item, np.uint8)[:] = raw
+        for offset in freed:
+            self._arena.free(offset)
+        if error is not None:
+            raise protocol.unpack_error(error)
+        return result
+
+    def close(self) -> None:
+        """Says goodbye, after which the shard still applies all that was sent."""
+        if self._failure is None and self._expected is None:
+            with contextlib.suppress(Error):
+                self._connection.send(None, timeout_s=5)
+        self._fail("the store is closed")
+
+    def _receive_outputs(self, outputs: Sequence[Payload], sizes: Sequence[int]) -> None:
+        if list(sizes) != [item.nbytes for item in outputs]:
+            raise ProtocolError(f"{self._label} sent a reply of the wrong size")
+        for item in outputs:
+            if isinstance(item, Selection):
+                raw = np.empty(item.nbytes, np.uint8)
+                self._connection.receive_into(raw)
+                item.scatter(raw)
+            else:
+                self._connection.receive_into(item)
+
+    def _check_liveness(self) -> None:
+        # A worker that has "exited" goes on serving its shard until the others are done with it.
+        if self._member.departure(self._role, self._rank) not in (None, "exited"):
+            raise PeerError(f"{self._label} has ended")
+        settings, now = self._member.settings, time.monotonic()
+        if self._waiting_since is None:
+            self._waiting_since, self._warnings = now, 0
+        waited_s = now - self._waiting_since - _STALL_MARGIN_S
+        if settings.stall_timeout_s is not None and waited_s > settings.stall_timeout_s:
+            raise DeadlineError(
+                f"{self._label} does not answer; if it is only slow, raise GRADWIRE_STALL_TIMEOUT_S"
+            )
+        if waited_s > settings.stall_warning_s * (self._warnings + 1):
+            self._warnings += 1
+            _log.warning("%s has waited %.0f s for the shard on %s", settings.label, waited_s, self._label)
+
+    def _lost(self, error: Error) -> Error:
+        if isinstance(error, PeerError):
+            how = await_departure(self._member, self._role, self._rank)
+            cause = f"{self._label} {how}" if how else str(error)
+            error = PeerError(f"{cause}, and its shard is lost; restart the job from a checkpoint")
+        self._fail(str(error))
+        return error
+
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        self._expected = self._shared = None
+        self._connection.close()

@@ -1,0 +1,141 @@
+"""What a key is, and which shard holds which of its rows."""
+
+import math
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.errors import ProtocolError
+from gradwire.kv.kernels import rows as row_kernels
+
+Key = int | str
+
+# Raise this with any change to which shard holds a row: checkpoints rely on it to skip files.
+PLACEMENT_VERSION = 1
+# A key with fewer elements lives whole on one shard.
+SPLIT_ELEMENTS = 1 << 17
+
+# The dtype in which shards keep, and the wire carries, each dtype of the user's.
+STORED_DTYPES = {
+    "float16": "float32",
+    "bfloat16": "float32",
+    **{name: name for name in ("float32", "float64", "int8", "int16", "int32", "int64", "uint8")},
+}
+
+
+class KeySpec(NamedTuple):
+    """All that workers must agree on about a key."""
+
+    key: Key
+    shape: tuple[int, ...]  # (0, dim) for a growing table
+    dtype: str
+    split: bool
+    max_bytes: int = 0  # not zero for a growing table, whose rows appear at first use
+    normal: tuple[int, float] | None = None  # seed and standard deviation, if shards draw the first values
+
+    @classmethod
+    def of(cls, key: Key, shape: tuple[int, ...], dtype: str) -> "KeySpec":
+        return cls(key, shape, dtype, math.prod(shape) >= SPLIT_ELEMENTS)
+
+    @classmethod
+    def parse(cls, fields: Any) -> "KeySpec":
+        key, shape, dtype, split, max_bytes, normal = fields
+        sizes_are_valid = all(isinstance(size, int) and size >= 0 for size in (*shape, max_bytes))
+        if not (isinstance(key, int | str) and sizes_are_valid and dtype in STORED_DTYPES):
+            raise ProtocolError(f"{fields!r} describes no key")
+        if (max_bytes and not normal) or (normal and (len(shape), dtype) != (2, "float32")):
+            raise ProtocolError(f"{fields!r} describes no table")
+        normal = (int(normal[0]), float(normal[1])) if normal else None
+        return cls(key, tuple(shape), dtype, bool(split), max_bytes, normal)
+
+    def describe(self) -> str:
+        if self.max_bytes:
+            text = f"a growing table of width {self.shape[1]} and at most {self.max_bytes} bytes"
+        else:
+            text = f"{self.dtype} of shape {self.shape}"
+        return f"{text}, drawn with std {self.normal[1]:g}" if self.normal else text
+
+
+class Selection(NamedTuple):
+    """Some rows of a matrix, as a request's input or output. It spares copying them together first."""
+
+    matrix: np.ndarray
+    rows: np.ndarray
+
+    @property
+    def nbytes(self) -> int:
+        return int(len(self.rows) * self.matrix.shape[1] * self.matrix.itemsize)
+
+    def gather(self, raw: np.ndarray | None = None) -> np.ndarray:
+        # The default mode would go through a temporary, to leave `out` untouched on a bad index.
+        return self.matrix.take(
+            self.rows, axis=0, out=None if raw is None else self._shaped(raw), mode="clip"
+        )
+
+    def scatter(self, raw: np.ndarray) -> None:
+        self.matrix[self.rows] = self._shaped(raw)
+
+    def _shaped(self, raw: np.ndarray) -> np.ndarray:
+        return raw.view(self.matrix.dtype).reshape(len(self.rows), self.matrix.shape[1])
+
+
+class Placement:
+    """Sees a key as a matrix, and divides its rows into parts: part `p` lives on shard `shards[p]`.
+
+    A 2-D key keeps its rows, and they are dealt out so that skewed ids load all shards alike. Any other key
+    is one column, cut into ranges. A row's position within its part is its slot.
+    """
+
+    def __init__(self, spec: KeySpec, shard_count: int) -> None:
+        self.spec = spec
+        self.dtype = np.dtype(STORED_DTYPES[spec.dtype])
+        self.rows, self.width = spec.shape if len(spec.shape) == 2 else (math.prod(spec.shape), 1)
+        self.home = zlib.crc32(repr(spec.key).encode()) % shard_count
+        self.shards = list(range(shard_count)) if spec.split else [self.home]
+        self.parts = len(self.shards)
+        self.is_dealt = self.parts > 1 and len(spec.shape) == 2
+        self._all_ids: dict[int, np.ndarray] = {}
+
+    def start(self, part: int) -> int:
+        """The first row of a part, unless the rows are dealt out."""
+        return self.rows * part // self.parts
+
+    def count(self, part: int) -> int:
+        if not self.is_dealt:
+            return self.start(part + 1) - self.start(part)
+        blocks = self.rows // self.parts
+        return blocks + int(self.ids(part, blocks, 1)[0] < self.rows)
+
+    def ids(self, part: int, first_slot: int, count: int) -> np.ndarray:
+        if self.is_dealt:
+            return row_kernels.owned_ids(part, self.parts, first_slot, count)
+        return np.arange(count) + (self.start(part) + first_slot)
+
+    def positions(self, ids: np.ndarray) -> list[np.ndarray]:
+        """For each part, where its rows are in `ids`."""
+        if self.is_dealt:
+            owners = row_kernels.owners(ids, self.parts)
+        else:
+            owners = np.searchsorted([self.start(part) for part in range(1, self.parts)], ids, side="right")
+        return [np.flatnonzero(owners == part) for part in range(self.parts)]
+
+    def slots(self, part: int, ids: np.ndarray) -> np.ndarray:
+        return ids // self.parts if self.is_dealt else ids - self.start(part)
+
+    def select(self, array: np.ndarray, part: int) -> np.ndarray | Selection:
+        """A part of a whole, contiguous value, without a copy."""
+        if self.parts == 1:
+            return array
+        matrix = array.reshape(self.rows, self.width)
+        if not self.is_dealt:
+            return matrix[self.start(part) : self.start(part + 1)]
+        if part not in self._all_ids:
+            self._all_ids[part] = self.ids(part, 0, self.count(part))
+        return Selection(matrix, self._all_ids[part])
+
+    def first_stray(self, ids: np.ndarray) -> int | None:
+        """The first id that is no row of this key."""
+        if self.spec.max_bytes or not len(ids) or int(ids.view(np.uint64).max()) < self.rows:
+            return None
+        return int(ids[(ids < 0) | (ids >= self.rows)][0])

@@ -1,0 +1,340 @@
+"""One shard of one store. The same class runs in a one-process store, inside a worker, and in a server.
+
+Why a synchronous store is deterministic: each worker has its own queue of pushes for each key, and a round
+takes the head of every queue and sums them by rank. A worker's pull waits until its own queue is empty. The
+next round then cannot complete until that worker pushes again, so the pull sees exactly the round it joined.
+
+A request is checked in full before it changes anything.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.errors import Error, MismatchError, ProtocolError, UsageError
+from gradwire.job import Settings
+from gradwire.kv import protocol
+from gradwire.kv.kernels import two_bit
+from gradwire.kv.placement import Key, KeySpec, Placement
+from gradwire.kv.protocol import Mode, Request, typed
+from gradwire.kv.roster import Roster
+from gradwire.kv.rule import STATE_COUNTS, Rule
+from gradwire.kv.shard_files import ShardFiles
+from gradwire.kv.table import Table, Term, new_table
+
+_OPERATIONS = (
+    {"init", "match", "join", "set_rule", "barrier"}
+    | {"stage", "push", "settle", "pull", "pull_rows"}
+    | {"describe", "read_states", "reset_states", "write_states"}
+)
+
+
+class _Push(NamedTuple):
+    term: Term | None  # None from a worker that has no gradient for this round
+    rule: Rule | None
+
+
+class _Stream:
+    """The traffic of one key."""
+
+    def __init__(self, table: Table, workers: int) -> None:
+        self.table = table
+        self.unfilled = 0 if table.placement.spec.normal else table.count
+        self.unjoined = set(range(workers))
+        self.queues: list[deque[_Push]] = [deque() for _ in range(workers)]
+        self.clocks = [0] * workers
+        self.staged: dict[int, Term | None] = {}
+        self.failure: list[str] | None = None
+
+
+class Shard:
+    """Thread-safe. An operation blocks its thread while it waits for other workers."""
+
+    def __init__(self, index: int, shard_count: int, workers: int, mode: Mode, settings: Settings) -> None:
+        self.index = index
+        self.shard_count = shard_count
+        self.mode = mode
+        self.roster = Roster(workers, settings)
+        self.tables: dict[Key, Table] = {}
+        self._lock = self.roster.changed
+        self._files = ShardFiles(self.tables, self._lock, index, shard_count)
+        self._streams: dict[Key, _Stream] = {}
+        self._sequences = [0] * workers  # of each worker's last push
+        self._shared_rule: Rule | None = None
+
+    def handle(self, operation: str, request: Request, arguments: Sequence[Any]) -> Any:
+        if operation in _OPERATIONS:
+            return getattr(self, operation)(request, *arguments)
+        if operation in ShardFiles.OPERATIONS:
+            return getattr(self._files, operation)(*arguments)
+        raise ProtocolError(f"a shard has no operation {operation!r}")
+
+    def init(self, request: Request, items: Sequence[tuple[Any, int]]) -> None:
+        """Rank 0 makes keys and fills them. An item is a spec and the first slot of its input."""
+        made: dict[Key, _Stream] = {}
+        writes = []
+        for (fields, first), raw in zip(items, request.inputs, strict=True):
+            spec = KeySpec.parse(fields)
+            stream = made.get(spec.key) or self._streams.get(spec.key)
+            if stream is None:
+                placement = Placement(spec, self.shard_count)
+                table = new_table(placement, placement.shards.index(self.index))
+                stream = made[spec.key] = _Stream(table, self.roster.workers)
+            elif not (first and stream.unfilled):
+                raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
+            if raw.nbytes:
+                rows = typed(raw, stream.table.weight.dtype, -1, stream.table.placement.width)
+                writes.append((stream, stream.table.weight[first : first + len(rows)], rows))
+            elif not stream.table.weight.size:
+                stream.unfilled = 0
+        for _, destination, rows in writes:
+            np.copyto(destination, rows)
+        with self._lock:
+            for stream, _, rows in writes:
+                stream.unfilled -= len(rows)
+            self._streams.update(made)
+            self.tables.update({key: stream.table for key, stream in made.items()})
+            self._lock.notify_all()
+
+    def match(self, request: Request, specs: Sequence[Any]) -> None:
+        """The other ranks' side of an init: waits for rank 0's, and compares."""
+        for spec in map(KeySpec.parse, specs):
+
+            def missing(key: Key = spec.key) -> list[int]:
+                return [] if key in self._streams and not self._streams[key].unfilled else [0]
+
+            with self._lock:
+                self.roster.wait(request.worker, missing, f"init key {spec.key!r}")
+            first = self.tables[spec.key].placement.spec
+            if _without_seed(first) != _without_seed(spec):
+                raise MismatchError(
+                    f"key {spec.key!r} is {first.describe()} on worker 0 but {spec.describe()} here; "
+                    "init it alike on all workers"
+                )
+
+    def join(self, request: Request, keys: Sequence[Key]) -> None:
+        """Ends a worker's init. Asynchronous pushes wait for this, so that all start from rank 0's value."""
+        with self._lock:
+            for key in keys:
+                self._stream(key).unjoined.discard(request.worker)
+            self._lock.notify_all()
+
+    def set_rule(self, request: Request, rule: Any) -> None:
+        """For the asynchronous pushes of workers that set no optimizer themselves."""
+        self._shared_rule = Rule.parse(rule)
+
+    def stage(self, request: Request, items: Sequence[Any], threshold: float) -> None:
+        """Keeps values for a later push to name. Staging a key again replaces its value."""
+        with self._lock:
+            for stream, term in list(self._read_terms(request, items, threshold, None)):
+                stream.staged[request.worker] = term
+
+    def push(
+        self, request: Request, items: Sequence[Any], threshold: float, sequence: int, rule: Any
+    ) -> None:
+        """An item is a key and a form. `threshold` is that of the packed ones."""
+        worker, rule = request.worker, Rule.parse(rule)
+        with self._lock:
+            if sequence <= self._sequences[worker]:
+                raise ProtocolError(f"push {sequence} of worker {worker} came twice or out of order")
+            try:
+                if self.mode.synchronous:
+                    self._push_into_rounds(request, items, threshold, rule)
+                else:
+                    self._push_alone(request, items, threshold, rule or self._shared_rule)
+            finally:
+                self._sequences[worker] = sequence
+                self._lock.notify_all()
+
+    def settle(self, request: Request, keys: Sequence[Key]) -> None:
+        """Returns once this worker's pushes of `keys` are applied."""
+        with self._lock:
+            for key in keys:
+                self._await_round(request.worker, self._stream(key))
+
+    def pull(self, request: Request, keys: Sequence[Key]) -> None:
+        for key, raw in zip(keys, request.outputs, strict=True):
+            with self._lock:
+                weight = self._readable(request.worker, key).weight
+                out = typed(raw, weight.dtype, *weight.shape)
+                if not self.mode.synchronous:
+                    np.copyto(out, weight)
+                    continue
+            np.copyto(out, weight)  # stable until this worker pushes, so all workers copy at once
+
+    def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> None:
+        """`after` is the worker's last push, which a prefetch on a second connection can overtake."""
+        worker = request.worker
+        with self._lock:
+            if self._sequences[worker] < after:
+                self.roster.wait(
+                    worker, lambda: [worker] * (self._sequences[worker] < after), "finish a push"
+                )
+            for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
+                table, ids = self._readable(worker, key), typed(raw_ids, np.int64, -1)
+                table.read_rows(
+                    ids, typed(raw, table.weight.dtype, len(ids), table.placement.width), state_arrays
+                )
+
+    def barrier(self, request: Request) -> None:
+        def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one
+            for stream in self._streams.values():
+                stream.clocks = [max(stream.clocks)] * len(stream.clocks)
+
+        with self._lock:
+            self.roster.barrier(request.worker, level_clocks)
+
+    def describe(self, request: Request, key: Key) -> tuple[int, str | None, int]:
+        """A key's number of rows here, its optimizer kernel and its count of updates."""
+        with self._lock:
+            table = self._settled(request.worker, key)
+            return table.count, table.kernel, table.steps
+
+    def read_states(self, request: Request, key: Key, first: int) -> None:
+        """Fills the first output with ids from slot `first` on, and any others with their state."""
+        with self._lock:
+            table = self._stream(key).table
+            ids = typed(request.outputs[0], np.int64, -1)
+            np.copyto(ids, table.ids(first, len(ids)))
+            for index, raw in enumerate(request.outputs[1:]):
+                rows = table.state[index, first : first + len(ids)]
+                np.copyto(typed(raw, rows.dtype, *rows.shape), rows)
+
+    def reset_states(self, request: Request, items: Sequence[tuple[Key, str | None, int]]) -> None:
+        with self._lock:
+            for key, kernel, steps in items:
+                self._settled(request.worker, key).reset_state(kernel, int(steps))
+
+    def write_states(self, request: Request, key: Key) -> None:
+        """The inputs are laid out as the outputs of `read_states`."""
+        with self._lock:
+            table = self._stream(key).table
+            slots = table.slots(typed(request.inputs[0], np.int64, -1))
+            for state, raw in zip(table.state, request.inputs[1:], strict=True):
+                state[slots] = typed(raw, state.dtype, len(slots), state.shape[1])
+
+    def _stream(self, key: Key) -> _Stream:
+        stream = self._streams.get(key)
+        if stream is None or stream.unfilled:
+            raise UsageError(f"key {key!r} is unknown; init it first")
+        return stream
+
+    def _read_terms(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> Iterator[tuple[_Stream, Term | None]]:
+        if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form in items):
+            raise ProtocolError("a push has the wrong number of payloads")
+        inputs = iter(request.inputs)
+        for key, form in items:
+            stream = self._stream(key)
+            table = stream.table
+            dtype, shape = table.weight.dtype, table.weight.shape
+            if form == protocol.NOTHING:
+                yield stream, None
+            elif form == protocol.STAGED:
+                yield stream, stream.staged.pop(request.worker)
+            elif form == protocol.ROWS:
+                ids = typed(next(inputs), np.int64, -1)
+                rows = typed(next(inputs), dtype, len(ids), shape[1])
+                yield stream, Term(rows, table.slots(ids, STATE_COUNTS[rule.kernel] if rule else 0))
+            elif table.placement.spec.max_bytes:
+                raise UsageError(f"the growing table {key!r} takes only rows")
+            elif form == protocol.DENSE:
+                yield stream, Term(typed(next(inputs), dtype, *shape))
+            else:
+                packed = typed(next(inputs), np.uint8, two_bit.packed_bytes(table.weight.size))
+                rows = np.empty(shape, dtype)
+                two_bit.unpack(packed, two_bit.levels(threshold), rows.reshape(-1))
+                yield stream, Term(rows)
+
+    def _admit(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> list[tuple[_Stream, Term | None]]:
+        for key, _ in items:
+            self._stream(key).table.check(rule)
+        return list(self._read_terms(request, items, threshold, rule))
+
+    def _push_into_rounds(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> None:
+        admitted = self._admit(request, items, threshold, rule)
+        if any(len(stream.queues[request.worker]) > protocol.MAX_UNSETTLED_PUSHES for stream, _ in admitted):
+            raise ProtocolError(f"worker {request.worker} is too many rounds ahead")
+        for stream, term in admitted:
+            stream.queues[request.worker].append(_Push(term, rule))
+            if all(stream.queues):
+                self._complete_round(stream)
+
+    def _complete_round(self, stream: _Stream) -> None:
+        pushes = [queue.popleft() for queue in stream.queues]
+        terms = [push.term for push in pushes if push.term is not None]
+        try:
+            if terms:
+                stream.table.apply(terms, next((push.rule for push in pushes if push.rule), None))
+        except (Error, MemoryError) as error:
+            if len(pushes) == 1:
+                raise
+            stream.failure = protocol.pack_error(error)  # the round was everybody's, so everybody hears
+
+    def _push_alone(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> None:
+        worker = request.worker
+        for key, _ in items:
+            stream = self._stream(key)
+            if rule is None:
+                raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
+            if stream.unjoined:
+                self._await_joins(worker, stream)
+            if self.mode.staleness is not None:
+                self._await_slowest(worker, stream, stream.clocks[worker] + 1 - max(self.mode.staleness, 1))
+        self.roster.require_no_casualty()
+        for stream, term in self._admit(request, items, threshold, rule):
+            stream.clocks[worker] += 1
+            if term is not None:
+                stream.table.apply([term], rule)
+
+    def _await_joins(self, worker: int, stream: _Stream) -> None:
+        def missing() -> list[int]:
+            return sorted(filter(self.roster.is_running, stream.unjoined))
+
+        self.roster.wait(worker, missing, f"init key {stream.table.key!r}")
+
+    def _await_slowest(self, worker: int, stream: _Stream, step: int) -> None:
+        """A worker that has finished, or waits at the barrier, holds nobody back."""
+
+        def behind() -> list[int]:
+            self.roster.require_no_casualty()
+            return [r for r, clock in enumerate(stream.clocks) if clock < step and self.roster.is_running(r)]
+
+        self.roster.wait(worker, behind, f"catch up on key {stream.table.key!r}")
+
+    def _await_round(self, worker: int, stream: _Stream) -> None:
+        def missing() -> list[int]:
+            return [rank for rank, queue in enumerate(stream.queues) if stream.queues[worker] and not queue]
+
+        if stream.queues[worker]:
+            self.roster.wait(worker, missing, f"push key {stream.table.key!r}")
+        if stream.failure is not None:
+            raise protocol.unpack_error(stream.failure)
+
+    def _settled(self, worker: int, key: Key) -> Table:
+        stream = self._stream(key)
+        self._await_round(worker, stream)
+        return stream.table
+
+    def _readable(self, worker: int, key: Key) -> Table:
+        if self.mode.synchronous:
+            return self._settled(worker, key)
+        stream = self._stream(key)
+        self.roster.require_no_casualty()
+        if self.mode.staleness is not None:
+            self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
+        return stream.table
+
+
+def _without_seed(spec: KeySpec) -> KeySpec:
+    """Like any initial value, rank 0's seed wins."""
+    return spec._replace(normal=spec.normal and (0, spec.normal[1]))

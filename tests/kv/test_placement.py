@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradwire.kv.arena import Arena
+from gradwire.kv.kernels import rows, two_bit
+from gradwire.kv.placement import KeySpec, Placement
+
+INT64 = st.integers(-(2**63), 2**63 - 1)
+
+
+@given(st.lists(st.integers(0, 12), max_size=3), st.integers(1, 7))
+def test_every_row_has_exactly_one_place(shape, shards):
+    placement = Placement(KeySpec("k", tuple(shape), "float32", split=True), shards)
+    owned = [placement.ids(part, 0, placement.count(part)) for part in range(shards)]
+    assert sorted(np.concatenate(owned)) == list(range(placement.rows))
+    assert max(map(len, owned)) - min(map(len, owned)) <= 1
+    for part, positions in enumerate(placement.positions(np.arange(placement.rows))):
+        assert positions.tolist() == owned[part].tolist()
+        assert placement.slots(part, positions).tolist() == list(range(len(positions)))
+
+
+@pytest.mark.parametrize("shards", [2, 3, 8])
+@pytest.mark.parametrize(
+    "ids",
+    [np.unique(np.random.default_rng(0).zipf(1.1, 26_000) % 10**6), np.arange(0, 10**6, 48)],
+    ids=["zipf", "strided"],
+)
+def test_skewed_ids_load_shards_evenly(ids, shards):
+    loads = [len(own) for own in Placement(KeySpec.of("t", (10**6, 10), "float32"), shards).positions(ids)]
+    assert max(loads) < 1.1 * len(ids) / shards
+
+
+@given(st.lists(INT64 | st.integers(0, 5), max_size=60))
+def test_distinct_keeps_the_order_of_first_appearance(ids):
+    found, positions = rows.distinct(np.array(ids, np.int64))
+    assert found.tolist() == list(dict.fromkeys(ids))
+    assert found[positions].tolist() == ids
+
+
+@given(st.lists(st.integers(0, 2), max_size=20))
+def test_codes_survive_packing_four_to_a_byte(codes):
+    packed, out = two_bit.pack(np.array(codes, np.uint8)), np.empty(len(codes), np.float32)
+    two_bit.unpack(packed, two_bit.levels(0.5), out)
+    assert (len(packed), out.tolist()) == (-(-len(codes) // 4), [(0, 0.5, -0.5)[code] for code in codes])
+
+
+@given(st.lists(st.integers(-3, 40).filter(bool), max_size=40))
+def test_an_arena_never_hands_out_a_byte_twice(actions):
+    arena, taken = Arena(100), {}
+    for action in actions:
+        if action < 0 and taken:
+            arena.free(offset := list(taken)[action % len(taken)])
+            del taken[offset]
+        elif action > 0 and (offset := arena.allocate(action)) is not None:
+            assert offset not in taken
+            taken[offset] = action
+        used = [byte for start, size in taken.items() for byte in range(start, start + size)]
+        assert len(set(used)) == len(used) and max(used, default=0) < 100
