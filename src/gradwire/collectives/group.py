@@ -26,6 +26,13 @@ class Group:
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved model keeps the list of ranks, which `group=` takes too."""
+        return tuple, (self.ranks,)
+
     def _position(self, rank: int | None = None) -> int:
         """Where a rank of the job, by default ours, stands in the group."""
         rank = self._own_rank if rank is None else rank

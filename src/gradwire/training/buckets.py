@@ -1,0 +1,156 @@
+"""Groups parameters into buckets, and averages one bucket's gradients over a transport."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from gradwire.collectives.sparse import empty_sparse, sum_sparse
+from gradwire.collectives.transports.base import Transport
+
+# The first bucket is small, so that the transfer starts early in backward.
+_FIRST_BUCKET_BYTES = 1 << 20
+_CPU_BUCKET_BYTES = 8 << 20
+_GPU_BUCKET_BYTES = 25 << 20
+_DENSE = "dense"
+
+# What a rank holds for one parameter: None, _DENSE, or a sparse tensor's (entries, sparse dimensions).
+Form = Any
+Gradients = Sequence[Tensor | None]
+
+
+def plan_buckets(parameters: Sequence[Tensor], bucket_bytes: int | None) -> list[list[Tensor]]:
+    """Buckets of one dtype and device, in reverse order: roughly that in which backward fills them."""
+    buckets: list[list[Tensor]] = []
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
+    for parameter in reversed(parameters):
+        key = (parameter.dtype, parameter.device)
+        bucket, nbytes = filling.pop(key, ([], 0))
+        bucket.append(parameter)
+        nbytes += parameter.nbytes
+        default = _CPU_BUCKET_BYTES if parameter.is_cpu else _GPU_BUCKET_BYTES
+        if nbytes >= (bucket_bytes or (default if buckets else _FIRST_BUCKET_BYTES)):
+            buckets.append(bucket)
+        else:
+            filling[key] = (bucket, nbytes)
+    return buckets + [bucket for bucket, _ in filling.values()]
+
+
+def forms_of(gradients: Gradients) -> list[Form] | None:
+    """What to tell the other ranks about our gradients. None stands for the usual case: all dense."""
+    forms = [g if g is None else (g._nnz(), g.sparse_dim()) if g.is_sparse else _DENSE for g in gradients]
+    return None if forms.count(_DENSE) == len(forms) else forms
+
+
+class Averaging(NamedTuple):
+    """One bucket's reduction. A parameter for which no rank has a gradient gets none, as in one process."""
+
+    transport: Transport
+    parameters: Sequence[Tensor]
+    gradients: Gradients
+    forms: Sequence[Sequence[Form] | None]  # by rank
+    contributors: int  # what the sum is divided by
+    wire_dtype: torch.dtype | None
+
+    def whole(self) -> list[Tensor | None]:
+        """The mean gradients. Large ones that nothing else refers to are overwritten."""
+        means, dense = self._sparse_means()
+        small = []
+        for index, gradient in dense.items():
+            if gradient.nbytes < self.transport.pack_below_bytes:
+                small.append(index)
+                continue
+            source, exclusive = self._outgoing(gradient)
+            out = source if exclusive else torch.empty_like(source)
+            self.transport.allreduce(source, out, "mean")
+            in_place = out.data_ptr() == gradient.data_ptr()
+            mean = self._incoming(out, gradient.dtype)
+            means[index] = gradient if in_place else mean.view(gradient.shape)
+        if small:
+            packed = [dense[index] for index in small]
+            source = self._on_wire(_flatten_dense_tensors(packed))
+            out = source if len(packed) > 1 else torch.empty_like(source)  # one tensor is not copied
+            self.transport.allreduce(source, out, "mean")
+            unpacked = _unflatten_dense_tensors(self._incoming(out, packed[0].dtype), packed)
+            for index, mean in zip(small, unpacked, strict=True):
+                means[index] = mean
+        return means
+
+    def sliced(self, counts: Sequence[Sequence[int]]) -> tuple[list[Tensor | None], list[Tensor]]:
+        """This rank's flat run of each mean gradient, where parameter i is cut by `counts[i]`.
+
+        Sparse means stay whole. Also gives tensors that together hold all those values.
+        """
+        means, dense = self._sparse_means()
+        own, small = self.transport.index, []
+        stores = [mean._values() for mean in means if mean is not None]
+        for index, gradient in dense.items():
+            if gradient.nbytes < self.transport.pack_below_bytes:
+                small.append(index)
+                continue
+            source, exclusive = self._outgoing(gradient)
+            out = source.split_with_sizes(counts[index])[own]
+            out = out if exclusive else torch.empty_like(out)
+            self.transport.reducescatter(source, counts[index], out, "mean")
+            means[index] = out = self._incoming(out, gradient.dtype)
+            stores.append(out)
+        if small:
+            by_rank = zip(*(dense[i].reshape(-1).split_with_sizes(counts[i]) for i in small), strict=True)
+            source = self._on_wire(torch.cat([run for runs in by_rank for run in runs]))
+            totals = [sum(column) for column in zip(*(counts[index] for index in small), strict=True)]
+            out = source.new_empty(totals[own])
+            self.transport.reducescatter(source, totals, out, "mean")
+            stores.append(self._incoming(out, dense[small[0]].dtype))
+            for index, run in zip(
+                small, stores[-1].split_with_sizes([counts[i][own] for i in small]), strict=True
+            ):
+                means[index] = run
+        return means, stores
+
+    def _sparse_means(self) -> tuple[list[Tensor | None], dict[int, Tensor]]:
+        """Averages what is sparse on all ranks that have it, and gives our dense part of everything else."""
+        means: list[Tensor | None] = [None] * len(self.parameters)
+        if not any(self.forms):
+            return means, dict(enumerate(self.gradients))  # type: ignore[arg-type]
+        dense = {}
+        for index, parameter, gradient, forms in self._used():
+            if _DENSE in forms or len({form[1] for form in forms if form}) > 1:
+                dense[index] = (
+                    parameter.new_zeros(parameter.shape) if gradient is None else gradient.to_dense()
+                )
+                continue
+            if gradient is None:
+                sparse_dim = next(form[1] for form in forms if form)
+                gradient = empty_sparse(parameter.shape, sparse_dim, parameter.dtype, parameter.device)
+            mean = means[index] = sum_sparse(
+                self.transport, gradient, [form[0] if form else 0 for form in forms]
+            )
+            mean._values().div_(self.contributors)
+        return means, dense
+
+    def _used(self) -> Iterator[tuple[int, Tensor, Tensor | None, list[Form]]]:
+        for index, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients, strict=True)):
+            forms = [_DENSE if theirs is None else theirs[index] for theirs in self.forms]
+            if any(forms):
+                yield index, parameter, gradient, forms
+
+    def _outgoing(self, gradient: Tensor) -> tuple[Tensor, bool]:
+        """The flat tensor to send, and whether it may be overwritten.
+
+        Autograd can hand a parameter a view of a gradient that the rest of backward is still reading.
+        """
+        unshared = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2  # with our handle
+        source = self._on_wire(gradient.contiguous().view(-1))
+        return source, unshared or source.data_ptr() != gradient.data_ptr()
+
+    def _on_wire(self, flat: Tensor) -> Tensor:
+        return flat if self.wire_dtype is None or not flat.is_floating_point() else flat.to(self.wire_dtype)
+
+    def _incoming(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
+        """Undoes the compression, and discounts the zeros of ranks that have joined."""
+        if mean.dtype is not dtype:
+            mean = mean.to(dtype)
+        size = self.transport.size
+        return mean if self.contributors == size else mean.mul_(size / self.contributors)

@@ -1,0 +1,312 @@
+"""`gw.DistributedOptimizer`: any torch optimizer, on gradients that are averaged over the workers."""
+
+import copyreg
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwire.collectives import operations, runtime
+from gradwire.collectives.compiled import eager
+from gradwire.collectives.group import Group
+from gradwire.collectives.objects import allgather_object
+from gradwire.collectives.operation import Operation
+from gradwire.errors import UsageError
+from gradwire.training import optimizer_state, replication
+from gradwire.training.batch_norm import share_weighting
+from gradwire.training.reducer import Reducer
+from gradwire.training.shards import Shards
+from gradwire.training.slicing import choose_split, sparse_weights
+from gradwire.training.team import Team
+from gradwire.training.update import Update
+from gradwire.training.weighting import HasShare, Weighting
+from gradwire.training.zero_grad import extend_zero_grad
+
+_WIRE_DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+# The optimizers that are inside `join`, by their group and number.
+_joining: dict[tuple[Group, int], "DistributedOptimizer"] = {}
+
+
+class DistributedOptimizer(Optimizer):
+    """Turns `optimizer` into a distributed one, and returns it. It stays an instance of its own class.
+
+    Every rank calls this, and starts from the first rank's weights, buffers and optimizer state.
+    `docs/training.md` describes the options.
+    """
+
+    # Names carry a prefix, since they share a namespace with the wrapped class's.
+    _gradwire_model: nn.Module
+    _gradwire_reducer: Reducer
+    _gradwire_update: Update
+    _gradwire_shards: Shards | None
+    _gradwire_consolidated: dict[int, dict[str, Any]] | None
+
+    def __new__(cls, optimizer: Optimizer, *args: Any, **kwargs: Any) -> "DistributedOptimizer":
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
+            raise UsageError(
+                f"DistributedOptimizer wraps a plain torch optimizer, once; got {optimizer!r:.80}"
+            )
+        _wrap(optimizer, *args, **kwargs)
+        assert isinstance(optimizer, DistributedOptimizer)
+        return optimizer
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module,
+        *,
+        shard: bool | str = False,
+        feed: HasShare | None = None,
+        compression: str | None = None,
+        bucket_bytes: int | None = None,
+        group: Group | Iterable[int] | None = None,
+    ) -> None:
+        """All is done by now: the wrapped optimizer must not be initialised a second time."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy is an ordinary optimizer."""
+        if self._gradwire_shards is not None:
+            raise UsageError("a sharded optimizer cannot be copied: use consolidate() and state_dict()")
+        state = {key: value for key, value in self.__getstate__().items() if not key.startswith("_gradwire")}
+        return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Every rank calls this. A closure's loss is averaged over the ranks, like its gradients."""
+        update = self._gradwire_update
+        self._gradwire_consolidated = None
+        self._opt_called = True  # schedulers check that a step came before theirs
+        plain_step = super().step
+
+        def averaged() -> Any:
+            assert closure is not None
+            with torch.enable_grad():
+                loss = closure()
+            update.gradients_ready(self)
+            return update.mean_loss(loss)
+
+        if closure is not None and self._gradwire_shards is None:
+            return update.step(self, partial(plain_step, averaged, *args, **kwargs))
+        loss = update.gradients_ready(self) if closure is None else averaged()
+        result = update.step(self, partial(plain_step, *((None, *args) if args else ()), **kwargs))
+        return result if closure is None else loss
+
+    # The wrapped step already runs torch's step hooks, and ours does what a scheduler would add.
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._gradwire_reducer.abandon_failed_pass()
+        if (shards := self._gradwire_shards) is None:
+            super().zero_grad(*args, **kwargs)
+            return
+        parameters = [shard.parameter for shard in shards.all]
+        shards.clear(parameters, set_to_none=args[0] if args else kwargs.get("set_to_none", True))
+        for parameter in parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only add to the local gradients. The next one outside averages all."""
+        reducer = self._gradwire_reducer
+        was_syncing, reducer.is_syncing = reducer.is_syncing, False
+        try:
+            yield
+        finally:
+            reducer.is_syncing = was_syncing
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """For ranks with unequal numbers of batches. All ranks enter, and all leave with the same weights.
+
+        A rank that reaches the end of the block waits there, and means are over the ranks still training.
+        """
+        team, update = self._gradwire_reducer.team, self._gradwire_update
+        group, steps_before = team.group, update.own_steps
+        if team.is_joining:
+            raise UsageError(f"{team} is already inside join()")
+        team.is_joining = update.may_be_uneven = True
+        _joining[group, team.number] = self
+        try:
+            yield
+            group._join(partial(_stand_in, group))
+        finally:
+            team.is_joining = False
+            del _joining[group, team.number]
+        steps = allgather_object(update.own_steps - steps_before, name=team.name, group=group)
+        if min(steps) < max(steps):
+            longest = group.ranks[steps.index(max(steps))]
+            tensors = replication.named_tensors(self._gradwire_model, self._gradwire_parameters())
+            replication.copy_tensors(tensors.values(), longest, group)
+            if self._gradwire_shards is None:
+                replication.copy_optimizer(self, longest, group)
+        self._gradwire_consolidated = None
+
+    @eager
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clips the mean gradient by its global norm, and returns that norm. Every rank calls this."""
+        if not float(norm_type) > 0:
+            raise UsageError(f"norm_type={norm_type!r} must be positive, or inf")
+        return self._gradwire_update.clip(self, float(max_norm), float(norm_type))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank calls this. The new parameters take the first rank's values."""
+        shards, group = self._gradwire_shards, self._gradwire_reducer.team.group
+        groups = self.param_groups
+        if shards is None:
+            super().add_param_group(param_group)
+        else:
+            with shards.showing(list(groups), "parameter"):
+                super().add_param_group(param_group)
+        parameters = list(groups[-1]["params"])
+        try:
+            replication.check_alike({f"new parameter {n}": p for n, p in enumerate(parameters)}, (), group)
+        except BaseException:
+            groups.pop()
+            raise
+        replication.copy_tensors(parameters, group.ranks[0], group)
+        if shards is not None:
+            shards.add_group(groups[-1])
+        self._gradwire_reducer.adopt(parameters)
+        self._gradwire_consolidated = None
+
+    def consolidate(self) -> None:
+        """Gathers a sharded state in each rank's host memory, until the next step. Every rank calls this."""
+        if (shards := self._gradwire_shards) is None:
+            return
+        team, state = self._gradwire_reducer.team, {}
+        own = {piece.index: piece for piece in optimizer_state.state_pieces(self)}
+        for index in range(len(shards.all)):
+            if (piece := own.get(index)) is not None:
+                on_host = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in piece.state.items()}
+                piece = piece._replace(state=on_host)
+            pieces = allgather_object(piece, name=team.name, group=team.group)
+            state.update(optimizer_state.assemble_state(filter(None, pieces)))
+        self._gradwire_consolidated = state
+
+    def state_dict(self) -> dict[str, Any]:
+        """In torch's ordinary format. Never communicates, so one rank alone may call it."""
+        if (shards := self._gradwire_shards) is None:
+            return super().state_dict()
+        if (whole := self._gradwire_consolidated) is None:
+            raise UsageError(
+                f"{self._gradwire_reducer.team} holds only a slice of the state: "
+                "call optimizer.consolidate() on every rank, then state_dict()"
+            )
+        sliced = self.state
+        self.state = defaultdict(dict, {shards.all[index].parameter: state for index, state in whole.items()})
+        try:
+            with shards.showing(self.param_groups, "parameter"):
+                return super().state_dict()
+        finally:
+            self.state = sliced
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes torch's ordinary format, and keeps this rank's slice. Local: every rank must load."""
+        if self._gradwire_shards is None:
+            super().load_state_dict(state_dict)
+            return
+        pieces = optimizer_state.pieces_of_whole(self, state_dict)
+        first, groups = 0, []
+        for group in state_dict["param_groups"]:
+            groups.append({**group, "params": list(range(first, first := first + len(group["params"])))})
+        optimizer_state.load_pieces(self, groups, pieces)
+
+    def _gradwire_load_shards(self, shards: Shards, sliced: dict[str, Any]) -> None:
+        groups = self.param_groups
+        with shards.showing(groups, "tensor"):
+            super().load_state_dict(sliced)
+            for held, loaded in zip(groups, self.param_groups, strict=True):
+                held.update(loaded)
+            self.param_groups = groups
+        for state in self.state.values():
+            state.update(
+                {key: v.contiguous() for key, v in state.items() if isinstance(v, Tensor) and not v.is_sparse}
+            )
+        self._gradwire_consolidated = None
+
+    def _gradwire_parameters(self) -> list[Tensor]:
+        return [parameter for group in optimizer_state.parameters_by_group(self) for parameter in group]
+
+    def _gradwire_stand_in(self, signature: Mapping[str, Any]) -> Operation:
+        return self._gradwire_update.stand_in(self, super().step, signature)
+
+
+def _stand_in(group: Group, name: str | None, signature: Mapping[str, Any]) -> Operation:
+    if "optimizer" in signature:
+        return _joining[group, signature["optimizer"]]._gradwire_stand_in(signature)
+    return operations.stand_in_for_allreduce(name, signature, runtime.device())
+
+
+@cache
+def _distributed_class(plain: type[Optimizer]) -> type[DistributedOptimizer]:
+    return type(plain.__name__, (DistributedOptimizer, plain), {"__module__": plain.__module__})
+
+
+def _wrap(
+    optimizer: Any,
+    model: nn.Module,
+    *,
+    shard: bool | str = False,
+    feed: HasShare | None = None,
+    compression: str | None = None,
+    bucket_bytes: int | None = None,
+    group: Group | Iterable[int] | None = None,
+) -> None:
+    """Changes the optimizer in place, so that schedulers and hooks which already refer to it keep working."""
+    if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError(f"DistributedOptimizer needs the plain nn.Module, not a {type(model).__name__}")
+    if compression not in _WIRE_DTYPES:
+        raise UsageError(f"compression={compression!r} is not one of None, 'fp16' and 'bf16'")
+    if bucket_bytes is not None and not (isinstance(bucket_bytes, int) and bucket_bytes > 0):
+        raise UsageError(f"bucket_bytes={bucket_bytes!r} must be a positive integer")
+    if feed is not None and (group is not None or not hasattr(feed, "last_share")):
+        raise UsageError("feed= takes a gw.Feed, which serves the whole job and so cannot go with group=")
+    split = choose_split(optimizer, shard)
+    parameters = [parameter for entry in optimizer.param_groups for parameter in entry["params"]]
+    tensors = replication.named_tensors(model, parameters)
+
+    team = Team(group)
+    sizes = [[parameter.numel() for parameter in entry["params"]] for entry in optimizer.param_groups]
+    options = (
+        type(optimizer).__name__,
+        split,
+        compression,
+        bucket_bytes,
+        feed is None,
+        hash(tuple(map(tuple, sizes))),
+    )
+    replication.check_alike(tensors, options, team.group)
+    replication.copy_tensors(tensors.values(), team.group.ranks[0], team.group)
+    replication.copy_optimizer(optimizer, team.group.ranks[0], team.group)
+
+    shards = None if split is None else Shards(team, split, sparse_weights(model))
+    reducer = Reducer(
+        team, shards, None if feed is None else Weighting(feed), bucket_bytes, _WIRE_DTYPES[compression]
+    )
+    reducer.adopt(parameters)
+    share_weighting(model, reducer.weighting)
+    groups, pieces = optimizer_state.packed_groups(optimizer), optimizer_state.state_pieces(optimizer)
+    optimizer._gradwire_update = Update(reducer, getattr(optimizer, "_step_supports_amp_scaling", False))
+    optimizer._gradwire_reducer, optimizer._gradwire_shards, optimizer._gradwire_model = (
+        reducer,
+        shards,
+        model,
+    )
+    optimizer._gradwire_consolidated = None
+    optimizer.__class__ = _distributed_class(type(optimizer))
+    # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
+    if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
+        del optimizer.step
+    if shards is not None:
+        for entry in optimizer.param_groups:
+            shards.add_group(entry)
+        optimizer_state.load_pieces(optimizer, groups, pieces)
+        extend_zero_grad(model)
+        # GradScaler then calls `step` even after an overflow, and the slices' gradients are dropped there.
+        optimizer._step_supports_amp_scaling = True

@@ -1,0 +1,167 @@
+"""An optimizer's state as pieces that do not depend on how it is sharded. Nothing here communicates."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.errors import UsageError
+from gradwire.training.shards import Shards
+
+
+class StatePiece(NamedTuple):
+    """The state for elements `start:stop`, in row-major order, of the optimizer's parameter number `index`.
+
+    A piece that covers its parameter holds torch's ordinary state. In any other, the tensors that have one
+    value per element are flat, and all else, such as the step count, is 0-d or no tensor.
+    """
+
+    index: int  # type: ignore[assignment]
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+    state: dict[str, Any]
+
+
+def shards_of(optimizer: Optimizer) -> Shards | None:
+    return getattr(optimizer, "_gradwire_shards", None)
+
+
+def is_sharded(optimizer: Optimizer) -> bool:
+    return shards_of(optimizer) is not None
+
+
+def parameters_by_group(optimizer: Optimizer) -> list[list[Tensor]]:
+    """The model's own parameters, even where the optimizer holds their slices."""
+    if (shards := shards_of(optimizer)) is None:
+        return [group["params"] for group in optimizer.param_groups]
+    return [[shard.parameter for shard in group] for group in shards.by_group]
+
+
+def packed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """As in `state_dict()["param_groups"]`."""
+    packed, first = [], 0
+    for group, parameters in zip(optimizer.param_groups, parameters_by_group(optimizer), strict=True):
+        packed.append({**group, "params": list(range(first, first + len(parameters)))})
+        first += len(parameters)
+    return packed
+
+
+def owned_ranges(optimizer: Optimizer) -> list[tuple[int, int, int]]:
+    """(index, start, stop) for each parameter of which this rank updates a part."""
+    return [(piece.index, piece.start, piece.stop) for piece in _owned(optimizer)]
+
+
+def state_pieces(optimizer: Optimizer) -> list[StatePiece]:
+    """This rank's state, not copied."""
+    return [piece for piece in _owned(optimizer) if piece.state]
+
+
+def assemble_state(pieces: Iterable[StatePiece]) -> dict[int, dict[str, Any]]:
+    """`state_dict()["state"]`, from all ranks' pieces."""
+    return {
+        index: _cut(found, found[0].shape, 0, _numel(found[0].shape))
+        for index, found in sorted(_by_index(pieces).items())
+    }
+
+
+def load_pieces(
+    optimizer: Optimizer, groups: Sequence[Mapping[str, Any]], pieces: Iterable[StatePiece]
+) -> None:
+    """Like `load_state_dict`, from any pieces that cover this rank's ranges. It may keep their tensors."""
+    by_index = _by_index(pieces)
+    state = {
+        own.index: _cut(by_index[own.index], own.shape, own.start, own.stop)
+        for own in _owned(optimizer)
+        if own.index in by_index
+    }
+    saved = {"state": state, "param_groups": list(groups)}
+    if (shards := shards_of(optimizer)) is None:
+        optimizer.load_state_dict(saved)
+    else:
+        optimizer._gradwire_load_shards(shards, saved)  # type: ignore[attr-defined]
+
+
+def pieces_of_whole(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> list[StatePiece]:
+    """The state in an ordinary `state_dict()`, as pieces of this optimizer's parameters."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    parameters = [parameter for group in parameters_by_group(optimizer) for parameter in group]
+    if len(keys) != len(parameters):
+        raise UsageError(f"the saved state has {len(keys)} parameters, and this optimizer {len(parameters)}")
+    return [
+        StatePiece(index, tuple(parameter.shape), 0, parameter.numel(), state_dict["state"][key])
+        for index, (key, parameter) in enumerate(zip(keys, parameters, strict=True))
+        if key in state_dict["state"]
+    ]
+
+
+def _owned(optimizer: Optimizer) -> list[StatePiece]:
+    if (shards := shards_of(optimizer)) is None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return [
+            StatePiece(
+                index, tuple(parameter.shape), 0, parameter.numel(), optimizer.state.get(parameter, {})
+            )
+            for index, parameter in enumerate(parameters)
+        ]
+    return [
+        StatePiece(
+            index,
+            tuple(shard.parameter.shape),
+            shard.start,
+            shard.stop,
+            optimizer.state.get(shard.tensor, {}),
+        )
+        for index, shard in enumerate(shards.all)
+        if shard.start < shard.stop
+    ]
+
+
+def _by_index(pieces: Iterable[StatePiece]) -> dict[int, list[StatePiece]]:
+    by_index: dict[int, list[StatePiece]] = {}
+    for piece in sorted(pieces, key=lambda piece: piece.start):
+        by_index.setdefault(piece.index, []).append(piece)
+    return by_index
+
+
+def _numel(shape: Sequence[int]) -> int:
+    return torch.Size(shape).numel()
+
+
+def _cut(pieces: Sequence[StatePiece], shape: tuple[int, ...], start: int, stop: int) -> dict[str, Any]:
+    """The state of elements `start:stop`, from one parameter's pieces in order."""
+    first = pieces[0]
+    if tuple(first.shape) != tuple(shape):
+        raise UsageError(
+            f"parameter {first.index} has the shape {shape}, but its saved state is for {first.shape}"
+        )
+    for piece in pieces:
+        if (piece.start, piece.stop) == (start, stop):
+            return dict(piece.state)
+    overlapping = [piece for piece in pieces if piece.start < stop and start < piece.stop]
+    if sum(min(piece.stop, stop) - max(piece.start, start) for piece in overlapping) != stop - start:
+        raise UsageError(
+            f"the saved state of parameter {first.index} does not cover its elements {start}:{stop}"
+        )
+    state = {}
+    for key, value in overlapping[0].state.items():
+        if not isinstance(value, Tensor):
+            state[key] = value
+        elif value.dim() == 0:
+            state[key] = value.clone()
+        else:
+            flat = torch.cat([_elements(piece, key, start, stop) for piece in overlapping])
+            state[key] = flat.view(shape) if stop - start == _numel(shape) else flat
+    return state
+
+
+def _elements(piece: StatePiece, key: str, start: int, stop: int) -> Tensor:
+    values: Tensor = piece.state[key].to_dense().reshape(-1)
+    if len(values) != piece.stop - piece.start:
+        raise UsageError(
+            f"the state {key!r} of parameter {piece.index} does not have one value per element, so it cannot be "
+            'sliced; check that it belongs to this model, or use shard="tensors"'
+        )
+    return values[max(start - piece.start, 0) : stop - piece.start]

@@ -1,0 +1,126 @@
+"""Copies a model's tensors and an optimizer's state from one rank to the others."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from gradwire.collectives import operations, runtime
+from gradwire.collectives.group import Group
+from gradwire.collectives.objects import allgather_object, broadcast_object
+from gradwire.errors import MismatchError, UsageError
+
+_NAME = "gradwire.replicate"
+_FUTURES_AT_ONCE = 256
+
+
+def named_tensors(model: nn.Module, extra: Iterable[Tensor]) -> dict[str, Tensor]:
+    """The model's parameters and buffers, and those of `extra` that it does not hold."""
+    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    known = set(tensors.values())
+    tensors.update(
+        (f"the optimizer's parameter {n}", tensor) for n, tensor in enumerate(extra) if tensor not in known
+    )
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(
+                f"{name} is not initialised yet: run one forward pass before wrapping the optimizer"
+            )
+    return tensors
+
+
+def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> None:
+    """Raises on every rank unless all have the same tensors and options, and names the first difference."""
+    own = [
+        f"{name}: {tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}, requires_grad={tensor.requires_grad}"
+        for name, tensor in tensors.items()
+    ]
+    own.append(f"the options {options}")
+    first = group.ranks[0]
+    theirs = broadcast_object(own, first, name=_NAME, group=group)
+    difference = next(
+        (pair for pair in zip_longest(theirs, own, fillvalue="nothing") if pair[0] != pair[1]), None
+    )
+    for rank, found in zip(group.ranks, allgather_object(difference, name=_NAME, group=group), strict=True):
+        if found is not None:
+            raise MismatchError(
+                f"worker {runtime.rank()}: rank {first} has {found[0]} where rank {rank} has {found[1]}. "
+                "Build the same model and optimizer on every rank"
+            )
+
+
+def copy_tensors(tensors: Iterable[Tensor], root: int, group: Group) -> None:
+    futures = []
+    for tensor in tensors:
+        operation = operations.broadcast(tensor, root, _NAME, group, in_place=True)
+        futures.append(group._submit(operation, in_background=False))
+        if len(futures) >= _FUTURES_AT_ONCE:
+            while futures:
+                futures.pop().wait()
+    for future in futures:
+        future.wait()
+
+
+@dataclass(frozen=True)
+class _Placeholder:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+
+
+def copy_nest(nest: Any, root: int, group: Group) -> Any:
+    """`root`'s dicts and lists of tensors and plain values. Tensors land on this rank's device of their kind."""
+    sends = root == runtime.rank()
+    tensors: list[Tensor] = []
+
+    def stow(tensor: Tensor) -> Any:
+        if tensor.layout is not torch.strided:
+            return tensor.cpu()
+        tensors.append(tensor)
+        return _Placeholder(tuple(tensor.shape), tensor.dtype, tensor.device.type)
+
+    def allocate(placeholder: _Placeholder) -> Tensor:
+        tensors.append(
+            torch.empty(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device_type)
+        )
+        return tensors[-1]
+
+    outline = broadcast_object(
+        tree_map_only(Tensor, stow, nest) if sends else None, root, name=_NAME, group=group
+    )
+    if not sends:
+        nest = tree_map_only(_Placeholder, allocate, outline)
+    copy_tensors(tensors, root, group)
+    return nest
+
+
+def copy_optimizer(optimizer: Optimizer, root: int, group: Group) -> None:
+    """The state and group options of an optimizer that is not sharded. The root's stay untouched."""
+    sends = root == runtime.rank()
+    state_dict = copy_nest(optimizer.state_dict() if sends else None, root, group)
+    if sends:
+        return
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state_dict)
+    # A script may hold on to a group, which loading replaces: on these ranks, but not on the root.
+    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
+        held.clear()
+        held.update(loaded)
+    optimizer.param_groups = groups
+    match_layouts(optimizer)
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """Fused optimizers walk a parameter and its state in memory order, so both need the same strides."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and not parameter.is_contiguous():
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse:
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(
+                        value
+                    )

@@ -1,0 +1,209 @@
+"""A rank's slices of the parameters: what the wrapped optimizer sees when it is sharded."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.transports.base import Transport
+from gradwire.training.slicing import TENSORS, deal
+from gradwire.training.team import Team
+
+_PACK_BYTES = 8 << 20
+
+
+class Shard:
+    """Elements `start:stop` of a parameter, in row-major order.
+
+    `tensor` views the parameter's own memory where that is contiguous, and is a copy otherwise. It is flat,
+    unless it covers the whole parameter.
+    """
+
+    def __init__(self, parameter: Tensor, counts: Sequence[int], position: int) -> None:
+        self.parameter, self.counts, self._position = parameter, counts, position
+        self.start = sum(counts[:position])
+        self.stop = self.start + counts[position]
+        self.is_whole = counts[position] == parameter.numel()
+        self.is_pending = False  # some rank holds a gradient for this parameter
+        self.had_gradient = False  # as `.grad` would be after `zero_grad(set_to_none=False)`
+        self.tensor = torch.nn.Parameter(parameter.new_empty(0), requires_grad=False)
+        self._bound_to: int | None = None
+        self.bind()
+
+    def bind(self) -> None:
+        """Follows a parameter whose data the script has replaced, and refreshes a copy."""
+        parameter = self.parameter
+        if self._bound_to != parameter.data_ptr() or not parameter.is_contiguous():
+            self._bound_to = parameter.data_ptr() if parameter.is_contiguous() else None
+            self.flat = parameter.detach().contiguous().view(-1)
+            self.runs = self.flat.split_with_sizes(self.counts)
+            own = self.runs[self._position]
+            self.tensor.data = own.view(parameter.shape) if self.is_whole else own
+
+    def write_back(self) -> None:
+        if self._bound_to is None:
+            self.parameter.detach().copy_(self.flat.view(self.parameter.shape))
+        else:
+            torch.autograd.graph.increment_version(self.parameter)
+
+    def add_gradient(self, mean: Tensor) -> None:
+        """`mean` is our flat run, or the whole gradient if that is sparse."""
+        self.is_pending = self.had_gradient = True
+        if self.start == self.stop:
+            return
+        if mean.is_sparse and not self.is_whole:
+            mean = mean.to_dense().reshape(-1)[self.start : self.stop]
+        elif self.is_whole and not mean.is_sparse:
+            mean = mean.view(self.parameter.shape)
+        if (earlier := self.tensor.grad) is not None:
+            mean = earlier + mean if mean.is_sparse else mean + earlier
+        self.tensor.grad = mean.coalesce() if mean.is_sparse else mean
+
+
+class Shards:
+    """Puts shards in the place of an optimizer's parameters, and keeps their gradients and weights in step.
+
+    One more tensor, the probe, stands among them for GradScaler to find. Its gradient is [overflow, factor]:
+    the first is NaN on all ranks if any rank's slice is not finite, so that all skip the step together, and
+    the second starts at 1 and so records by how much the gradients were scaled since.
+    """
+
+    def __init__(self, team: Team, split: str, unsliced: set[Tensor]) -> None:
+        self._team, self._split, self._unsliced = team, split, unsliced
+        self.by_group: list[list[Shard]] = []
+        self.all: list[Shard] = []
+        self._of: dict[int, Shard] = {}
+        self._sums: list[Tensor] = []
+        self.probe = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        parameters = group["params"]
+        whole = [self._split == TENSORS or parameter in self._unsliced for parameter in parameters]
+        position = self._team.group._position()
+        shards = [
+            Shard(parameter, counts, position)
+            for parameter, counts in zip(parameters, deal(parameters, whole, self._team.size), strict=True)
+        ]
+        group["params"] = [shard.tensor for shard in shards]
+        if not self.by_group:
+            group["params"].append(self.probe)
+        if shards and not self.all:
+            self.probe.data = self.probe.data.to(shards[0].tensor.device)
+        self.by_group.append(shards)
+        self.all += shards
+        self._of.update((id(shard.parameter), shard) for shard in shards)
+
+    @contextmanager
+    def showing(self, groups: list[dict[str, Any]], attribute: str) -> Iterator[None]:
+        """Makes the groups list each shard's "parameter", or its "tensor", and not the probe."""
+        shown = [group["params"] for group in groups]
+        try:
+            for group, shards in zip(groups, self.by_group, strict=True):
+                group["params"] = [getattr(shard, attribute) for shard in shards]
+            yield
+        finally:
+            for group, tensors in zip(groups, shown, strict=True):
+                group["params"] = tensors
+
+    def counts_of(self, parameters: Sequence[Tensor]) -> list[Sequence[int]]:
+        return [self._of[id(parameter)].counts for parameter in parameters]
+
+    def holding(self, parameters: Sequence[Tensor]) -> list[int]:
+        return [index for index, parameter in enumerate(parameters) if self._of[id(parameter)].is_pending]
+
+    def keep_only(self, parameters: Sequence[Tensor], kept: Sequence[int] | None) -> None:
+        self.clear(parameter for index, parameter in enumerate(parameters) if index not in (kept or ()))
+
+    def accumulate(
+        self, parameters: Sequence[Tensor], means: Sequence[Tensor | None], stores: list[Tensor]
+    ) -> None:
+        for parameter, mean in zip(parameters, means, strict=True):
+            if mean is not None:
+                self._of[id(parameter)].add_gradient(mean)
+        for store in stores:
+            real = torch.view_as_real(store) if store.is_complex() else store
+            self._sums.append(real.sum(dtype=torch.promote_types(real.dtype, torch.float32)))
+
+    def clear(self, parameters: Iterable[Tensor], *, set_to_none: bool = True) -> None:
+        for parameter in parameters:
+            shard = self._of[id(parameter)]
+            shard.tensor.grad, shard.is_pending = None, False
+            shard.had_gradient &= not set_to_none
+        if self.probe.grad is not None and not any(shard.is_pending for shard in self.all):
+            self.probe.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        return [shard.tensor.grad for shard in self.all if shard.tensor.grad is not None]
+
+    def scale(self, factor: Tensor | float) -> None:
+        for gradient in (*self.gradients(), self.probe.grad):
+            if gradient is not None:
+                gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+    def factor(self) -> float:
+        return 1.0 if self.probe.grad is None else float(self.probe.grad[1])
+
+    def agree_on_overflow(self) -> None:
+        self._team.group._run(self.overflow_operation())
+
+    def overflow_operation(self) -> Operation:
+        if self.probe.grad is None:
+            self.probe.grad = torch.arange(2.0, dtype=self.probe.dtype, device=self.probe.device)
+        flag = self.probe.grad[:1]
+        while self._sums:
+            flag.add_(self._sums.pop().to(flag.device), alpha=0)  # adds nothing, unless the sum is not finite
+        return self._team.operation(
+            "overflow", lambda transport, _: transport.allreduce(flag, flag, "sum"), device=flag.device
+        )
+
+    def prepare_step(self) -> None:
+        self.probe.grad = None
+        for shard in self.all:
+            if shard.had_gradient and not shard.is_pending:
+                shard.add_gradient(shard.parameter.new_zeros(shard.stop - shard.start))
+            if shard.is_pending:
+                shard.bind()
+
+    def weights_operations(self) -> list[Operation]:
+        """Give every rank the updated slices of all others. One for each device that has any."""
+        by_device: dict[torch.device, list[Shard]] = {}
+        for shard in self.all:
+            if shard.is_pending:
+                by_device.setdefault(shard.flat.device, []).append(shard)
+
+        def operation(part: int, device: torch.device, shards: list[Shard]) -> Operation:
+            def run(transport: Transport, match: Match) -> None:
+                _gather(transport, shards)
+
+            return self._team.operation("weights", run, {"part": part, "tensors": len(shards)}, device=device)
+
+        return [operation(part, *item) for part, item in enumerate(by_device.items())]
+
+    def consume_gradients(self) -> None:
+        self.clear((shard.parameter for shard in self.all), set_to_none=False)
+
+
+def _gather(transport: Transport, shards: Sequence[Shard]) -> None:
+    packs: dict[torch.dtype, list[list[Shard]]] = {}
+    room = dict.fromkeys({shard.flat.dtype for shard in shards}, 0)
+    for shard in shards:
+        flat = shard.flat
+        if flat.nbytes >= transport.pack_below_bytes:
+            transport.allgather(flat, shard.counts)
+            continue
+        if room[flat.dtype] <= 0:
+            room[flat.dtype] = _PACK_BYTES
+            packs.setdefault(flat.dtype, []).append([])
+        room[flat.dtype] -= flat.nbytes
+        packs[flat.dtype][-1].append(shard)
+    for pack in (pack for of_dtype in packs.values() for pack in of_dtype):
+        runs = [shard.runs[rank] for rank in range(transport.size) for shard in pack]
+        totals = [sum(column) for column in zip(*(shard.counts for shard in pack), strict=True)]
+        packed = torch.cat(runs)
+        transport.allgather(packed, totals)
+        torch.split_with_sizes_copy(packed, [run.numel() for run in runs], out=runs)
+    for shard in shards:
+        shard.write_back()

@@ -1,0 +1,48 @@
+"""The ranks that train one optimizer together."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gradwire.collectives import runtime
+from gradwire.collectives.group import Group
+from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.transports.base import Transport
+
+
+class Team:
+    """Names an optimizer's operations, so that they pair with no other optimizer's and not with the script's."""
+
+    def __init__(self, group: Group | Iterable[int] | None) -> None:
+        # The whole job is looked up at each use, because a later `init` replaces it.
+        self._subgroup = None if group is None else runtime.resolve(group)
+        self.group._position()
+        self.number = runtime.current().next_serial(f"optimizer of {self._subgroup}")
+        self.name = f"optimizer {self.number}"
+        self.is_joining = False
+
+    def __str__(self) -> str:
+        return f"worker {runtime.rank()}, {self.name}"
+
+    @property
+    def group(self) -> Group:
+        return runtime.resolve(self._subgroup)
+
+    @property
+    def size(self) -> int:
+        return runtime.resolve(self._subgroup)._size
+
+    def operation(
+        self,
+        kind: str,
+        run: Callable[[Transport, Match], Any],
+        details: Mapping[str, Any] | None = None,
+        suffix: str = "",
+        note: Any = None,
+        device: torch.device | None = None,
+    ) -> Operation:
+        signature = {"kind": kind, "optimizer": self.number, **(details or {})}
+        return Operation(
+            self.name + suffix, signature, run, note=note, device=device, joinable=self.is_joining
+        )

@@ -1,0 +1,152 @@
+"""Ranks with unequal batches, or unequal numbers of them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.testing import assert_close
+
+import gradwire as gw
+from tests.support.pool import shared_pool
+from tests.training.reference import assert_matches, batch, both, large_mlp, loss_of, mlp
+
+
+def normalised():
+    return nn.Sequential(
+        nn.Linear(6, 4), nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(4, 1)
+    )
+
+
+def sgd(parameters):
+    return optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def both_normalised(**options):
+    converted = iter([gw.SyncBatchNorm.convert_sync_batchnorm, lambda model: model])
+    return both(lambda: next(converted)(normalised()), sgd, **options)
+
+
+def test_join_averages_over_the_ranks_still_training(shard):
+    def check():
+        (model, optimizer), (alone, plain) = both_normalised(shard=shard, bucket_bytes=64)
+        schedulers = [optim.lr_scheduler.CosineAnnealingLR(each, 12) for each in (optimizer, plain)]
+
+        def train(network, trainer, scheduler, x):
+            trainer.zero_grad()
+            loss_of(network, x).backward()
+            trainer.clip_grad_norm_(0.1)
+            trainer.step()
+            scheduler.step()
+
+        for counts in ([0, 4, 2], [2, 3, 1]):
+            with optimizer.join():
+                for step in range(counts[gw.rank()]):
+                    train(model, optimizer, schedulers[0], batch(10 * step + gw.rank()))
+                    active = [rank for rank in range(3) if counts[rank] > step]
+                    assert gw.allreduce(torch.tensor(1.0 + gw.rank())) == 1 + sum(active) / len(active)
+                    assert gw.allreduce(torch.tensor(gw.rank()), "min") == active[0]
+            for step in range(max(counts)):
+                x = torch.cat([batch(10 * step + rank) for rank in range(3) if counts[rank] > step])
+                train(alone, plain, schedulers[1], x)
+            assert_matches(model, alone, 1e-7 if shard else 1e-9)
+            optimizer.consolidate()
+            assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+
+    shared_pool(3).run(check)
+
+
+def test_join_with_a_scaler_and_an_overflow(shard):
+    def check():
+        (model, optimizer), (alone, plain) = both(large_mlp, sgd, shard=shard)
+        scaler = torch.amp.GradScaler("cpu")
+        with optimizer.join():
+            for step in range(3 * gw.rank()):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, batch(step)) * (torch.inf if step == 1 else 1)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        for step in (0, 2):
+            plain.zero_grad()
+            loss_of(alone, batch(step)).backward()
+            plain.step()
+        assert_matches(model, alone)
+
+    shared_pool(2).run(check)
+
+
+def test_a_collective_that_needs_the_joined_rank_is_an_error():
+    def check():
+        (_, optimizer), _ = both()
+        with optimizer.join():
+            if gw.rank():
+                with pytest.raises(gw.MismatchError, match="rank 0 ran out of data"):
+                    gw.allgather(torch.ones(1))
+
+    shared_pool(2).run(check)
+
+
+@pytest.mark.parametrize("synchronised_norm", [False, True])
+def test_shares_are_weighted_by_their_samples(shard, synchronised_norm):
+    def check():
+        feed = SimpleNamespace(last_share=None)
+        options = {"shard": shard, "feed": feed}
+        (model, optimizer), (alone, plain) = (
+            both_normalised(**options) if synchronised_norm else both(mlp, **options)
+        )
+
+        def backward(step, sizes):
+            feed.last_share = (sizes[gw.rank()], sum(sizes))
+            loss_of(model, batch(step, sum(sizes)).split(sizes)[gw.rank()]).backward()
+            loss_of(alone, batch(step, sum(sizes))).backward()
+
+        for step, sizes in enumerate([[4, 4, 4], [5, 1, 2], [1, 0, 1]]):
+            optimizer.zero_grad()
+            plain.zero_grad()
+            with optimizer.no_sync():
+                backward(step, sizes[::-1])
+            backward(step + 10, sizes)
+            optimizer.step()
+            plain.step()
+        assert_matches(model, alone)
+
+    shared_pool(3).run(check)
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}, {"track_running_stats": False}])
+def test_sync_batch_norm_equals_one_batch_norm_on_all_samples(options):
+    def check():
+        torch.manual_seed(0)
+        sizes, whole = [5, 0, 1], (torch.randn(6, 3, 2, 2, dtype=torch.float64) + 1e4).requires_grad_()
+        own = whole.detach().split(sizes)[gw.rank()].requires_grad_()
+        norm, plain = gw.SyncBatchNorm(3, **options).double(), nn.BatchNorm2d(3, **options).double()
+        output, expected = norm(own), plain(whole)
+        output.sin().sum().backward()
+        expected.sin().sum().backward()
+        assert_close(output, expected.split(sizes)[gw.rank()])
+        assert_close(own.grad, whole.grad.split(sizes)[gw.rank()])
+        assert_close(norm.state_dict(), plain.state_dict())
+        for ours, theirs in zip(norm.parameters(), plain.parameters(), strict=True):
+            assert_close(gw.allreduce(ours.grad, "sum"), theirs.grad)
+        halved = torch.randn(4, 3, dtype=torch.bfloat16, requires_grad=True)
+        gw.SyncBatchNorm(3, **options)(halved).sum().backward()
+        assert halved.grad.dtype is torch.bfloat16
+        if gw.rank() == 0:
+            assert_close(norm.eval()(own), plain.eval()(own))
+
+    shared_pool(3).run(check)
+
+
+@pytest.mark.parametrize("total", [0, 2, 10, 200_003])
+def test_the_sampler_neither_pads_nor_drops(total):
+    def check():
+        sampler = gw.Sampler(range(total), seed=3)
+        first = list(sampler)
+        sampler.set_epoch(1)
+        assert len(first) == len(sampler)
+        return first, list(sampler), list(gw.Sampler(range(total), shuffle=False))
+
+    first, second, in_order = zip(*shared_pool(3).run(check), strict=True)
+    for shares in (first, second, in_order):
+        assert sorted(index for indices in shares for index in indices) == list(range(total))
+    assert total < 10 or first != second
