@@ -107,6 +107,18 @@ def test_torchs_wrappers_are_seeded_by_sample(wrap):
     assert rows(3) == rows(12)
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_generator_that_only_rare_samples_use_is_seeded_for_them_too(draw):
+    class Rarely(Numbers):
+        def __getitem__(self, index):
+            return draw() if index in (700, 705, 900) else 0.0
+
+    def draws(batch_size):
+        return [value for value in indices(gw.Feed(Rarely(1000), batch_size=batch_size)) if value]
+
+    assert draws(10) == draws(1000) and len(set(draws(10))) == 3
+
+
 def test_the_scripts_random_state_is_left_alone():
     def draws(read):
         torch.manual_seed(1), np.random.seed(1), random.seed(1)

@@ -207,7 +207,7 @@ def test_a_malformed_request_costs_only_its_connection(stub, task):
     with connect(feeder, SECRET.encode()) as connection:
         connection.send([protocol.OPEN, protocol.VERSION, "mixed", 1, False])
         assert connection.receive(60).header == [protocol.OPENED, 10]
-        connection.send([protocol.MAKE, 0, task, False, [], 2])
+        connection.send([protocol.MAKE, [[0, task, False]], [], 2])
         with pytest.raises(gw.PeerError):
             connection.receive(60)
     connect(feeder, SECRET.encode()).close()

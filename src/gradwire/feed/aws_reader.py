@@ -85,7 +85,7 @@ class AwsReader:
             if not isinstance(error, FutureTimeoutError):
                 raise
         raise DeadlineError(
-            f"the feed at {self._address} sent nothing for {self._timeout_s:g} s after {self._count} batches; "
+            f"{self._address} sent nothing for {self._timeout_s:g} s after {self._count} batches; "
             "if that was its last, pass batches= to AwsReader: AWS's server never ends its stream"
         )
 

@@ -192,8 +192,8 @@ class Dispatcher:
         if requests := self._schedule.assign(time.monotonic()):
             links = {lane: link for link, lane in self._lanes.items()}
             spares = max(2, _SPARE_SEGMENTS // len(links))
-            for lane, ticket in requests:
-                links[lane].ask(ticket.number, ticket.task, ticket.suspect, spares)
+            for lane, tickets in requests.items():
+                links[lane].ask([(ticket.number, ticket.task, ticket.suspect) for ticket in tickets], spares)
 
     def _wait(self, ready: Callable[[], bool], wanted: str) -> None:
         label, timeout_s = self._patience.label, self._patience.timeout_s

@@ -1,6 +1,7 @@
 """A reader's connection to one feeder, and the thread that receives from it."""
 
 import contextlib
+import ctypes
 import threading
 from typing import Any, Protocol
 
@@ -58,12 +59,11 @@ class Link:
     def start(self) -> None:
         self._thread.start()
 
-    def ask(self, ticket: int, task: Task, suspect: bool, spares: int) -> None:
+    def ask(self, requests: list[tuple[int, Task, bool]], spares: int) -> None:
         """Requests are tiny and few, so this does not block. A failure shows as the link's loss."""
         if (connection := self._connection) is not None:
             with contextlib.suppress(Error):
-                request = [protocol.MAKE, ticket, task, suspect, self._segments.returned(), spares]
-                connection.send(request, timeout_s=1.0)
+                connection.send([protocol.MAKE, requests, self._segments.returned(), spares], timeout_s=1.0)
 
     def close(self) -> None:
         self._closed.set()
@@ -142,5 +142,5 @@ class Link:
 def _aligned_block(nbytes: int) -> np.ndarray:
     """Aligned as torch's own memory is, since some kernels round differently otherwise."""
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -block.__array_interface__["data"][0] % ALIGNMENT
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
     return block[start : start + nbytes]

@@ -14,7 +14,7 @@ from gradwire.feed.empty import empty_batch
 from gradwire.feed.errors import blame
 from gradwire.feed.order import MAX_SIZE, derive, hashed, shuffled
 from gradwire.feed.plan import Task
-from gradwire.feed.randomness import seed_generators
+from gradwire.feed.randomness import SampleSeeder, seed_generators
 from gradwire.feed.shards import ShardedDataset, Shards
 from gradwire.feed.trail import NO_SAMPLE, SAMPLE, Trail
 
@@ -47,6 +47,7 @@ class BatchMaker:
     def __init__(self, source: Any, collate_fn: Collate | None) -> None:
         self._collate = collate_fn or default_collate
         self._trail = Trail().slots
+        self._seeder = SampleSeeder()
         try:
             self._dataset = _build(source)
             self.size = len(self._dataset)
@@ -71,7 +72,7 @@ class BatchMaker:
         if suspect and self._loads_in_bulk:
             self._load_singly(indices)
         key = derive(task.seed, task.epoch, _BATCHES, task.start)
-        return self._collated(self._load(task, indices, key), indices, derive(key))
+        return self._collated(self._load(task, indices, key), indices, key)
 
     def _make_empty(self, task: Task) -> Any:
         index = self._indices(task._replace(stop=task.start + 1))
@@ -105,18 +106,19 @@ class BatchMaker:
                 self._load_singly(indices)
                 raise blame(f"__getitems__ of {_listed(indices)}", error) from None
         keys = hashed(indices, derive(task.seed, task.epoch, _SAMPLES))
-        samples = []
+
+        def get(index: int) -> Any:
+            trail[SAMPLE] = index
+            return dataset[index]
+
         try:
-            for index, key in zip(indices.tolist(), keys.tolist(), strict=True):
-                trail[SAMPLE] = index
-                seed_generators(key)
-                samples.append(dataset[index])
+            return self._seeder.load(get, indices.tolist(), keys.tolist())
         except FAILURES as error:
+            index = trail[SAMPLE]
             place = f" ({dataset.describe(index)})" if isinstance(dataset, ShardedDataset) else ""
             raise blame(f"loading sample {index}{place}", error, index) from None
         finally:
             trail[SAMPLE] = NO_SAMPLE
-        return samples
 
     def _load_singly(self, indices: NDArray[np.int64]) -> None:
         """Finds the sample that makes `__getitems__` fail, if there is one."""
@@ -130,7 +132,8 @@ class BatchMaker:
             self._trail[SAMPLE] = NO_SAMPLE
 
     def _collated(self, samples: Any, indices: NDArray[np.int64], key: int) -> Any:
-        if self._collate is not default_collate:
+        # After __getitems__, the generators are already in a state that depends on the batch alone.
+        if self._collate is not default_collate and not self._loads_in_bulk:
             seed_generators(key)
         try:
             return self._collate(samples)

@@ -58,10 +58,12 @@ def _is_raw(value: Any) -> bool:
 
 def tensor_bytes(tensor: torch.Tensor) -> Bytes:
     """A tensor's elements in row-major order, without a copy if they already lie so."""
+    try:
+        return np.frombuffer(tensor.numpy(), np.uint8)
+    except (TypeError, ValueError, RuntimeError):  # not contiguous, or not for NumPy as it is
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if not tensor.numel():
         return _PADDING[:0]
-    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_cpu:
-        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     # Not reshape: it keeps the odd stride that a lone element may have, and view refuses that.
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
@@ -110,15 +112,14 @@ class _Packer:
         )
 
     def _extension(self, code: int, fields: Any) -> msgpack.ExtType:
-        return msgpack.ExtType(code, self.outline(fields))
+        return msgpack.ExtType._make((code, self.outline(fields)))  # the constructor's checks are slow
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
         axes = None
         if not tensor.is_contiguous():  # such as channels_last, which the model would like to keep
             axes = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
             tensor = tensor.permute(axes)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return [dtype, list(tensor.shape), axes, *self._place(tensor_bytes(tensor))]
+        return [_dtype_name(tensor.dtype), list(tensor.shape), axes, *self._place(tensor_bytes(tensor))]
 
     def _place(self, data: Bytes) -> tuple[int, int]:
         if gap := -self.nbytes % ALIGNMENT:
@@ -185,7 +186,9 @@ class _Unpacker:
         if start == stop:
             tensor = torch.empty(shape, dtype=dtype)
         else:
-            tensor = torch.frombuffer(self._bytes(start, stop), dtype=dtype).view(shape)
+            tensor = torch.frombuffer(self._bytes(start, stop), dtype=dtype)
+            if len(shape) != 1:
+                tensor = tensor.view(shape)
         return tensor if axes is None else tensor.permute([axes.index(axis) for axis in range(len(axes))])
 
     def _bytes(self, start: int, stop: int) -> Bytes:
@@ -201,6 +204,11 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: bytes | int) -> Any:
         return self._classes[reference] if isinstance(reference, int) else self._unpacker.parse(reference)
+
+
+@lru_cache(maxsize=256)
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @lru_cache(maxsize=256)

@@ -5,7 +5,8 @@
                                              <-   WANTED             (a job's feeder that lacks the source)
     SOURCE + the pickle                      ->
                                              <-   OPENED, size  |  FAILED
-    MAKE, ticket, task, suspect, returned, spares  ->
+    MAKE, [(ticket, task, suspect)],
+          segments returned, spares to keep  ->
                                              <-   BATCH, ticket, outline, bytes, segment, dropped + buffers
                                                   |  FAILED
 

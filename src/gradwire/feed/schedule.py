@@ -18,7 +18,7 @@ from gradwire.feed.protocol import MAX_UNANSWERED
 _MIN_WINDOW = 16
 _WINDOW_PER_FEEDER = 4
 # A feeder is kept this far ahead, and by two batches at least, so that it never waits for a request.
-_BACKLOG_S = 0.002
+_BACKLOG_S = 0.004
 # A feeder is slow, or stalled, when it takes this many times as long as the median one.
 _SLOW_FACTOR = 4
 _MIN_SLOW_S = 0.01
@@ -81,21 +81,25 @@ class Schedule:
             ticket.lanes.remove(lane)
             ticket.suspect = True
 
-    def assign(self, now: float) -> list[tuple[Lane, Ticket]]:
+    def assign(self, now: float) -> dict[Lane, list[Ticket]]:
         """Fills the window, and returns the requests that the caller must now send."""
         for task in itertools.islice(self._tasks, max(0, self._capacity() - len(self.window))):
             self.window.append(Ticket(next(self._numbers), task))
-        requests = []
+        requests: dict[Lane, list[Ticket]] = {}
+        depths = self._hungry(now)
         for ticket in self.window:
+            if not depths:
+                break
             if ticket.done or (ticket.lanes and not all(lane.stalled for lane in ticket.lanes)):
                 continue
-            if (lane := self._choose(now)) is None:
-                break
+            lane = min(depths, key=lambda lane: (lane.slow, len(lane.tickets), lane.since))
             if not lane.tickets:
                 lane.since = now
             lane.tickets.append(ticket)
             ticket.lanes.append(lane)
-            requests.append((lane, ticket))
+            requests.setdefault(lane, []).append(ticket)
+            if len(lane.tickets) == depths[lane]:
+                del depths[lane]
         return requests
 
     def settle(self, lane: Lane, number: int, outcome: Any, nbytes: int, now: float) -> bool:
@@ -132,16 +136,13 @@ class Schedule:
         useful = max(_MIN_WINDOW, _WINDOW_PER_FEEDER * len(self.lanes))
         return max(1, min(useful, self._prefetch_bytes // self._largest_bytes))
 
-    def _choose(self, now: float) -> Lane | None:
+    def _hungry(self, now: float) -> dict[Lane, int]:
+        """The lanes to top up, and how far. Waiting until they are half empty saves messages."""
         working = [lane for lane in self.lanes if not lane.stalled]
         awake = [lane for lane in working if lane.rests_until <= now] or working
-        depth = 2
-        if self._typical_s:
-            depth = max(depth, min(MAX_UNANSWERED, int(_BACKLOG_S / self._typical_s)))
-        free = [
-            lane for lane in awake if len(lane.tickets) < (depth if lane.times_s and not lane.slow else 1)
-        ]
-        return min(free, key=lambda lane: (lane.slow, len(lane.tickets), lane.since), default=None)
+        full = max(2, min(MAX_UNANSWERED, int(_BACKLOG_S / self._typical_s))) if self._typical_s else 2
+        depths = {lane: full if lane.times_s and not lane.slow else 1 for lane in awake}
+        return {lane: depth for lane, depth in depths.items() if len(lane.tickets) <= depth // 2}
 
     def _time(self, lane: Lane, now: float) -> None:
         lane.times_s.append(now - lane.since)

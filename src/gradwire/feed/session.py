@@ -1,8 +1,12 @@
 """One reader, as a feeder sees it."""
 
 import contextlib
+import fcntl
 import logging
 import queue
+import socket
+import sys
+import termios
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,8 +24,8 @@ from gradwire.feed.trail import IDLE, OPENING, Trail
 from gradwire.wire import Buffer, Connection
 
 _GREETING_TIMEOUT_S = 600.0
-# This many unanswered frames of this size fit any socket's buffer, so sending one cannot block.
-_TINY_OUTLINE_BYTES = 2 << 10
+# MAX_UNANSWERED frames of this size fit any socket's buffer.
+_TINY_BYTES = 2 << 10
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -66,11 +70,8 @@ class Session:
 
     def read_requests(self) -> None:
         while (frame := self.connection.receive_nowait()) is not None:
-            # The reader may see a reply just before it is counted as sent.
-            if len(self._requests) + self._queued - self._sent > protocol.MAX_UNANSWERED:
-                raise ProtocolError(f"{self.connection.peer} asks for too many batches at once")
             try:
-                self._requests.append(self._parse(frame.header))
+                self._take_requests(frame.header)
             except (TypeError, ValueError, KeyError) as error:
                 raise ProtocolError(f"{self.connection.peer} sent a malformed request: {error}") from None
             if not self.connection.has_buffered:
@@ -91,19 +92,23 @@ class Session:
         self._replies.put(None)
         self._catalog.release(self._source)
 
-    def _parse(self, header: Any) -> tuple[int, Task, bool]:
-        kind, ticket, fields, suspect, returned, spares = header
-        task = Task(*fields)
+    def _take_requests(self, header: Any) -> None:
+        kind, requests, returned, spares = header
         if kind != protocol.MAKE or self._opened is None:
             raise ValueError(f"{kind!r} is out of turn")
+        # One over, since the reader may see a reply just before it is counted as sent.
+        if len(requests) + len(self._requests) + self._queued - self._sent > protocol.MAX_UNANSWERED + 1:
+            raise ValueError("it asks for too many batches at once")
         size = self._opened.maker.size
-        if not all(isinstance(number, int) for number in (ticket, *task)) or not 0 <= ticket < 1 << 63:
-            raise ValueError(f"{task} holds more than counts")
-        if not (0 <= task.start < size and task.start <= task.stop <= size):
-            raise ValueError(f"{task} is not within the source's {size} samples")
+        for ticket, fields, suspect in requests:
+            task = Task(*fields)
+            if not all(isinstance(number, int) for number in (ticket, *task)) or not 0 <= ticket < 1 << 63:
+                raise ValueError(f"{task} holds more than counts")
+            if not (0 <= task.start < size and task.start <= task.stop <= size):
+                raise ValueError(f"{task} is not within the source's {size} samples")
+            self._requests.append((ticket, task, bool(suspect)))
         if self._segments is not None:
             self._segments.take_back(returned, spares)
-        return ticket, task, bool(suspect)
 
     def _make(self, task: Task, suspect: bool) -> Packed:
         assert self._opened is not None
@@ -135,8 +140,10 @@ class Session:
                     buffers = []
             dropped = self._segments.dropped()
         header = [protocol.BATCH, ticket, packed.outline, packed.nbytes, segment, dropped]
-        if not buffers and len(packed.outline) <= _TINY_OUTLINE_BYTES and self._queued == self._sent:
-            self.connection.send(header, descriptors=descriptors, timeout_s=1.0)
+        nbytes = len(packed.outline) + (packed.nbytes + 8 * len(buffers) if buffers else 0)
+        # Waking the other thread costs as much as a small batch does, so we send what cannot block.
+        if self._queued == self._sent and (nbytes <= _TINY_BYTES or nbytes <= _room_to_send(self.connection)):
+            self.connection.send(header, buffers, descriptors=descriptors, timeout_s=1.0)
         else:
             self._reply(header, buffers, descriptors)
 
@@ -184,3 +191,16 @@ class Session:
     def _download(self) -> memoryview:
         self.connection.send([protocol.WANTED], timeout_s=_GREETING_TIMEOUT_S)
         return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]
+
+
+def _room_to_send(connection: Connection) -> int:
+    """A low estimate of the bytes that the kernel would take at once."""
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, connection.fileno())
+    try:
+        queued = int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        # The kernel's own bookkeeping may take half of the buffer.
+        return sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 2 - queued
+    except OSError:
+        return 0
+    finally:
+        sock.detach()

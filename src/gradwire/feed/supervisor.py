@@ -1,6 +1,7 @@
 """Runs feeders in forked processes, so that a sample that crashes one costs a fork and can be named."""
 
 import ctypes
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -103,6 +104,7 @@ class _Feeder:
         end_with_parent(parent_pid)
         torch.set_num_threads(1)
         _keep_freed_memory()
+        gc.freeze()  # collections would walk all of torch, and copy the pages shared with the parent
         with sender:
             try:
                 server = FeederServer(self._options, self._trail)
