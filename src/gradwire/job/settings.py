@@ -61,9 +61,13 @@ class Settings:
     def label(self) -> str:
         return label(self.role, self.rank)
 
+    @property
+    def counts(self) -> dict[Role, int]:
+        """How many processes of each role the job has."""
+        return {Role.WORKER: self.workers, Role.SERVER: self.servers, Role.FEEDER: self.feeders}
+
     def count(self, role: Role) -> int:
-        """How many processes of a role the job has."""
-        return {Role.WORKER: self.workers, Role.SERVER: self.servers, Role.FEEDER: self.feeders}[role]
+        return self.counts[role]
 
     def with_options_of(self, other: "Settings") -> "Settings":
         """This place in the job, with another reading's transport, deadlines and logging."""

@@ -9,7 +9,7 @@ from typing import Protocol
 import msgpack
 
 from gradwire.errors import DeadlineError, Error
-from gradwire.job import Role, Settings
+from gradwire.job import Settings
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.registry import Message, Registry, Session
 from gradwire.wire import Endpoint, connect
@@ -66,7 +66,7 @@ class DirectChannel:
     """Messages are copied through msgpack, so that values behave as they do in a real job."""
 
     def __init__(self, settings: Settings, deliver: Deliver) -> None:
-        self._registry = Registry({role: settings.count(role) for role in Role}, settings.generation)
+        self._registry = Registry(settings.counts, settings.generation)
         self._session = Session(lambda message: deliver(_copy(message)))
         self._lock = threading.RLock()
         self._deliver = deliver

@@ -35,7 +35,7 @@ class Companions:
         if settings.local_rank != 0:
             return
         for role in ROLE_MODULES:
-            hosts = [str(rank % settings.cross_size) for rank in range(settings.count(role))]
+            hosts = [str(rank % settings.cross_size) for rank in range(settings.counts[role])]
             for slot in number(role, hosts):
                 if slot.host == str(settings.cross_rank):
                     self._start(replace(slot, host=settings.host))

@@ -168,7 +168,7 @@ class Member:
             return self._request("wait_for", timeout_s, role=Role(role).value, count=count, answer=answer)
         except DeadlineError:
             joined = self._request("members", _CANCEL_TIMEOUT_S, role=Role(role).value)
-        missing = sorted(set(range(self.settings.count(role))) - {packed[1] for packed in joined})
+        missing = sorted(set(range(self.settings.counts[role])) - {packed[1] for packed in joined})
         raise DeadlineError(
             f"{self.settings.label} waited {timeout_s:g} s for {list_ranks(role, missing)} to join the job. "
             "Check that each was started, or raise GRADWIRE_START_TIMEOUT_S"
@@ -237,7 +237,7 @@ class Member:
     def _disconnect(self) -> None:
         engine = self.settings.engine
         if engine and engine.name != "dmlc" and self.departure(Role.WORKER, 0) is None:
-            # Worker 0 runs the coordinator, so nobody is left to tell us.
+            # The coordinator runs beside worker 0, so nobody is left to tell us.
             self._learn([MemberRecord(Role.WORKER, 0, "", 0, departure="ended without notice")])
         with self._lock:
             self._disconnected = True

@@ -1,6 +1,6 @@
 """Forms a job out of processes that another engine started.
 
-Worker 0, or DMLC's scheduler, runs the coordinator and posts an invitation on a board. The others
+Worker 0, or DMLC's scheduler, starts the coordinator and posts an invitation on a board. The others
 read it, find the address that reaches the coordinator from their host, and join.
 """
 
@@ -24,13 +24,14 @@ from gradwire.job.settings import LOOPBACK
 from gradwire.membership.boards import Board, choose_board
 from gradwire.membership.companions import Companions, child_environment
 from gradwire.membership.coordinator import Coordinator
+from gradwire.membership.keeper import Keeper
 from gradwire.membership.member import Member
 from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
 from gradwire.wire import Endpoint
 
 _WARN_AFTER_S = 30.0
-# Worker 0 keeps the coordinator up for the others. The limit is for a worker 0 that gave up by
-# sys.exit() while they wait for it inside something that is not ours.
+# Slurm kills the coordinator once its node's tasks have ended, so worker 0 waits for the others. The limit
+# is for a worker 0 that gave up by sys.exit() while they wait for it inside something that is not ours.
 _LINGER_S = 10.0
 
 _log = logging.getLogger("gradwire")
@@ -47,11 +48,14 @@ def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
         _become(["gradwire.cli", "run", "--on", "sagemaker", "--", sys.executable, *sys.orig_argv[1:]], {})
     if engine.is_scheduler:
         _schedule(settings, engine)
-    coordinator = None
-    with contextlib.ExitStack() as stack:
+    keeper = None
+    with contextlib.ExitStack() as until_joined, contextlib.ExitStack() as on_failure:
         if settings.rank == 0 and engine.name != "dmlc":
-            coordinator = stack.enter_context(_host(settings, engine))
-            endpoint = _from_this_host(coordinator.endpoint)
+            address, addresses = _where_to_listen(settings, engine)
+            keeper = Keeper(settings.secret, settings.counts, address)
+            on_failure.callback(keeper.close)
+            endpoint = _from_this_host(keeper.endpoint)
+            until_joined.enter_context(_invitation(settings, engine, endpoint, addresses))
             settings = replace(settings, coordinator=list(endpoint), bind_address=endpoint.address)
         else:
             settings = _accept_invitation(settings, engine)
@@ -59,50 +63,40 @@ def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
             _become([ROLE_MODULES[settings.role]], settings.to_environment())
         member = Member(settings, info)
         member.take_place()
+        on_failure.pop_all()
     companions = Companions(member) if engine.name != "dmlc" else None
 
     def farewell() -> None:
         is_needed = bool(companions and companions.processes)
-        if not member.has_crashed and (is_needed or coordinator):
+        if not member.has_crashed and (is_needed or keeper):
             member.ended.wait(None if is_needed else _LINGER_S)
         if companions is not None:
             companions.stop(patiently=not member.has_crashed)
-        if coordinator is not None:
-            coordinator.close()
+        if keeper is not None and member.ended.is_set():
+            keeper.close()
 
     return member, farewell
 
 
+def _where_to_listen(settings: Settings, engine: Engine) -> tuple[str, list[str]]:
+    """The address to bind, and those that other hosts may try."""
+    if engine.one_host:
+        return LOOPBACK, [LOOPBACK]
+    addresses = own_addresses(settings.interface)
+    return (addresses[0], addresses[:1]) if settings.interface else (ALL_INTERFACES, addresses)
+
+
 @contextlib.contextmanager
-def _host(settings: Settings, engine: Engine) -> Iterator[Coordinator]:
-    """The invitation stays up during the block. The coordinator outlives it, unless it raises."""
-    port = 0
-    if engine.name == "dmlc":
-        assert engine.address is not None
-        host, port = engine.address
-        addresses = [_resolve(host, time.monotonic() + settings.start_timeout_s)]
-        address = addresses[0] if is_this_host(addresses[0]) else ALL_INTERFACES
-    elif engine.one_host:
-        address, addresses = LOOPBACK, [LOOPBACK]
-    else:
-        addresses = own_addresses(settings.interface)[: 1 if settings.interface else None]
-        address = addresses[0] if settings.interface else ALL_INTERFACES
-    counts = {role: settings.count(role) for role in Role}
-    coordinator = Coordinator(settings.secret, counts, address=address, port=port)
-    invitation = {
-        "endpoint": _from_this_host(coordinator.endpoint),
-        "addresses": addresses,
-        "secret": None if engine.has_secret else settings.secret.hex(),
-    }
-    try:
-        with contextlib.ExitStack() as stack:
-            if (board := _board(settings, engine)) is not None:
-                board.post(json.dumps(invitation).encode())
-                stack.callback(board.withdraw)
-            yield coordinator
-    except BaseException:
-        coordinator.close()
-        raise
+def _invitation(
+    settings: Settings, engine: Engine, endpoint: Endpoint, addresses: list[str]
+) -> Iterator[None]:
+    """Stays posted during the block."""
+    secret = None if engine.has_secret else settings.secret.hex()
+    with contextlib.ExitStack() as stack:
+        if (board := _board(settings, engine)) is not None:
+            board.post(json.dumps({"endpoint": endpoint, "addresses": addresses, "secret": secret}).encode())
+            stack.callback(board.withdraw)
+        yield
 
 
 def _board(settings: Settings, engine: Engine) -> Board | None:
@@ -184,15 +178,20 @@ def _resolve(host: str, deadline: float) -> str:
 def _schedule(settings: Settings, engine: Engine) -> NoReturn:
     """DMLC's scheduler: coordinate until the workers have gone, then exit without running the script."""
     deadline = time.monotonic() + settings.start_timeout_s
-    with _host(settings, engine) as coordinator:
-        while not coordinator.has_everybody:
-            if time.monotonic() > deadline:
-                raise DeadlineError(
-                    f"the scheduler waited {settings.start_timeout_s:g} s for {settings.workers} workers, "
-                    f"{settings.servers} servers and {settings.feeders} feeders; check that each was started"
-                )
-            time.sleep(0.02)
-    with coordinator:
+    assert engine.address is not None
+    address, port = _resolve(engine.address[0], deadline), engine.address[1]
+    # Behind address translation, the name that the others use is not one of ours.
+    address = address if is_this_host(address) else ALL_INTERFACES
+    with Coordinator(settings.secret, settings.counts, address=address, port=port) as coordinator:
+        with _invitation(settings, engine, coordinator.endpoint, []):
+            while not coordinator.has_everybody:
+                if time.monotonic() > deadline:
+                    raise DeadlineError(
+                        f"the scheduler waited {settings.start_timeout_s:g} s for {settings.workers} "
+                        f"workers, {settings.servers} servers and {settings.feeders} feeders; "
+                        "check that each was started"
+                    )
+                time.sleep(0.02)
         coordinator.ended.wait()
     raise SystemExit(0)
 

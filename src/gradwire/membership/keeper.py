@@ -1,0 +1,58 @@
+"""The coordinator in a process of its own, for jobs that have no launcher to run it.
+
+A thread of worker 0 would not do. Worker 0 may wait for its peers in a call that holds Python's global
+lock, such as MPI_Init, while they wait for the coordinator.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from gradwire.errors import Error
+from gradwire.job import Role
+from gradwire.membership.coordinator import Coordinator
+from gradwire.wire import Endpoint
+
+_POLL_S = 0.2
+# The working folder is taken off the path: a user's `signal.py` must not break the coordinator.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.membership.keeper import main; main()"
+)
+
+
+class Keeper:
+    """Unless it is closed, the process outlives its parent for as long as any member is connected."""
+
+    def __init__(self, secret: bytes, counts: Mapping[Role, int], address: str) -> None:
+        # It shares no stream with us, because mpirun and srun wait until a task's streams have closed.
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP], stdin=pipe, stdout=pipe, stderr=pipe
+        )
+        stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
+        assert stdin and stdout and stderr
+        with stdout, stderr:
+            with stdin:
+                order = {"secret": secret.hex(), "counts": counts, "address": address, "parent": os.getpid()}
+                stdin.write(json.dumps(order).encode())
+            if not (answer := stdout.readline()):
+                raise Error(f"the coordinator did not start:\n{stderr.read().decode(errors='replace')}")
+        self.endpoint = Endpoint(*json.loads(answer))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def main() -> None:
+    order = json.load(sys.stdin)
+    counts = {Role(role): count for role, count in order["counts"].items()}
+    with Coordinator(bytes.fromhex(order["secret"]), counts, address=order["address"]) as coordinator:
+        print(json.dumps(coordinator.endpoint), flush=True)
+        while os.getppid() == order["parent"] or (
+            coordinator.silences_s() and not coordinator.ended.is_set()
+        ):
+            time.sleep(_POLL_S)

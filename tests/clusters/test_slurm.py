@@ -1,0 +1,96 @@
+import os
+import signal
+
+import pytest
+
+from tests.clusters.checks import ALL_ROLES, COMPANIONS, ONE_AND_TWO, PLACE, check_all_roles, places
+from tests.clusters.conftest import make_network
+from tests.launch.scripts import LINGERING, read_reports, worker_script
+from tests.support.jobs import Outcome, is_running, run_command, started, wait_until
+from tests.support.requirements import require_program
+
+pytestmark = pytest.mark.service
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost=host2
+SlurmUser=root
+StateSaveLocation=/run/state
+SlurmdSpoolDir=/run/spool
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=host[0-1] CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Runs a command on the login node, host2, of a cluster whose nodes are host0 and host1."""
+    munged, slurmctld, slurmd = (
+        require_program(f"/usr/sbin/{name}", "install slurm-wlm")
+        for name in ("munged", "slurmctld", "slurmd")
+    )
+    with make_network(3) as network:
+        folder = network.folder
+        (folder / "slurm.conf").write_text(CONFIG)
+        (folder / "munge.key").write_bytes(os.urandom(32))
+        variables = {"SLURM_CONF": str(folder / "slurm.conf")}
+        for host in network:
+            files = [f"--key-file={folder}/munge.key", "--seed-file=/run/seed", "--log-file=/run/munge.log"]
+            host.shell(f"mkdir /run/munge /run/state /run/spool; {munged} --force {' '.join(files)}")
+        network[2].start(slurmctld, "-D", log=folder / "slurm.log", env=variables)
+        network[2].wait_for_port(6817)
+        for host in network[:2]:
+            host.start(slurmd, "-D", log=folder / "slurm.log", env=variables)
+
+        def command(*words):
+            return network[2].command("env", f"SLURM_CONF={folder}/slurm.conf", f"HOME={folder}", *words)
+
+        wait_until(lambda: run_command(command("sinfo", "-ho", "%t %D")).stdout == "idle 2\n", "idle nodes")
+        yield command
+
+
+def test_plain_srun_with_all_roles(slurm):
+    check_all_roles(
+        ["host0", "host1"], run_command(slurm("srun", "-N2", "python", ALL_ROLES), env=COMPANIONS)
+    )
+
+
+def test_plain_srun_on_one_node_or_unevenly_on_two(slurm, tmp_path):
+    script = worker_script(tmp_path, PLACE)
+    outcome = run_command(slurm("srun", "-whost1", "-N1", "-n2", "python", script))
+    assert places(outcome) == [["host1", "127.0.0.1", rank, 2, 0] for rank in range(2)]
+    uneven = ["--distribution=arbitrary", "-whost0,host1,host1", "-n3"]
+    assert places(run_command(slurm("srun", *uneven, "python", script))) == ONE_AND_TWO
+
+
+def test_a_batch_script_gives_roles_to_its_nodes(slurm, tmp_path):
+    script = f"gradwire run --hosts 0:servers=1:feeders=1,1:workers=2 {ALL_ROLES}; echo STATUS $?"
+    log = tmp_path / "log"
+    run_command(slurm("sbatch", "-N2", "--exclusive", "-o", log, "--wrap", script)).succeeded()
+    wait_until(lambda: log.exists() and "STATUS" in log.read_text(), "the batch job", 150)
+    check_all_roles(["host1", "host1"], Outcome(int(log.read_text().split()[-1]), log.read_text(), ""))
+
+
+def test_an_allocations_tasks_become_workers(slurm, tmp_path):
+    command = slurm("salloc", "-N2", "--ntasks-per-node=2", "gradwire", "run", worker_script(tmp_path, PLACE))
+    assert [place[0] for place in places(run_command(command))] == ["host0", "host0", "host1", "host1"]
+
+
+def test_a_killed_launcher_leaves_nothing_in_an_allocation_that_goes_on(slurm, tmp_path):
+    script = f"gradwire run {worker_script(tmp_path, LINGERING)} & echo '] '$!; read line"
+    with started(slurm("salloc", "-N2", "sh", "-c", script), stdin=-1) as shell:
+        launcher, *reports = read_reports(shell, 3)
+        os.kill(launcher, signal.SIGKILL)
+        wait_until(
+            lambda: not any(is_running(pid) for report in reports for pid in report), "the nodes to clear"
+        )
+        shell.communicate(b"\n", timeout=60)
