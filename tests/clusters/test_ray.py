@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,17 @@ from tests.support.jobs import is_running, run_command, started, wait_until, wri
 from tests.support.requirements import missing
 
 pytestmark = pytest.mark.service
+
+# Ray's own way to run several nodes on one machine. `ray start` adds none while Ray is held to loopback.
+TWO_NODES = """
+import signal
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1", gcs_server_port=6379, include_dashboard=False)
+cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1", num_gpus=2)
+print("READY", flush=True)
+signal.pause()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +62,8 @@ def ray():
         def command(*words):
             return host.command("env", *variables, *words)
 
-        node = ["ray", "start", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
-        head = ["--head", "--include-dashboard=false", "--disable-usage-stats", "--num-cpus=2"]
-        run_command(command(*node, *head)).succeeded()
-        run_command(command(*node, "--address=127.0.0.1:6379", "--num-cpus=2", "--num-gpus=2")).succeeded()
+        host.start("env", *variables, sys.executable, "-c", TWO_NODES, log=f"{home}/ray.log")
+        wait_until(lambda: "READY" in Path(home, "ray.log").read_text(), "Ray to start", 120)
         yield command
 
 

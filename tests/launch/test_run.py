@@ -135,7 +135,7 @@ def test_a_spec_sets_each_process_variables_prefix_and_files(tmp_path, capfd):
     spec = JobSpec(
         command=[sys.executable, "-c", "import os; print(os.environ['MINE'])"],
         workers=2,
-        environment_for=lambda slot: {"MINE": f"{slot.local_rank}/{slot.local_size}"},
+        environment_for=lambda slot, settings: {"MINE": f"{slot.local_rank}/{settings.workers}"},
         prefix=lambda slot, stream: f"[{slot.rank}]<{stream}>:",
         output_file=lambda slot, stream: tmp_path / f"rank.{slot.rank}" / stream,
     )

@@ -58,7 +58,7 @@ def start_order(
         # Workers see all of the host's GPUs, which NCCL needs, and pick theirs by local rank.
         **({} if is_worker else {"CUDA_VISIBLE_DEVICES": ""}),
         **settings.to_environment(),
-        **(spec.environment_for(slot) if spec.environment_for else {}),
+        **(spec.environment_for(slot, settings) if spec.environment_for else {}),
     }
     return {
         "command": [agent.hello["python"] if program == sys.executable else program, *arguments],

@@ -39,7 +39,8 @@ class _Seat:
         return ray.get_runtime_context().get_node_id(), socket.gethostname(), gpus
 
     def open(self) -> None:
-        self._link = PipeLink(agent_command())
+        # Ray kills an actor's children outright. Behind a shell, the agent lives to clean up.
+        self._link = PipeLink(["sh", "-c", '"$@"; exit', "sh", *agent_command()])
         self._lines: queue.Queue[bytes] = queue.Queue(_BATCH_LINES)
         threading.Thread(target=self._read, daemon=True).start()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradwire.job import Role
+from gradwire.job import Role, Settings
 from gradwire.job.hosts import Host, Slot
 
 
@@ -31,7 +31,8 @@ class JobSpec:
     cwd: str = field(default_factory=os.getcwd)
     # Added to the launcher's environment. Options such as GRADWIRE_TRANSPORT count here too.
     environment: Mapping[str, str] = field(default_factory=dict)
-    environment_for: Callable[[Slot], Mapping[str, str]] | None = None
+    # Called for each process. What it returns wins over everything else.
+    environment_for: Callable[[Slot, Settings], Mapping[str, str]] | None = None
     # Folders that servers and feeders must be able to import from, besides the script's own.
     import_path: Sequence[str] = ()
 

@@ -84,7 +84,7 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
             feeders=0,
             hosts=None,
             on="local",
-            environment_for=lambda slot: {**shared, **toolkit_variables(bases[slot.rank])},
+            environment_for=lambda slot, _: {**shared, **toolkit_variables(bases[slot.rank])},
             prefix=prefix,
             output_file=None,
             stop_timeout_s=2 * spec.stop_timeout_s,
