@@ -1,0 +1,106 @@
+"""A communication hook that carries DistributedDataParallel's gradients over gradwire's transports."""
+
+import logging
+import os
+import threading
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Variable
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from gradwire.collectives import operations, runtime
+from gradwire.collectives.future import Future
+from gradwire.collectives.group import Group
+from gradwire.errors import UsageError
+
+logger = logging.getLogger("gradwire")
+
+
+class _Exchange:
+    """The buckets in flight for one of torch's process groups. DDP launches them in one order everywhere."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._lock = threading.Lock()
+        self._in_flight: list[tuple[Future[Tensor], torch.futures.Future[Tensor]]] = []
+
+    def launch(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        buffer, is_last = bucket.buffer(), bucket.is_last()
+        promised: torch.futures.Future[Tensor] = torch.futures.Future(
+            devices=None if buffer.is_cpu else [buffer.device]
+        )
+        operation = operations.allreduce(buffer, "mean", f"DDP's bucket {bucket.index()}", in_place=True)
+        future = self._group._submit(operation, in_background=not is_last and overlap_pays(buffer))
+        with self._lock:
+            self._in_flight.append((future, promised))
+        # Waiting at an earlier bucket could deadlock with another collective, such as batch norm's.
+        if is_last:
+            self.complete()
+        elif torch._C._current_graph_task_id() != -1:
+            # DDP may skip its last bucket. This runs before the callback in which DDP waits.
+            Variable._execution_engine.queue_callback(self.complete)
+        return promised
+
+    def complete(self) -> None:
+        with self._lock:
+            in_flight, self._in_flight = self._in_flight, []
+        for future, promised in in_flight:
+            promised.set_result(future.wait())
+
+
+# By runtime, and then by the ranks of torch's group. None where gradwire cannot reach those ranks.
+_exchanges: "weakref.WeakKeyDictionary[runtime.Runtime, dict[tuple[int, ...], _Exchange | None]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Use as `model.register_comm_hook(None, gw.ddp_hook)`, on every rank. It averages, as DDP does.
+
+    `state` is the `process_group` that DDP was given, or None for the default one. Where torch's ranks are
+    not a job that gradwire recognises, as after `mp.spawn`, this warns once and leaves the work to torch.
+    """
+    if state is not None and not isinstance(state, dist.ProcessGroup):
+        raise UsageError(f"the state of gw.ddp_hook is None or DDP's process group, not {state!r:.80}")
+    with torch.cuda.device_of(bucket.buffer()):  # starting gradwire selects a GPU, and DDP has chosen its own
+        current = runtime.current()
+    exchanges = _exchanges.setdefault(current, {})
+    ranks = tuple(dist.get_process_group_ranks(state or dist.group.WORLD))
+    if ranks not in exchanges:
+        exchanges[ranks] = _connect(current, state, bucket.buffer().device)
+    exchange = exchanges[ranks]
+    return allreduce_hook(state, bucket) if exchange is None else exchange.launch(bucket)
+
+
+def overlap_pays(gradient: Tensor) -> bool:
+    """Whether to reduce in the background. Shared memory is moved by the very cores that run backward."""
+    settings = runtime.current().settings
+    if not gradient.is_cpu or settings.local_size < settings.workers or settings.transport == "gloo":
+        return True
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cores > settings.local_size * torch.get_num_threads()
+
+
+def _connect(current: runtime.Runtime, state: Any, device: torch.device) -> _Exchange | None:
+    settings = current.settings
+    # Counting sizes is enough where they differ, and then every rank decides alike without asking.
+    agrees = settings.workers == dist.get_world_size()
+    if agrees:
+        flag = torch.tensor([int(settings.rank == dist.get_rank())], device=device)
+        dist.all_reduce(flag, dist.ReduceOp.MIN, group=state)
+        agrees = bool(flag)
+    if agrees:
+        return _Exchange(current.new_group(dist.get_process_group_ranks(state or dist.group.WORLD), "ddp"))
+    logger.warning(
+        "gradwire: gw.ddp_hook leaves the gradients to torch, because torch's rank %d of %d is gradwire's %d "
+        "of %d. Start the job with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",
+        dist.get_rank(),
+        dist.get_world_size(),
+        settings.rank,
+        settings.workers,
+    )
+    return None

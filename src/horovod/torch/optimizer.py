@@ -1,0 +1,309 @@
+"""`hvd.DistributedOptimizer`."""
+
+import copyreg
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwire.collectives import fused
+from gradwire.collectives.compiled import eager
+from gradwire.errors import UsageError
+from gradwire.training.ddp import overlap_pays
+from gradwire.training.named_gradients import NamedGradients, PassError, in_name_order
+from horovod.common import basics, session
+from horovod.common.process_sets import ProcessSet, global_process_set, group_of
+from horovod.torch import calls, mpi_ops
+from horovod.torch.calls import Adasum, Average
+from horovod.torch.compression import Compression
+from horovod.torch.functions import load_in_place
+
+_Groups = int | Sequence[Sequence[Tensor]] | None
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: _Groups = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """A new optimizer that reduces gradients. It subclasses `optimizer`, and shares its groups and state.
+
+    Reductions start during backward, and `step` or `synchronize` waits for them. With `op=Adasum`, each rank
+    takes its own step, and the changes to the parameters are combined instead.
+    """
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, _DistributedOptimizer):
+        raise UsageError(f"DistributedOptimizer wraps a torch optimizer, once; got {optimizer!r:.80}")
+    if gradient_predivide_factor != 1 and (op != Average or not gradient_predivide_factor):
+        raise UsageError("gradient_predivide_factor needs op=hvd.Average, and cannot be zero")
+    if num_groups:
+        warnings.warn("`num_groups` is deprecated: use `groups`", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    _check_groups(groups)
+    _check_passes(backward_passes_per_step)
+    if process_set.process_set_id is None:
+        group_of(process_set)
+    names = _names(optimizer, named_parameters)
+    launch = _Launch(op, gradient_predivide_factor, process_set)
+    launch.reduction(optimizer.param_groups[0]["params"] or [torch.empty(0)])
+    takes_part = basics.size() > 1 and bool(process_set.included())
+    combines_changes = op == Adasum and takes_part
+
+    wrapper = object.__new__(
+        _subclass(_AdasumOptimizer if combines_changes else _DistributedOptimizer, type(optimizer))
+    )
+    # A scheduler puts a `step` on the instance, which is bound to the original.
+    vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
+    wrapper.param_groups = list(optimizer.param_groups)
+    wrapper._parameter_names = names
+    gradients = NamedGradients(
+        None if combines_changes else launch,
+        compression,
+        passes=backward_passes_per_step,
+        sparse_as_dense=sparse_as_dense,
+    )
+    wrapper._horovod = _Wrapping(gradients, launch, compression, takes_part, {}, [])
+    wrapper._enlist(wrapper.param_groups, groups)
+    return wrapper
+
+
+@dataclass(frozen=True)
+class _Launch:
+    op: int
+    predivide: float
+    process_set: ProcessSet
+
+    def reduction(self, tensors: Sequence[Tensor]) -> fused.Reduction:
+        return calls.reduction(self.op, 1 / self.predivide, self.predivide, self.process_set, tensors[0])
+
+    def __call__(
+        self, name: str, names: Sequence[str], tensors: Sequence[Tensor], *, early: bool
+    ) -> Callable[[], Sequence[Tensor]]:
+        current, group = session.for_collective(), group_of(self.process_set)
+        operation = fused.allreduce(tensors, self.reduction(tensors), f"gradient.{name}", in_place=True)
+        # Any wait on a group runs what is queued there, but a script may first wait on another process set.
+        in_background = len(current.process_sets) > 1 or (early and overlap_pays(tensors[0]))
+        return partial(
+            session.wait, current.submit(group, operation, rows=names, in_background=in_background)
+        )
+
+
+@dataclass
+class _Wrapping:
+    """What the wrapper adds, in one attribute, since it shares a namespace with the wrapped class."""
+
+    gradients: NamedGradients
+    launch: _Launch
+    compression: Any
+    takes_part: bool
+    watched: dict[Tensor, str]
+    frozen: list[Tensor]
+    is_synchronized: bool = False
+    skips_synchronize: bool = False
+
+
+def _unhooked(step: Callable[..., Any]) -> Any:
+    """The wrapped `step` already runs torch's step hooks, so torch must not add them to ours."""
+    vars(step)["hooked"] = True
+    return step
+
+
+class _DistributedOptimizer(Optimizer):
+    _horovod: _Wrapping
+    _parameter_names: dict[Tensor, str]
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._horovod.gradients.passes
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._horovod.launch.process_set
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Counts from now on; gradients that have accumulated stay."""
+        _check_passes(passes)
+        self._horovod.gradients.passes = passes
+
+    @eager
+    def synchronize(self) -> None:
+        """Leaves the reduced gradients in `.grad`. Follow it with a `step` inside `skip_synchronize`."""
+        self._enlist_thawed()
+        self._horovod.gradients.synchronize()
+        self._horovod.is_synchronized = True
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        previous, self._horovod.skips_synchronize = self._horovod.skips_synchronize, True
+        try:
+            yield
+        finally:
+            self._horovod.skips_synchronize = previous
+
+    @_unhooked
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """A closure's gradients are reduced each time that it has run."""
+        wrapping = self._horovod
+        if not wrapping.skips_synchronize:
+            if closure is not None:
+                closure = partial(self._run_closure, closure)
+            elif wrapping.is_synchronized and not wrapping.gradients.is_pending:
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() context after "
+                    "optimizer.synchronize(), so the gradients are reduced again. Put the step inside "
+                    "`with optimizer.skip_synchronize():`.",
+                    stacklevel=2,
+                )
+            if closure is None or wrapping.gradients.is_pending:
+                self.synchronize()
+        try:
+            return self._local_step(closure, args, kwargs)
+        finally:
+            wrapping.is_synchronized = False
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._horovod.gradients.is_pending:
+            raise PassError(
+                "optimizer.zero_grad() was called after loss.backward() but before optimizer.step() or "
+                "optimizer.synchronize(), while gradients may be in flight. Call one of those first."
+            )
+        super().zero_grad(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Also forgets the reductions that are pending, and the passes so far."""
+        self._horovod.gradients.forget()
+        self._horovod.is_synchronized = self._horovod.skips_synchronize = False
+        load_in_place(self, partial(super().load_state_dict, state_dict))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank adds the same group, whose gradients are then reduced too."""
+        super().add_param_group(param_group)
+        for position, parameter in enumerate(self.param_groups[-1]["params"]):
+            self._parameter_names.setdefault(
+                parameter, _positional_name(len(self.param_groups) - 1, position)
+            )
+        self._enlist(self.param_groups[-1:], None)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy, or a pickle, is an optimizer of the wrapped class."""
+        state = {key: value for key, value in self.__getstate__().items() if key != "_horovod"}
+        return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
+
+    def _local_step(
+        self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        return super().step(*((closure, *args) if closure is not None or args else ()), **kwargs)
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        wrapping, loss = self._horovod, closure()
+        if wrapping.gradients.is_pending or not wrapping.is_synchronized:
+            self.synchronize()
+        if isinstance(self, torch.optim.LBFGS) and wrapping.takes_part:
+            # Its line search branches on the loss, so every rank must see the same one.
+            own, launch = torch.as_tensor(loss).detach(), wrapping.launch
+            loss = mpi_ops.allreduce(own, name="closure.loss", op=launch.op, process_set=launch.process_set)
+        return loss
+
+    def _enlist(self, param_groups: Sequence[dict[str, Any]], groups: _Groups) -> None:
+        wrapping = self._horovod
+        if not wrapping.takes_part:
+            return
+        parameters = [parameter for group in param_groups for parameter in group["params"]]
+        wrapping.frozen += [parameter for parameter in parameters if not parameter.requires_grad]
+        names = {each: self._parameter_names[each] for each in parameters if each.requires_grad}
+        wrapping.watched.update(names)
+        threshold = session.current().options.fusion_threshold_bytes
+        wrapping.gradients.watch(names, groups, threshold, sparse=isinstance(self, torch.optim.SparseAdam))
+
+    def _enlist_thawed(self) -> None:
+        wrapping = self._horovod
+        if any(parameter.requires_grad for parameter in wrapping.frozen):
+            parameters, wrapping.frozen = wrapping.frozen, []
+            self._enlist([{"params": parameters}], None)
+
+
+class _AdasumOptimizer(_DistributedOptimizer):
+    def synchronize(self) -> None:
+        """Gradients stay local."""
+
+    def skip_synchronize(self) -> Any:
+        raise PassError("skip_synchronize() does not apply to op=hvd.Adasum, which combines in step()")
+
+    @_unhooked
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        wrapping = self._horovod
+        self._enlist_thawed()
+        parameters = in_name_order(wrapping.watched)
+        starts = [parameter.detach().clone() for parameter in parameters]
+        wrapping.gradients.forget()
+        loss = self._local_step(closure, args, kwargs)
+        wrapping.gradients.forget()
+        with torch.no_grad():
+            flights = []
+            for parameter, start in zip(parameters, starts, strict=True):
+                sent, ctx = wrapping.compression.compress(parameter.sub_(start))
+                name = wrapping.watched[parameter]
+                flights.append((wrapping.launch(name, [name], [sent], early=False), ctx))
+            for parameter, start, (wait, ctx) in zip(parameters, starts, flights, strict=True):
+                torch.add(start, wrapping.compression.decompress(wait()[0], ctx), out=parameter)
+        return loss
+
+
+@cache
+def _subclass(wrapper: type, wrapped: type) -> Any:
+    return type(wrapped.__name__, (wrapper, wrapped), {})
+
+
+def _names(optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
+    positional = {
+        parameter: _positional_name(index, position)
+        for index, group in enumerate(optimizer.param_groups)
+        for position, parameter in enumerate(group["params"])
+    }
+    if named_parameters is None:
+        return positional
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise UsageError("named_parameters takes (name, parameter) tuples, as from model.named_parameters()")
+    if repeated := [name for name, times in Counter(name for name, _ in pairs).items() if times > 1]:
+        raise UsageError(f"the names in named_parameters must be unique, but these repeat: {repeated[:10]}")
+    names = {parameter: str(name) for name, parameter in pairs}
+    if unnamed := [place for parameter, place in positional.items() if parameter not in names]:
+        raise UsageError(
+            f"named_parameters leaves {len(unnamed)} of the optimizer's parameters without a name, such as "
+            f"{unnamed[0]} (group and position): pass all of them, or none"
+        )
+    return names
+
+
+def _positional_name(group: int, position: int) -> str:
+    return f"noname.{group}.{position}"
+
+
+def _check_passes(passes: int) -> None:
+    if passes < 1:
+        raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
+
+
+def _check_groups(groups: _Groups) -> None:
+    if isinstance(groups, list | tuple):
+        valid = all(isinstance(group, list | tuple) and all(map(torch.is_tensor, group)) for group in groups)
+    else:
+        valid = groups is None or (isinstance(groups, int) and groups > 0)
+    if not valid:
+        raise UsageError(
+            f"groups takes a positive number, or a list of lists of parameters, not {groups!r:.100}"
+        )
