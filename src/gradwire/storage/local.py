@@ -112,6 +112,13 @@ class LocalPath(Location):
             temporary = os.path.join(os.path.dirname(path), unpublished_name())
             return _LocalWriter(self.url, path, open(temporary, "xb"), exclusive, progress)
 
+    def touch(self) -> None:
+        folder = os.path.dirname(os.path.abspath(self.url))
+        with translated("write", self.url):
+            _make_folders(folder)
+            open(self.url, "ab").close()
+            sync_folder(folder)
+
     def delete(self) -> None:
         with translated("delete", self.url), suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(self.url)

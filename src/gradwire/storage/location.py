@@ -160,6 +160,10 @@ class Location(ABC):
             while count := source.readinto(buffer):
                 sink.write(buffer[:count])
 
+    def touch(self) -> None:
+        """Create an empty file, in one step that a kill cannot leave half done."""
+        self.write_bytes(b"")
+
     def read_bytes(self) -> bytes:
         with self.reader() as source:
             return source.readall()

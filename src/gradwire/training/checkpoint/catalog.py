@@ -1,0 +1,203 @@
+"""A folder of checkpoints: what is in it, adding one safely, and pruning. Rank 0 is in charge of it.
+
+A save makes a subfolder with a random suffix, so no two writers ever touch the same file. In it go a marker,
+the data, and last the manifest; then the marker is removed. So a subfolder is
+
+- complete, if it has a manifest;
+- unfinished, if it has only the marker: a save that was cut short, and that nothing relies on;
+- damaged, if it has neither.
+
+Another job shows as a complete checkpoint that we have neither loaded past nor written. We look for one again
+after writing our manifest, and before deleting anything. Of two racing jobs, the later to write its manifest
+must see the other's, so at most one goes on to prune. This needs no locks and no conditional writes.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gradwire.errors import Error, UsageError
+from gradwire.job import sagemaker
+from gradwire.storage import ExistsError, StorageError
+from gradwire.storage.location import Location
+from gradwire.training.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
+
+_PREFIX = "checkpoint-"
+FOLDER_NAME = re.compile(_PREFIX + r"([0-9]{8,})-[0-9a-f]{8}")
+
+logger = logging.getLogger("gradwire")
+
+
+class Checkpoint(NamedTuple):
+    number: int
+    name: str
+    sizes: dict[str, int]  # of the files that are ours
+
+    @property
+    def is_complete(self) -> bool:
+        return MANIFEST in self.sizes
+
+    @property
+    def is_unfinished(self) -> bool:
+        return UNFINISHED in self.sizes and not self.is_complete
+
+
+@dataclass
+class Seen:
+    """The checkpoints of one folder that a State has written or found there when it loaded."""
+
+    names: set[str] = field(default_factory=set)
+    damaged: set[str] = field(default_factory=set)
+
+
+_latest_seen_by_url: dict[str, Seen] = {}
+
+
+class History:
+    """What one State knows. For a folder that is new to it, it starts from what its process knows."""
+
+    def __init__(self) -> None:
+        self._seen_by_url: dict[str, Seen] = {}
+
+    def catalog(self, place: Location) -> Catalog:
+        if place.url not in self._seen_by_url:
+            known = _latest_seen_by_url.get(place.url, Seen())
+            self._seen_by_url[place.url] = Seen(set(known.names), set(known.damaged))
+        return Catalog(place, self._seen_by_url[place.url])
+
+
+class Catalog:
+    def __init__(self, place: Location, seen: Seen) -> None:
+        self.place = place
+        self._seen = seen
+        self._is_scattered = False  # other hosts' files are not to be seen here
+
+    def scan(self) -> list[Checkpoint]:
+        """Newest first."""
+        sizes: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for entry in self.place.walk(_PREFIX):
+            folder, _, name = entry.name.partition("/")
+            if name in (MANIFEST, UNFINISHED) or DATA_FILE.fullmatch(name):
+                sizes[folder][name] = entry.size
+        if not sizes and self.place.stat():
+            raise UsageError(f"{self.place} is a file: checkpoints need a folder")
+        matches = filter(None, map(FOLDER_NAME.fullmatch, sizes))
+        return sorted(
+            (Checkpoint(int(match[1]), match[0], sizes[match[0]]) for match in matches), reverse=True
+        )
+
+    def acknowledge(self, names: set[str], damaged: set[str]) -> None:
+        """Record that this job continues from these checkpoints, and may prune them."""
+        self._seen.names, self._seen.damaged = names, (self._seen.damaged | damaged) & names
+        _latest_seen_by_url[self.place.url] = self._seen
+
+    def begin(self) -> str:
+        """Make the next checkpoint's folder, and return its name."""
+        checkpoints = self._scan_as_only_writer()
+        for checkpoint in checkpoints:
+            if checkpoint.is_unfinished:  # now, because its bytes may be what fills the disk
+                self._prune(checkpoint)
+        number = max((other.number for other in checkpoints if not other.is_unfinished), default=0) + 1
+        name = f"{_PREFIX}{number:08}-{secrets.token_hex(4)}"
+        (self.place / name / UNFINISHED).touch()
+        self.acknowledge({name, *(other.name for other in checkpoints if not other.is_unfinished)}, set())
+        return name
+
+    def publish(self, name: str, manifest: Manifest) -> None:
+        sizes = next((found.sizes for found in self._scan_as_only_writer() if found.name == name), {})
+        for file, digest in manifest.files.items():
+            if sizes.get(file) != digest.size and not self._is_scattered:
+                if not _is_merged_on_restart(self.place):
+                    raise StorageError(
+                        f"worker 0 cannot find {self.place / name / file} as it was written: "
+                        "checkpoints need a folder that all hosts share, or an s3:// URL"
+                    )
+                self._is_scattered = True
+        manifest.write(self.place / name)
+        self._scan_as_only_writer()
+
+    def tidy(self, published: str, keep: int | None) -> list[str] | None:
+        """Prune. If other hosts have copies of their own to prune, return the names that they are to keep.
+
+        Damaged checkpoints do not count as kept, and stay until they are older than all that do.
+        """
+        with suppress(StorageError):  # beside a manifest, the marker means nothing
+            (self.place / published / UNFINISHED).delete()
+        kept = 1
+        for checkpoint in self.scan() if keep is not None else ():
+            if checkpoint.name == published or checkpoint.name not in self._seen.names:
+                continue
+            if keep is not None and kept < keep:
+                kept += self._looks_whole(checkpoint)
+            else:
+                self._prune(checkpoint)
+        return [checkpoint.name for checkpoint in self.scan()] if self._is_scattered else None
+
+    def follow(self, kept: list[str]) -> None:
+        """On another host than rank 0's: prune as `tidy` did. It happens before the next save begins."""
+        for checkpoint in self.scan() if _is_merged_on_restart(self.place) else ():
+            if checkpoint.name not in kept:
+                self._prune(checkpoint)
+
+    def abandon(self, name: str) -> ExistsError | None:
+        """Free the space of a failed save, and say if another job is the cause.
+
+        The marker stays, in case a writer that we lost touch with still adds a file.
+        """
+        with suppress(Error):
+            checkpoints = self.scan()
+            sizes = next((found.sizes for found in checkpoints if found.name == name), {})
+            (self.place / name / MANIFEST).delete()
+            (self.place / name).delete_files(sizes.keys() - {UNFINISHED})
+            if UNFINISHED not in sizes and checkpoints:
+                return self._intrusion(next((c.name for c in checkpoints if c.name != name), name))
+        return None
+
+    def _scan_as_only_writer(self) -> list[Checkpoint]:
+        checkpoints = self.scan()
+        for checkpoint in checkpoints:
+            if checkpoint.is_complete and checkpoint.name not in self._seen.names:
+                raise self._intrusion(checkpoint.name)
+        return checkpoints
+
+    def _intrusion(self, name: str) -> ExistsError:
+        return ExistsError(
+            f"another job or State wrote {self.place / name}, which this one has not loaded. To continue "
+            "that run, stop it and call state.load() first; otherwise give each run a folder of its own"
+        )
+
+    def _looks_whole(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.name in self._seen.damaged:
+            return False
+        try:
+            files = Manifest.read(self.place / checkpoint.name).files
+        except Error:
+            return False
+        visible = files.keys() & checkpoint.sizes if self._is_scattered else files
+        return all(checkpoint.sizes.get(name) == files[name].size for name in visible)
+
+    def _prune(self, checkpoint: Checkpoint) -> None:
+        folder = self.place / checkpoint.name
+        labels = checkpoint.sizes.keys() & {MANIFEST, UNFINISHED}
+        try:
+            if not checkpoint.is_complete:
+                folder.discard_unpublished()
+            folder.delete_files(checkpoint.sizes.keys() - labels)
+            folder.delete_files(labels)  # last, so that a kill cannot make an unfinished save look damaged
+        except StorageError as error:
+            logger.warning("gradwire: an old checkpoint was not deleted: %s", error)
+
+
+def _is_merged_on_restart(place: Location) -> bool:
+    """SageMaker gives each host a checkpoint folder of its own, and restores all hosts' files to each."""
+    try:
+        return Path(place.url).is_relative_to(sagemaker.read_environment().checkpoint_dir.resolve())
+    except UsageError:
+        return False

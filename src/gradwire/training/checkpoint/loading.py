@@ -1,0 +1,214 @@
+"""One load, on every worker: read and verify everything first, and only then change anything."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, MutableMapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradwire.collectives import runtime
+from gradwire.errors import UsageError
+from gradwire.storage import DamagedError, tensor_file
+from gradwire.storage.location import Location
+from gradwire.storage.progress import Progress
+from gradwire.storage.shards import ShardFile
+from gradwire.storage.tasks import parallel_map
+from gradwire.storage.urls import Url, locate
+from gradwire.training.checkpoint import background, codec, manifest, parts, tensors
+from gradwire.training.checkpoint.agreement import (
+    folder_of,
+    on_rank_0,
+    require_one_folder,
+    require_same,
+    together,
+)
+from gradwire.training.checkpoint.catalog import FOLDER_NAME, Catalog, History
+
+_OPERATION = "state.load"
+_PARALLEL_FILES = 4
+_MAX_LISTINGS = 5
+
+logger = logging.getLogger("gradwire")
+
+
+def load(named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> bool:
+    def prepare() -> Any:
+        for store in parts.find_stores(named_parts):
+            store.checkpoint.settle()
+        names = [store.names for store in parts.find_stores(named_parts)]
+        return folder_of(locate(url, client).absolute()), names
+
+    folders, stores = zip(*together(_OPERATION, prepare), strict=True)
+    require_one_folder(list(folders))
+    require_same("list of stores", list(stores))
+    background.snapshots.release()  # so that the two never add up to more than one copy
+
+    place = locate(url, client).absolute()
+    parent = (
+        locate(place.url.rpartition("/")[0] or "/", client) if FOLDER_NAME.fullmatch(place.name) else None
+    )
+    catalog = history.catalog(parent or place)
+    present: set[str] = set()
+    damage: dict[str, str] = {}
+    for folder in _candidates(place, catalog, present):
+        attempt = _Load(named_parts, folder)
+        try:
+            together(_OPERATION, attempt.read)
+        except DamagedError as error:
+            damage[folder.name] = str(error)
+            continue
+        if runtime.rank() == 0:
+            for reason in damage.values():
+                logger.warning("gradwire: %s. Resuming from %s instead.", reason, folder.name)
+        on_rank_0(_OPERATION, attempt.restore_shards)
+        together(_OPERATION, attempt.restore)
+        catalog.acknowledge(present, set(damage))
+        return True
+    if damage:
+        raise DamagedError(
+            f"no checkpoint in {place} is intact. Restore one, or delete them to start afresh.\n"
+            + "\n".join(damage.values())
+        )
+    return False
+
+
+def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterator[Location]:
+    """The checkpoints to try, newest first. All that are seen are added to `present`.
+
+    A running job may prune what a reader has listed, so running out leads to another look.
+    """
+
+    def look() -> Any:
+        names = [checkpoint.name for checkpoint in catalog.scan() if not checkpoint.is_unfinished]
+        is_one = catalog.place is not place or (not names and (place / manifest.record_name(0)).stat())
+        return names, bool(is_one)
+
+    for _ in range(_MAX_LISTINGS):
+        names, is_one_checkpoint = on_rank_0(_OPERATION, look)
+        fresh = [name for name in names if name not in present]
+        present.update(names)
+        if is_one_checkpoint:
+            yield place
+        if is_one_checkpoint or not fresh:
+            return
+        yield from (place / name for name in fresh)
+
+
+class _Load:
+    def __init__(self, named_parts: MutableMapping[str, Any], folder: Location) -> None:
+        self._parts = named_parts
+        self._folder = folder
+        self._rank = runtime.rank()
+        self._records: dict[int, dict[str, Any]] = {}
+
+    def read(self) -> None:
+        self._manifest = manifest.Manifest.read(self._folder)
+        is_new = self._rank >= self._manifest.workers
+        record = self._record(0 if is_new else self._rank)
+        self._stores = [(store, self._saved_index(store)) for store in parts.find_stores(self._parts)]
+        # A new rank keeps its own random state: a copy of rank 0's would repeat that rank's dropout.
+        wanted = {*self._parts, *(manifest.store_name(index) for _, index in self._stores)}
+        wanted |= set() if is_new else {manifest.RANDOM_STATE}
+        fragments = {
+            name: self._slices(name, entry) if entry["kind"] == parts.OPTIMIZER_SLICE else [entry]
+            for name, entry in record.items()
+            if name in wanted or entry["kind"] == parts.VALUE
+        }
+        loaded = self._read_tensors([entry for entries in fragments.values() for entry in entries])
+        self._captured = {name: _decode(entries, loaded) for name, entries in fragments.items()}
+        parts.check_fit(self._parts, self._captured, self._folder.url)
+        for store, index in self._stores if self._rank == 0 else ():
+            store.checkpoint.check_shards(self._shard_files(index))
+
+    def restore_shards(self) -> None:
+        for store, index in self._stores:
+            store.checkpoint.load_shards(self._shard_files(index))
+
+    def restore(self) -> None:
+        resized = runtime.size() != self._manifest.workers
+        random_state = self._captured.pop(manifest.RANDOM_STATE, None)
+        parts.restore(self._parts, self._captured)
+        for store, index in self._stores:
+            store.checkpoint.load_worker_state(
+                self._captured[manifest.store_name(index)].state, resized=resized
+            )
+        if random_state:  # last, because restoring a part may draw random numbers
+            parts.restore_random(random_state)
+
+    def _record(self, rank: int) -> dict[str, Any]:
+        if rank not in self._records:
+            name = manifest.record_name(rank)
+            content = tensor_file.read_whole(self._folder / name, self._manifest.files[name])
+            self._records[rank] = json.loads(content)["parts"]
+        return self._records[rank]
+
+    def _saved_index(self, store: parts.Store) -> int:
+        for index, saved in enumerate(self._manifest.stores):
+            if set(saved["names"]) & set(store.names):
+                return index
+        raise UsageError(
+            f"{self._folder} holds no KVStore contents for {store.names[0].rpartition(':')[0]!r}: "
+            "give the part the name that it had when saved, or leave it out of the State while loading"
+        )
+
+    def _shard_files(self, index: int) -> list[ShardFile]:
+        names = self._manifest.stores[index]["shards"]
+        return [ShardFile((self._folder / name).url, *self._manifest.files[name]) for name in names]
+
+    def _slices(self, name: str, own: dict[str, Any]) -> list[dict[str, Any]]:
+        """The saved slices of an optimizer, cut down to the pieces that this worker keeps today."""
+        ranges = parts.ranges_of(self._parts[name])
+        if ranges == own["state"]["ranges"]:
+            return [own]
+        spans = defaultdict(list)
+        for index, start, stop in ranges or ():
+            spans[index].append((start, stop))
+
+        def is_needed(piece: dict[str, Any]) -> bool:
+            overlaps = (
+                start < piece["stop"] and piece["start"] < stop for start, stop in spans[piece["index"]]
+            )
+            return ranges is None or any(overlaps)
+
+        records = parallel_map(self._record, range(self._manifest.workers), _PARALLEL_FILES)
+        slices = []
+        for entry in (record[name] for record in records):
+            groups = [] if slices else entry["state"]["param_groups"]
+            pieces = list(filter(is_needed, entry["state"]["pieces"]))
+            slices.append(entry | {"state": {"param_groups": groups, "pieces": pieces}})
+        return slices
+
+    def _read_tensors(self, entries: list[dict[str, Any]]) -> dict[str, dict[str, torch.Tensor]]:
+        keys_by_file = defaultdict(set)
+        for entry in entries:
+            for key in codec.tensor_keys([entry["state"], entry["versions"]]):
+                keys_by_file[entry["files"][key]].add(key)
+        digests = {file: self._manifest.files[file] for file in keys_by_file}
+
+        def read_file(file: str) -> dict[str, torch.Tensor]:
+            stored = tensor_file.read(self._folder / file, digests[file], keys_by_file[file], progress)
+            return {key: tensors.from_stored(tensor) for key, tensor in stored}
+
+        total = sum(digest.size for digest in digests.values())
+        with Progress(self._folder.name, total) if self._rank == 0 else nullcontext() as progress:
+            return dict(zip(digests, parallel_map(read_file, list(digests), _PARALLEL_FILES), strict=True))
+
+
+def _decode(entries: list[dict[str, Any]], loaded: dict[str, dict[str, torch.Tensor]]) -> parts.Captured:
+    """One part from its entry, or an optimizer from several workers' entries."""
+
+    def take(entry: dict[str, Any], key: str) -> torch.Tensor:
+        return loaded[entry["files"][key]].pop(key)
+
+    (state, versions), *others = (
+        codec.decode([entry["state"], entry["versions"]], partial(take, entry)) for entry in entries
+    )
+    for other, _ in others:
+        state["pieces"] += other["pieces"]
+    return parts.Captured(entries[0]["kind"], state, versions)

@@ -1,0 +1,82 @@
+"""The names of a checkpoint's files, and the manifest that makes them a checkpoint."""
+
+from __future__ import annotations
+
+import json
+import re
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+from gradwire._version import __version__
+from gradwire.errors import UsageError
+from gradwire.storage import DamagedError, MissingKeyError
+from gradwire.storage.location import Location
+from gradwire.storage.tensor_file import Digest, checksum
+
+FORMAT = "gradwire-checkpoint"
+VERSION = 1
+
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"
+RANDOM_STATE = "random-state"  # stored like a part, under a name that no part can have
+DATA_FILE = re.compile(r"[^/.]+\.(worker|shard)-[0-9]+\.safetensors|worker-[0-9]+\.json")
+
+
+def record_name(rank: int) -> str:
+    return f"worker-{rank}.json"
+
+
+def tensors_name(part: str, rank: int) -> str:
+    return f"{part}.worker-{rank}.safetensors"
+
+
+def store_name(index: int) -> str:
+    return f"store-{index}"
+
+
+class Manifest(NamedTuple):
+    workers: int
+    files: dict[str, Digest]
+    stores: list[dict[str, list[str]]]  # each store's "names" in the State, and its "shards" among the files
+
+    def write(self, folder: Location) -> None:
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "gradwire": __version__,
+            "workers": self.workers,
+            "stores": self.stores,
+            "files": {
+                name: {"size": size, "xxh128": sum_} for name, (size, sum_) in sorted(self.files.items())
+            },
+        }
+        (folder / MANIFEST).write_bytes(json.dumps(fields | {"xxh128": seal(fields)}, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Location) -> Manifest:
+        """A later version of the format is an error, not damage: an older checkpoint must not stand in."""
+        location = folder / MANIFEST
+        try:
+            fields = json.loads(location.read_bytes())
+            intact = fields.pop("xxh128") == seal(fields) and fields["format"] == FORMAT
+        except MissingKeyError:
+            raise DamagedError(f"{location} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            intact = False
+        if not intact:
+            raise DamagedError(f"{location} is damaged: it is no manifest, or differs from its own checksum")
+        if fields["version"] != VERSION:
+            raise UsageError(
+                f"{location} has version {fields['version']} of the checkpoint format, and gradwire "
+                f"{__version__} reads version {VERSION}: upgrade gradwire"
+            )
+        if not all(map(DATA_FILE.fullmatch, fields["files"])):
+            raise DamagedError(f"{location} is damaged: it lists files that a checkpoint cannot have")
+        files = {name: Digest(entry["size"], entry["xxh128"]) for name, entry in fields["files"].items()}
+        return cls(fields["workers"], files, fields["stores"])
+
+
+def seal(fields: dict[str, Any]) -> str:
+    """The manifest's own checksum. Every version computes it this way, so that any reader can check it."""
+    return checksum(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())

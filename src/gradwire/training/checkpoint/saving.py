@@ -1,0 +1,194 @@
+"""One save, on every worker: capture one step together, then write it, perhaps in the background."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+
+from gradwire.collectives import runtime
+from gradwire.errors import Error, UsageError
+from gradwire.job import Role
+from gradwire.storage import tensor_file
+from gradwire.storage.progress import Progress
+from gradwire.storage.shards import ShardFile
+from gradwire.storage.tensor_file import Digest
+from gradwire.storage.urls import Url, locate
+from gradwire.training.checkpoint import background, manifest, parts, sharing, tensors
+from gradwire.training.checkpoint.agreement import (
+    Outcome,
+    attempt,
+    failed,
+    folder_of,
+    require_one_folder,
+    require_same,
+    together,
+)
+from gradwire.training.checkpoint.catalog import History
+
+_OPERATION = "state.save"
+_TENSOR_FILE_METADATA = {"format": "pt"}  # what other readers of safetensors look for
+
+
+def save(
+    named_parts: Mapping[str, Any],
+    history: History,
+    url: Url,
+    client: Any,
+    *,
+    keep: int | None,
+    in_background: bool,
+) -> None:
+    saving = _Save(keep, in_background)
+    saving.capture(named_parts, history, url, client)
+    if in_background:
+        background.start(saving.finish, [store.checkpoint for store in saving.stores])
+    else:
+        saving.finish()
+
+
+class _Save:
+    def __init__(self, keep: int | None, in_background: bool) -> None:
+        current = runtime.current()
+        self._member, self._rank, self._workers = (
+            current.member,
+            current.settings.rank,
+            current.settings.workers,
+        )
+        self._keep = keep
+        self._in_background = in_background
+        self._shard_writes: list[Callable[[], list[ShardFile]]] = []
+
+    def capture(self, named_parts: Mapping[str, Any], history: History, url: Url, client: Any) -> None:
+        """The three steps are barriers: no worker pushes between the first and the last."""
+        replies = together(_OPERATION, lambda: self._encode(named_parts, history, url, client))
+        require_one_folder([reply["folder"] for reply in replies])
+        for what in ("background setting", "list of stores"):
+            require_same(what, [reply[what] for reply in replies])
+        original = sharing.Original(*replies[0]["original"])
+
+        def compare_and_begin() -> Any:
+            differing = sharing.differences(original.fingerprints, self._fingerprints)
+            return differing, self._catalog.begin() if self._rank == 0 else None
+
+        differences, names = zip(*together(_OPERATION, compare_and_begin), strict=True)
+        self._name = names[0]
+        self._folder = self._catalog.place / self._name
+        try:
+            writers = sharing.choose_writers(self._encoded, original, list(differences), self._rank)
+            together(_OPERATION, lambda: self._hold_still(writers))
+        except Error:
+            if self._rank == 0:
+                self._await_shards()
+                self._catalog.abandon(self._name)
+            raise
+
+    def _encode(self, named_parts: Mapping[str, Any], history: History, url: Url, client: Any) -> Any:
+        if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
+            raise UsageError(f"keep must be at least 1, or None to keep all; it is {self._keep!r}")
+        self._catalog = history.catalog(locate(url, client).absolute())
+        self.stores = parts.find_stores(named_parts)
+        for store in self.stores:
+            store.checkpoint.settle()
+        captured = parts.capture(named_parts) | {manifest.RANDOM_STATE: parts.capture_random()}
+        for index, store in enumerate(self.stores):
+            captured[manifest.store_name(index)] = parts.Captured(
+                parts.STORE, store.checkpoint.worker_state()
+            )
+        self._encoded = {name: sharing.Encoded(name, part) for name, part in captured.items()}
+        self._fingerprints = sharing.fingerprints(self._encoded) if self._workers > 1 else {}
+        modules = [name for name, part in captured.items() if part.kind == parts.MODULE]
+        return {
+            "folder": folder_of(self._catalog.place),
+            "background setting": bool(self._in_background),
+            "list of stores": [store.names for store in self.stores],
+            "original": sharing.Original(self._fingerprints, modules) if self._rank == 0 else None,
+        }
+
+    def _hold_still(self, writers: sharing.Writers) -> None:
+        """Gather what this worker is to write, in a form that later steps cannot change."""
+        self._record = {
+            name: part.fields
+            | {"files": {key: manifest.tensors_name(name, rank) for key, rank in writers[name].items()}}
+            for name, part in self._encoded.items()
+        }
+        own = {
+            (name, key): tensor
+            for name, part in self._encoded.items()
+            for key, tensor in part.tensors.items()
+            if writers[name][key] == self._rank
+        }
+        del self._encoded
+        self._tensors_by_file: dict[str, dict[str, torch.Tensor]] = {}
+        for (name, key), tensor in (background.snapshots.take(own) if self._in_background else own).items():
+            self._tensors_by_file.setdefault(manifest.tensors_name(name, self._rank), {})[key] = tensor
+        for index, store in enumerate(self.stores if self._rank == 0 else ()):
+            prefix = (self._folder / manifest.store_name(index)).url
+            self._shard_writes.append(store.checkpoint.save_shards(prefix, background=self._in_background))
+
+    def finish(self) -> None:
+        """Write, and return on each worker when rank 0 has published the checkpoint or given it up.
+
+        This may run beside training, so it talks through the coordinator and not through collectives.
+        """
+        written = attempt(_OPERATION, self._write_files)
+        self._tensors_by_file.clear()
+        if self._rank != 0:
+            self._member.put(self._key("written", self._rank), written.message)
+            kept = self._receive(self._key("verdict", self._rank), 0).result(written)
+            if kept is not None and self._member.settings.local_rank == 0:
+                self._catalog.follow(kept)
+            return
+        others = range(1, self._workers)
+        by_worker = [written, *(self._receive(self._key("written", rank), rank) for rank in others)]
+        by_store = self._await_shards()
+        failures = (outcome for outcome in by_worker + by_store if outcome.failure)
+        verdict = next(failures, None) or attempt(_OPERATION, lambda: self._publish(by_worker, by_store))
+        if not verdict.failure:
+            verdict = attempt(_OPERATION, lambda: self._catalog.tidy(self._name, self._keep))
+        elif intrusion := self._catalog.abandon(self._name):
+            verdict = failed(_OPERATION, intrusion)
+        for rank in others:
+            self._member.put(self._key("verdict", rank), verdict.message)
+        verdict.result(written)
+
+    def _key(self, subject: str, rank: int) -> str:
+        return f"{self._name}/{subject}/{rank}"
+
+    def _receive(self, key: str, sender: int) -> Outcome:
+        try:
+            message = self._member.get(key, owner=(Role.WORKER, sender))
+        except Error as error:
+            return failed(_OPERATION, error)
+        with suppress(Error):  # a coordinator that lives in worker 0 may have ended with it
+            self._member.delete(key)
+        return Outcome(*message)
+
+    def _write_files(self) -> dict[str, Any]:
+        total = sum(tensor.nbytes for named in self._tensors_by_file.values() for tensor in named.values())
+        quiet = self._in_background or self._rank != 0
+        digests = {}
+        with nullcontext() if quiet else Progress(self._name, total) as progress:
+            for file, named in self._tensors_by_file.items():
+                sources = {key: tensors.source(tensor) for key, tensor in named.items()}
+                digests[file] = tensor_file.write(
+                    self._folder / file, sources, _TENSOR_FILE_METADATA, progress
+                )
+        text = json.dumps({"parts": self._record}, allow_nan=False, separators=(",", ":")).encode()
+        (self._folder / manifest.record_name(self._rank)).write_bytes(text)
+        return digests | {manifest.record_name(self._rank): Digest(len(text), tensor_file.checksum(text))}
+
+    def _await_shards(self) -> list[Outcome]:
+        return [attempt(_OPERATION, wait) for wait in self._shard_writes]
+
+    def _publish(self, by_worker: list[Outcome], by_store: list[Outcome]) -> None:
+        files = {name: Digest(*digest) for outcome in by_worker for name, digest in outcome.value.items()}
+        stores = []
+        for store, outcome in zip(self.stores, by_store, strict=True):
+            shards = {shard.url.rpartition("/")[2]: shard.digest for shard in outcome.value}
+            files |= shards
+            stores.append({"names": store.names, "shards": list(shards)})
+        self._catalog.publish(self._name, manifest.Manifest(self._workers, files, stores))

@@ -1,0 +1,87 @@
+"""Which worker writes each tensor.
+
+Workers usually hold the same weights, but need not: batch statistics differ, and so does everything in
+asynchronous training. So nothing is assumed. A tensor is written once for all workers whose copy has the same
+bits as rank 0's, and once more by each worker whose copy differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gradwire.training.checkpoint import parts, tensors
+from gradwire.training.checkpoint.codec import Encoder, Node
+
+# Large shared tensors are dealt out, to shorten the stall. Few writers keep down the files that a load reads.
+_MAX_SHARING_WRITERS = 8
+_MIN_DEALT_BYTES = 1 << 20
+_KINDS_THAT_ALWAYS_DIFFER = (parts.OPTIMIZER_SLICE, parts.RANDOM)
+
+Fingerprints = dict[str, dict[str, tuple[str, int]]]  # part, then key, to fingerprint and size
+Writers = dict[str, dict[str, int]]  # part, then key, to rank
+
+
+class Encoded:
+    """A captured part as JSON, which is a copy, and tensors, which are not."""
+
+    def __init__(self, name: str, captured: parts.Captured) -> None:
+        encoder = Encoder(name)
+        self.kind = captured.kind
+        self.fields: dict[str, Node] = {
+            "kind": captured.kind,
+            "state": encoder.encode(captured.state, with_layout=captured.kind != parts.MODULE),
+            "versions": encoder.encode(captured.versions),
+        }
+        self.tensors = encoder.tensors
+
+
+class Original(NamedTuple):
+    """What rank 0 announces."""
+
+    fingerprints: Fingerprints
+    modules: list[str]
+
+
+def fingerprints(encoded: Mapping[str, Encoded]) -> Fingerprints:
+    return {
+        name: {key: (tensors.fingerprint(tensor), tensor.nbytes) for key, tensor in part.tensors.items()}
+        for name, part in encoded.items()
+        if part.kind not in _KINDS_THAT_ALWAYS_DIFFER
+    }
+
+
+def differences(original: Fingerprints, own: Fingerprints) -> list[tuple[str, str]]:
+    """Rank 0's tensors that this worker lacks, or has with other bits."""
+    return [
+        (name, key)
+        for name, theirs in original.items()
+        for key, (fingerprint, _) in theirs.items()
+        if own.get(name, {}).get(key, ("",))[0] != fingerprint
+    ]
+
+
+def choose_writers(
+    encoded: Mapping[str, Encoded], original: Original, differing: list[list[tuple[str, str]]], rank: int
+) -> Writers:
+    """For each tensor of this worker, whose file it is in. All workers arrive at the same plan."""
+    disputed = {(name, key) for pairs in differing for name, key in pairs}
+    loads = [0] * min(len(differing), _MAX_SHARING_WRITERS)
+    shared: dict[tuple[str, str], int] = {}
+    dealt = []
+    for name, entries in original.fingerprints.items():
+        for key, (_, size) in entries.items():
+            # A module stays in one file, which anybody can load without gradwire.
+            if name in original.modules or (name, key) in disputed or size < _MIN_DEALT_BYTES:
+                shared[name, key] = 0
+                loads[0] += size
+            else:
+                dealt.append((size, name, key))
+    for size, name, key in sorted(dealt, reverse=True):
+        writer = shared[name, key] = loads.index(min(loads))
+        loads[writer] += size
+    for name, key in differing[rank]:
+        del shared[name, key]
+    return {
+        name: {key: shared.get((name, key), rank) for key in part.tensors} for name, part in encoded.items()
+    }
