@@ -12,11 +12,12 @@ if [ ! -x "$tools/bin/minio" ]; then
 fi
 
 # NVIDIA's wheel holds a CPU build of the server. Its Python backend returns empty outputs under NumPy 2,
-# so NumPy 1 is installed beside it, and the tests put that folder first on the backend's path.
+# so it gets an environment of its own with NumPy 1.
 if [ ! -x "$tools/bin/tritonserver" ]; then
     rm -rf "$tools/triton"
     .venv/bin/python -m pip install --quiet --no-deps --no-compile --target "$tools/triton/wheel" nvidia-pytriton==0.7.0
-    .venv/bin/python -m pip install --quiet --no-deps --target "$tools/triton/numpy" numpy==1.26.4
+    .venv/bin/python -m venv --without-pip "$tools/triton/venv"
+    .venv/bin/python -m pip --python "$tools/triton/venv/bin/python" install --quiet numpy==1.26.4
     server=$tools/triton/wheel/pytriton/tritonserver
     python_version=$(.venv/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
     cp "$server/python_backend_stubs/$python_version/triton_python_backend_stub" "$server/backends/python/"
