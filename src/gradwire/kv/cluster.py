@@ -44,7 +44,7 @@ def join_store(member: Member, mode: Mode) -> Client:
     def open_links(is_main: bool) -> list[Link]:
         links: list[Link] = []
         try:
-            for rank in range(settings.count(role)):
+            for rank in range(settings.counts[role]):
                 links.append(RemoteLink(member, role, rank, store, mode, is_main=is_main))
         except BaseException:
             for link in links:

@@ -105,7 +105,7 @@ class Service:
             if store not in self._shards:
                 if not is_main:
                     raise ProtocolError(f"store {store} is closed")
-                count = settings.count(settings.role)
+                count = settings.counts[settings.role]
                 self._shards[store] = Shard(settings.rank, count, settings.workers, mode, settings)
             shard = self._shards[store]
             if shard.mode != mode:

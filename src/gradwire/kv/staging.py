@@ -48,7 +48,7 @@ class Stager:
         gradient = self._params[key].grad
         if (
             not self._enabled
-            or passes != self._expected_passes.get(key)
+            or passes != self._expected_passes.get(key, 1)
             or gradient is None
             or gradient.is_sparse
         ):

@@ -49,6 +49,8 @@ class ShardedStore(KVStore):
         # Trainers number their parameters on from one another. The first one also updates Embeddings.
         self._trainer_keys = 0
         self._trainer_schedule: weakref.ref[Schedule] | None = None
+        # Under dist_async, the identity and version of the parameters last pulled into. A pull is no edit.
+        self._last_pulls: dict[Key, list[tuple[int, int]]] = {}
         self._checkpointer: weakref.ref[StoreCheckpointer] | None = None  # a cycle would delay the goodbye
         # Telling the shards lets them fail a wait for this worker, and free the store after the last one.
         weakref.finalize(self, client.close).atexit = False
@@ -203,6 +205,9 @@ class ShardedStore(KVStore):
         self._client.pull({key: landing.array for key, landing in landings.items()})
         for landing in landings.values():
             landing.deliver()
+        for key, group in outs.items() if not self._client.mode.synchronous else ():
+            if params := [(id(out), out._version) for out in group if isinstance(out, torch.nn.Parameter)]:
+                self._last_pulls[key] = params
 
     def _push(self, grouped: Mapping[Key, Sequence[Tensor]]) -> None:
         values = {key: self._encode(key, group) for key, group in grouped.items()}

@@ -238,11 +238,14 @@ class Trainer:
         if not (self._on_store and isinstance(store, ShardedStore)):
             return set()
         touched = [key for key, version in self._versions.items() if self._params[key]._version != version]
-        if touched and store.type == "dist_async":
-            raise UsageError(
-                f"parameter {self._names[touched[0]]} was changed in place, but under dist_async the servers "
-                "own the weights; change them before the Trainer's first use, or load them with gw.State"
-            )
+        if store.type == "dist_async":
+            for key in touched:
+                if (id(self._params[key]), self._params[key]._version) not in store._last_pulls.get(key, ()):
+                    raise UsageError(
+                        f"parameter {self._names[key]} was changed in place, but under dist_async the "
+                        "servers own the weights; set them before the Trainer's first use, or with gw.State"
+                    )
+            return set()
         if not touched or store.rank:
             return set()
         stored = {key: torch.empty_like(self._params[key]) for key in touched}
