@@ -76,13 +76,15 @@ def test_a_label_that_does_not_fit_int8_fails_every_stream_and_the_service(stubs
         assert outcome.status == 1 and "label 200" in outcome.stderr
 
 
-def test_a_reader_that_leaves_while_it_waits_takes_no_batch_along():
+def test_a_reader_that_leaves_while_it_waits_takes_no_batch_along(caplog):
     batches = iter([(torch.zeros(1, 2), torch.tensor([label])) for label in range(3)])
     dispatcher = SimpleNamespace(restart=lambda tasks: None, take=batches.__next__)
     server = AwsServer(dispatcher, Plan(3, 1), 1, threading.Event())
-    assert list(server._get_examples(None, SimpleNamespace(is_active=lambda: False))) == []
-    examples = server._get_examples(None, SimpleNamespace(is_active=lambda: True))
-    assert [example.label[0] for example in examples] == [0, 1, 2]
+    assert list(server._get_examples(None, SimpleNamespace(is_active=lambda: False, peer=str))) == []
+    examples = server._get_examples(None, SimpleNamespace(is_active=lambda: True, peer=str))
+    assert [next(examples).label[0] for _ in range(3)] == [0, 1, 2]
+    examples.close()
+    assert "left after 3 batches" in caplog.text
 
 
 @pytest.mark.parametrize(

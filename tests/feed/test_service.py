@@ -104,6 +104,19 @@ def test_several_services_share_the_work_and_one_may_be_down(service):
     assert all(feeder["batches"] for feeder in feed.status()["feeders"].values())
 
 
+def test_a_reader_that_stops_reading_does_not_hold_up_the_feeder(stub):
+    feeder = first_feeder(stub)
+    with connect(feeder, SECRET.encode()) as stuck, connect(feeder, SECRET.encode()) as other:
+        for connection in (stuck, other):
+            connection.send([protocol.OPEN, protocol.VERSION, "large", 1, False])
+            connection.receive(60)
+        requests = [[ticket, [0, False, 0, 0, 1 + ticket**2 // 3], False] for ticket in range(8)]
+        for connection in (stuck, other):
+            connection.send([protocol.MAKE, requests, [], 2])
+        for connection in (other, stuck):
+            assert [connection.receive(60).header[1] for _ in range(8)] == list(range(8))
+
+
 def test_a_cancelled_reader_takes_nothing_from_the_next(service):
     source = Service(service.address, secret=SECRET, name="augmented")
     first, second = gw.Feed(source, batch_size=1), gw.Feed(source, batch_size=1)

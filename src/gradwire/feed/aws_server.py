@@ -45,9 +45,14 @@ class AwsServer:
         return grpc.method_handlers_generic_handler(aws_protocol.SERVICE, methods)
 
     def _get_examples(self, request: Dummy, context: grpc.ServicerContext) -> Iterator[Example]:
+        peer, sent = context.peer(), 0
         try:
             while (example := self._next(context)) is not None:
+                sent += 1
                 yield example
+        except GeneratorExit:
+            _log.warning("%s left after %d batches; any that it had not read are lost", peer, sent)
+            raise
         except Error as error:
             # A status travels in a header, and clients drop those over 8 KB, after escaping.
             context.abort(

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import logging
+import os
 import queue
 import socket
 import sys
@@ -52,6 +53,7 @@ class Session:
         # Bounded by MAX_UNANSWERED. A reply stays counted until it is sent, which keeps replies in order.
         self._replies: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self._queued = self._sent = 0
+        self._send_buffer_bytes = 0
         threading.Thread(target=self._run, args=(greeted,), name="gradwire-feed-session", daemon=True).start()
 
     @property
@@ -142,10 +144,21 @@ class Session:
         header = [protocol.BATCH, ticket, packed.outline, packed.nbytes, segment, dropped]
         nbytes = len(packed.outline) + (packed.nbytes + 8 * len(buffers) if buffers else 0)
         # Waking the other thread costs as much as a small batch does, so we send what cannot block.
-        if self._queued == self._sent and (nbytes <= _TINY_BYTES or nbytes <= _room_to_send(self.connection)):
+        if self._queued == self._sent and (nbytes <= _TINY_BYTES or self._socket_takes(nbytes)):
             self.connection.send(header, buffers, descriptors=descriptors, timeout_s=1.0)
         else:
             self._reply(header, buffers, descriptors)
+
+    def _socket_takes(self, nbytes: int) -> bool:
+        """Whether the kernel would take this much at once. Its bookkeeping may need half of the buffer."""
+        descriptor = self.connection.fileno()
+        with contextlib.suppress(OSError, ValueError):
+            nbytes += int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+            if 2 * nbytes > self._send_buffer_bytes:  # it grows as the connection speeds up
+                with socket.socket(fileno=os.dup(descriptor)) as sock:
+                    self._send_buffer_bytes = sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+            return 2 * nbytes <= self._send_buffer_bytes
+        return False
 
     def _reply(
         self, header: list[Any], buffers: Sequence[Buffer] = (), descriptors: Sequence[int] = ()
@@ -191,16 +204,3 @@ class Session:
     def _download(self) -> memoryview:
         self.connection.send([protocol.WANTED], timeout_s=_GREETING_TIMEOUT_S)
         return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]
-
-
-def _room_to_send(connection: Connection) -> int:
-    """A low estimate of the bytes that the kernel would take at once."""
-    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, connection.fileno())
-    try:
-        queued = int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-        # The kernel's own bookkeeping may take half of the buffer.
-        return sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 2 - queued
-    except OSError:
-        return 0
-    finally:
-        sock.detach()

@@ -1,4 +1,4 @@
-"""The feed beside its peers: `python benchmarks/feed/run.py [host] [tcp] [scaling] [shuffle]`."""
+"""The feed beside its peers: `python -m benchmarks.feed [host] [tcp] [scaling] [shuffle]`."""
 
 import itertools
 import multiprocessing
@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import peers
 import torch
-from workloads import BATCH_SIZES, SAMPLE_BYTES, BulkImages, Images, Sleeper, as_is
 
 import gradwire as gw
+from benchmarks.feed import peers
+from benchmarks.feed.workloads import BATCH_SIZES, SAMPLE_BYTES, BulkImages, Images, Sleeper, as_is
 
 ROUNDS = 3
 ROUND_S = 0.6
@@ -67,7 +67,7 @@ def on_one_host() -> None:
 
 def over_tcp() -> None:
     warnings.filterwarnings("ignore", "The given buffer is not writable")
-    multiprocessing.set_forkserver_preload(["peers"])
+    multiprocessing.set_forkserver_preload([peers.__name__])
     for size, batch_size in BATCH_SIZES.items():
         loading = BulkImages(batch_size), batch_size, as_is
         contenders: dict[str, Contender] = {
@@ -89,7 +89,7 @@ def sleeping_rate(feeders: int) -> float:
             time.sleep(0.05)
         yield iter(batches)
 
-    return batches_per_s(all_joined, seconds=2.5)
+    return statistics.median(batches_per_s(all_joined, seconds=1.5) for _ in range(ROUNDS))
 
 
 def scaling() -> None:
@@ -104,10 +104,12 @@ def shuffle() -> None:
     gw.init()
     next(iter(gw.Feed(range(10), batch_size=1)))  # loads the modules
     for size in (10**6, 10**9):
-        tracemalloc.start()
         started = time.perf_counter()
-        next(iter(gw.Feed(range(size), batch_size=256, shuffle=True)))
-        seconds, peak = time.perf_counter() - started, tracemalloc.get_traced_memory()[1]
+        next(iter(gw.Feed(range(size), batch_size=256, shuffle=True, seed=0)))
+        seconds = time.perf_counter() - started
+        tracemalloc.start()
+        next(iter(gw.Feed(range(size), batch_size=256, shuffle=True, seed=1)))
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         print(f"first shuffled batch of {size:>13,}: {seconds * 1e3:.1f} ms, peak {peak / 1e6:.1f} MB")
     started = time.perf_counter()
@@ -116,7 +118,7 @@ def shuffle() -> None:
 
 
 def launch(function: Callable[[], Any], feeders: int = 1, **variables: str) -> Any:
-    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent), **variables}
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2]), **variables}
     return gw.run(function, workers=1, feeders=feeders, env=environment)[0]
 
 
