@@ -116,11 +116,35 @@ def test_signatures():
     for names, parameters in expected.items():
         for name in names.split():
             assert list(inspect.signature(getattr(hvd, name)).parameters) == parameters.split(), name
-    assert list(inspect.signature(horovod.run).parameters) == (
-        "func args kwargs num_proc min_num_proc max_num_proc slots reset_limit cooldown_range hosts hostfile "
-        "host_discovery_script start_timeout ssh_port ssh_identity_file disable_cache output_filename "
-        "verbose use_gloo use_mpi mpi_args network_interface network_interfaces executable np min_np max_np"
-    ).split(" ")
+    assert list(inspect.signature(horovod.run).parameters) == [
+        "func",
+        "args",
+        "kwargs",
+        "num_proc",
+        "min_num_proc",
+        "max_num_proc",
+        "slots",
+        "reset_limit",
+        "cooldown_range",
+        "hosts",
+        "hostfile",
+        "host_discovery_script",
+        "start_timeout",
+        "ssh_port",
+        "ssh_identity_file",
+        "disable_cache",
+        "output_filename",
+        "verbose",
+        "use_gloo",
+        "use_mpi",
+        "mpi_args",
+        "network_interface",
+        "network_interfaces",
+        "executable",
+        "np",
+        "min_np",
+        "max_np",
+    ]
 
 
 def test_names_and_place_in_the_job():
@@ -449,7 +473,8 @@ def test_adasum():
 
 
 def test_objects():
-    assert hvd.broadcast_object((lambda offset=hvd.rank(): offset + 1), root_rank=1)() == 2
+    offset = hvd.rank()
+    assert hvd.broadcast_object(lambda: offset + 1, root_rank=1)() == 2
     value = {"rank": hvd.rank()}
     assert (hvd.broadcast_object(value) is value) == (hvd.rank() == 0)
     assert hvd.broadcast_object(value if hvd.rank() == 0 else None, name="value") == {"rank": 0}
@@ -542,7 +567,7 @@ def test_process_sets():
 
 def test_the_timeline_is_complete_when_stopped_and_can_start_again():
     with tempfile.TemporaryDirectory() as folder:
-        for name, mark_cycles in [("a.json", True), ("a.json", True), ("b.json", False)]:
+        for name, mark_cycles in [("a.json", False), ("a.json", True), ("b.json", True)]:
             path = os.path.join(folder, name)
             hvd.start_timeline(path, mark_cycles=mark_cycles)
             for _ in range(3):
@@ -585,7 +610,7 @@ def test_the_optimizer_refuses_bad_arguments():
         {"named_parameters": pairs[1:]},
         {"backward_passes_per_step": 0},
         {"gradient_predivide_factor": 2.0, "op": hvd.Sum},
-        {"groups": "two"},
+        {"groups": -1},
     ]:
         with pytest.raises(ValueError):
             hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), **options)

@@ -5,6 +5,7 @@ of the inputs. Small dense tensors of one dtype also share their trip through th
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -45,17 +46,18 @@ def allreduce(inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_
     was, even `in_place`, so that a rank with no gradient for an embedding may pass plain zeros.
     """
     signature, device = _describe("allreduce", inputs, name)
-    signature.update(how._asdict())
-    for dtype in {tensor.dtype for tensor in inputs}:
-        how.check(dtype)
+    signature.update(_details(how))
     sparse_dims = []
     for index, tensor in enumerate(inputs):
+        how.check(tensor.dtype)
         if tensor.is_sparse and how.op in ("sum", "mean"):
             sparse_dims.append((index, tensor.sparse_dim()))
         elif in_place and not is_flattenable(tensor):
             tensors.check_writable(tensor, "allreduce_")
 
     def run(transport: Transport, match: Match) -> list[Tensor]:
+        if len(inputs) == 1 and not any(match.notes):
+            return [_reduce_single(transport, inputs[0], how, in_place)]
         results = list(inputs)
         sparse = dict(pair for pairs in match.notes if pairs for pair in pairs)
         for index, sparse_dim in sparse.items():
@@ -68,7 +70,7 @@ def allreduce(inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_
         for index, tensor in enumerate(inputs):
             if index in sparse:
                 continue
-            if tensor.numel() * tensor.itemsize < pack_below_bytes and len(inputs) > 1:
+            if tensor.numel() * tensor.itemsize < pack_below_bytes:
                 packs.setdefault(tensor.dtype, []).append(index)
             else:
                 results[index] = _reduce_single(transport, tensor, how, in_place)
@@ -88,7 +90,7 @@ def stand_in(name: str | None, signature: Mapping[str, Any], device: torch.devic
         torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
         for dtype, shape in signature["tensors"]
     ]
-    how = Reduction(*(signature[field] for field in Reduction._fields))
+    how = Reduction(**{field: signature[field] for field in Reduction._fields if field in signature})
     return allreduce(zeros, how, name, in_place=True)
 
 
@@ -107,16 +109,23 @@ def _describe(
     kind: str, inputs: Sequence[Tensor], name: str | None
 ) -> tuple[dict[str, Any], torch.device | None]:
     operations.check_name(name)
+    if not inputs:
+        raise UsageError(f"a grouped {kind} needs at least one tensor")
+    device, layout = None, []
     for tensor in inputs:
         tensors.check_tensor(tensor, kind)
-    devices = {tensor.device for tensor in inputs}
-    if len(devices) != 1:
-        raise UsageError(
-            f"a grouped {kind} takes one or more tensors on one device, not on {sorted(map(str, devices))}"
-        )
-    (device,) = devices
-    layout = [(dtype_name(tensor.dtype), tensor.shape) for tensor in inputs]
-    return {"kind": kind, "tensors": layout, "device": device.type}, device
+        own_device = None if tensor.is_cpu else tensor.device
+        if layout and own_device != device:
+            raise UsageError(f"a grouped {kind} takes tensors on one device: make a call for each device")
+        device = own_device
+        layout.append((dtype_name(tensor.dtype), tensor.shape))
+    return {"kind": kind, "tensors": layout, "device": "cpu" if device is None else device.type}, device
+
+
+@lru_cache(maxsize=64)
+def _details(how: Reduction) -> dict[str, Any]:
+    """For a signature. Defaults are left out, since a small tensor costs little more than its header."""
+    return {key: value for key, value in how._asdict().items() if value != how._field_defaults.get(key)}
 
 
 def _in_turn(parts: Sequence[Operation]) -> Operation:
@@ -140,7 +149,7 @@ def _scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> O
     operation.run = lambda transport, match: _rescaled(
         scatter(transport, match), how, transport.size, tensor.dtype
     )
-    operation.signature = {**operation.signature, **how._asdict(), "dtype": dtype_name(tensor.dtype)}
+    operation.signature = {**operation.signature, **_details(how), "dtype": dtype_name(tensor.dtype)}
     return operation
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from gradwire.errors import DeadlineError, UsageError
 from gradwire.job import Settings
 from gradwire.job.hosts import Host, Slot, parse_hosts, place, read_hostfile
+from gradwire.job.settings import LOOPBACK
 from gradwire.job.variables import Variables
 from gradwire.launch.failure import JobError
 from gradwire.launch.spec import JobSpec
@@ -30,7 +31,7 @@ def describe_job(options: argparse.Namespace, command: Sequence[str]) -> JobSpec
     interfaces = [
         name.strip() for names in options.interfaces or () for name in names.split(",") if name.strip()
     ]
-    _note(options, interfaces)
+    _note(options)
     hosts, workers = _hosts(options, variables)
     slots = place(hosts, workers)
     if options.verbose:
@@ -40,33 +41,28 @@ def describe_job(options: argparse.Namespace, command: Sequence[str]) -> JobSpec
     def output_file(slot: Slot, stream: str) -> Path:
         return Path(options.output_filename, f"rank.{slot.rank:0{len(str(workers - 1))}}", stream)
 
-    environment = flags.worker_variables(options)
-    if interfaces:
-        environment["NCCL_SOCKET_IFNAME"] = ",".join(interfaces)
     return JobSpec(
         command=command,
         workers=workers,
         hosts=hosts,
-        environment=environment,
-        environment_for=partial(_placement, workers),
+        environment=flags.worker_variables(options),
+        environment_for=_placement,
         prefix=partial(_prefix, options.prefix_output_with_timestamp),
         output_file=output_file if options.output_filename else None,
         share_stdin=True,
-        interface=interfaces[0] if interfaces else None,
+        interface=",".join(interfaces) or None,
         start_timeout_s=options.start_timeout or variables.seconds("HOROVOD_START_TIMEOUT", 0) or None,
         ssh_port=options.ssh_port,
         ssh_identity_file=options.ssh_identity_file,
     )
 
 
-def _note(options: argparse.Namespace, interfaces: Sequence[str]) -> None:
+def _note(options: argparse.Namespace) -> None:
     notes = []
     if idle := flags.without_effect(options):
         notes.append(f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect on gradwire")
     if options.host_discovery_script or options.min_num_proc:
         notes.append("the job is not elastic, and keeps the hosts that it starts on")
-    if len(interfaces) > 1:
-        notes.append(f"only NCCL uses other interfaces than {interfaces[0]}")
     if notes:
         print(f"horovodrun: note: {'; '.join(notes)}.", file=sys.stderr)
 
@@ -123,9 +119,9 @@ def _ask(script: str, default_slots: int) -> list[Host]:
     return list(hosts.values())
 
 
-def _placement(workers: int, slot: Slot, settings: Settings | None = None) -> dict[str, str]:
-    settings = settings or Settings(workers=workers, coordinator=["127.0.0.1", 0])
+def _placement(slot: Slot, settings: Settings) -> dict[str, str]:
     address, port = settings.coordinator[:2]
+    interface = settings.interface or ("lo" if settings.bind_address == LOOPBACK else "")
     values = {
         "RANK": slot.rank,
         "SIZE": settings.workers,
@@ -138,9 +134,12 @@ def _placement(workers: int, slot: Slot, settings: Settings | None = None) -> di
         "CPU_OPERATIONS": "gloo",
         "GLOO_RENDEZVOUS_ADDR": address,
         "GLOO_RENDEZVOUS_PORT": port,
-        "GLOO_IFACE": settings.interface or ("lo" if address.startswith("127.") else ""),
+        "GLOO_IFACE": interface,
     }
-    return {f"HOROVOD_{name}": str(value) for name, value in values.items()}
+    variables = {f"HOROVOD_{name}": str(value) for name, value in values.items()}
+    if interface and "NCCL_SOCKET_IFNAME" not in os.environ:
+        variables["NCCL_SOCKET_IFNAME"] = interface
+    return variables
 
 
 def _prefix(with_timestamp: bool, slot: Slot, stream: str) -> str:
