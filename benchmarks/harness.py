@@ -65,4 +65,4 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*header, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row)
-    Console(width=200).print(table)
+    Console(width=200, color_system=None).print(table)

@@ -13,7 +13,7 @@ from gradwire.errors import MismatchError as MismatchError
 from gradwire.errors import PeerError as PeerError
 from gradwire.errors import UsageError as UsageError
 
-_SUBPACKAGES = ("export", "feed", "kv", "storage")
+_SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
 _NAMES_BY_MODULE = {
     "collectives.runtime": "init shutdown rank size local_rank local_size device new_group",
     "collectives.group": "Group",
@@ -27,6 +27,7 @@ _NAMES_BY_MODULE = {
     "feed.feed": "Feed",
     "training.optimizer": "DistributedOptimizer",
     "training.batch_norm": "SyncBatchNorm",
+    "training.ddp": "ddp_hook",
     "training.sampler": "Sampler",
     "training.state": "State",
     "launch.function": "run",

@@ -51,6 +51,7 @@ def simple_step(model, optimizer, x):
 
 def both(make_model=mlp, make_optimizer=adam, **options):
     """(model, optimizer) for the job and for the reference. Ranks start from different weights."""
+    options.setdefault("overlap", True)  # the harder case, which a busy host would not choose
     torch.manual_seed(gw.rank())
     model = make_model().double()
     torch.manual_seed(0)

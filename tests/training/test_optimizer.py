@@ -47,7 +47,7 @@ def run(check, workers=3):
 )
 def test_weights_match_one_process_and_reruns(workers, env, shard):
     def check():
-        first, second = (compare(make_model=large_mlp, shard=shard)[0][0] for _ in range(2))
+        first, second = (compare(make_model=large_mlp, shard=shard, overlap=o)[0][0] for o in (True, None))
         assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
     shared_pool(workers, env=env).run(check)

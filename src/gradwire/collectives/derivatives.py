@@ -39,7 +39,7 @@ def is_tracked(tensor: Tensor) -> bool:
 def _attach(source: Tensor, result: Tensor, operation: Operation, rule: _Rule) -> Tensor:
     if not is_tracked(source):
         return result
-    return _Collective.apply(source, [result], rule, f"gradwire.gradient.{operation.serial}")  # type: ignore[no-any-return]
+    return _Collective.apply(source, [result], rule, f"gradwire.gradient.{operation.serial}")
 
 
 def allreduce(source: Tensor, result: Tensor, operation: Operation, group: Group) -> Tensor:
@@ -119,8 +119,8 @@ def _sensitivity(source: Tensor, op: str, group: Group) -> Callable[[str], Tenso
         parts, _ = group._run(operations.allgather(own, f"{name}.parts"))
         if op == "product":
             parts[group._position()] = 1
-            return parts.prod(0).conj()  # type: ignore[no-any-return]
+            return parts.prod(0).conj()
         winners = parts == (parts.amin(0) if op == "min" else parts.amax(0))
-        return winners[group._position()].to(parts.dtype) / winners.sum(0)  # type: ignore[no-any-return]
+        return winners[group._position()].to(parts.dtype) / winners.sum(0)
 
     return weigh

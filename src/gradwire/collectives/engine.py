@@ -22,6 +22,8 @@ from gradwire.collectives.links import Links
 from gradwire.collectives.matching import JOIN, Header, Matcher, disagreement, name_ranks
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.routes import Routes
+from gradwire.collectives.transports.channel import usable_cores
+from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings
 
@@ -68,6 +70,13 @@ class Engine:
         self._idle_rounds = 0
         self._warned_at = 0.0
         self.stand_in: StandIn | None = None  # set by whoever submits a join
+
+    @property
+    def competes_for_cores(self) -> bool:
+        """Whether moving CPU tensors in the background would only take time from the script's own threads."""
+        routes = self._routes
+        in_memory = routes is not None and isinstance(routes.cpu, SharedMemoryTransport)
+        return in_memory and torch.get_num_threads() * self._settings.local_size >= usable_cores()
 
     def run(self, operation: Operation) -> None:
         """Submits an operation and waits until it has finished, with a result or an error."""

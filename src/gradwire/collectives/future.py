@@ -37,7 +37,7 @@ class Future(Generic[T]):
         if self._finish is not None:
             result = operation.result = self._finish(result)
             self._finish = None
-        return result  # type: ignore[no-any-return]
+        return result
 
 
 def outcome(operation: Operation) -> Any:

@@ -79,7 +79,8 @@ class GpuRunner:
             raise PeerError("a worker was lost during an earlier NCCL operation, whose result is undefined")
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        stream, gpus = self._streams[device], []
+        stream = self._streams[device]
+        gpus: list[str] = []
 
         def latest_of(proposal: int) -> int:
             shared = self._exchange.share((proposal, str(torch.cuda.get_device_properties(device).uuid)))

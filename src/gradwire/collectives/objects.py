@@ -24,7 +24,7 @@ _Prepared = tuple[Operation, Callable[[Any], Any]]
 def allgather_object(obj: Any, *, name: str | None = None, group: Ranks = None) -> list[Any]:
     """Every rank's object, in rank order."""
     operation, finish = _allgather(obj, name)
-    return finish(resolve(group)._run(operation))  # type: ignore[no-any-return]
+    return finish(resolve(group)._run(operation))
 
 
 @eager
@@ -90,7 +90,7 @@ def _gather_pickles(name: str | None, signature: dict[str, Any], own: bytes | st
 def _dump(obj: Any) -> bytes | str:
     """A rank that cannot pickle still takes part, so that all ranks raise and none waits."""
     try:
-        return cloudpickle.dumps(obj)  # type: ignore[no-any-return]
+        return cloudpickle.dumps(obj)
     except Exception as error:
         return f"worker {resolve(None)._own_rank} cannot pickle its {type(obj).__name__}: {error!r}"[:1000]
 

@@ -7,6 +7,8 @@ import torch
 
 from gradwire.collectives.transports.base import Transport
 
+_CPU = torch.device("cpu")
+
 
 class Match(NamedTuple):
     """What all ranks know about an operation once they have paired it."""
@@ -24,22 +26,15 @@ class Operation:
     the group is lost. Ranks that have joined stand in for an operation only if it is `joinable`.
     """
 
-    __slots__ = (
-        "device",
-        "error",
-        "finished",
-        "finished_on_gpu",
-        "in_inference_mode",
-        "joinable",
-        "name",
-        "note",
-        "ready_on_gpu",
-        "result",
-        "run",
-        "serial",
-        "signature",
-        "submitted_at",
-    )
+    # Defaults live here, since a small allreduce is mostly the cost of making this object.
+    device: torch.device | None = None  # None for the CPU
+    ready_on_gpu: "torch.cuda.Event | None" = None
+    finished_on_gpu: "torch.cuda.Event | None" = None
+    submitted_at = 0.0
+    serial = 0  # how many operations the group ran before this one; the same on every rank
+    finished = False
+    result: Any = None
+    error: BaseException | None = None
 
     def __init__(
         self,
@@ -52,17 +47,11 @@ class Operation:
         joinable: bool = False,
     ) -> None:
         self.name, self.signature, self.run, self.note, self.joinable = name, signature, run, note, joinable
-        self.device = None if device is None or device.type == "cpu" else device
         self.in_inference_mode = torch.is_inference_mode_enabled()
-        self.ready_on_gpu: torch.cuda.Event | None = None
-        self.finished_on_gpu: torch.cuda.Event | None = None
-        if self.device is not None and self.device.type == "cuda":
-            self.ready_on_gpu = torch.cuda.current_stream(self.device).record_event()
-        self.submitted_at = 0.0
-        self.serial = 0  # how many operations the group ran before this one; the same on every rank
-        self.finished = False
-        self.result: Any = None
-        self.error: BaseException | None = None
+        if device is not None and device != _CPU:
+            self.device = device
+            if device.type == "cuda":
+                self.ready_on_gpu = torch.cuda.current_stream(device).record_event()
 
     def __str__(self) -> str:
         return describe(self.name, self.signature)

@@ -78,7 +78,7 @@ class Runtime:
         with ExitStack() as stack:
             if self._directory is not None:
                 stack.callback(self._directory.close)
-            stack.callback(lambda: [group._close(drain=drain) for group in self._groups])
+            stack.callback(self._close_groups, drain)
             for callback in self._callbacks:
                 stack.callback(callback)
 
@@ -86,6 +86,10 @@ class Runtime:
         for group in self._groups:
             if group._engine is not None:
                 group._engine.disown()
+
+    def _close_groups(self, drain: bool) -> None:
+        for group in self._groups:
+            group._close(drain=drain)
 
     def _checked(self, ranks: Iterable[int]) -> tuple[int, ...]:
         workers = self.settings.workers
@@ -191,7 +195,12 @@ def _stop(*, drain: bool) -> None:
 def _watch_process() -> None:
     # After an uncaught exception, the peers should hear of our end at once.
     atexit.register(lambda: _stop(drain=not hasattr(sys, "last_value")))
-    os.register_at_fork(after_in_child=lambda: _current and _current.disown())
+    os.register_at_fork(after_in_child=_disown)
+
+
+def _disown() -> None:
+    if _current is not None:
+        _current.disown()
 
 
 def _show_logs(level: str) -> None:

@@ -26,7 +26,7 @@ class BackwardPass:
     @classmethod
     def enlist(cls, participant: Participant) -> "weakref.ref[BackwardPass]":
         """Call from a gradient hook."""
-        current = cls._latest and cls._latest()
+        current = None if cls._latest is None else cls._latest()
         if current is None or not current.is_running:
             current = cls()
         current._participants.append(participant)

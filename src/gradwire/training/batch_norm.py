@@ -63,9 +63,12 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize_together(input) if self.training else super().forward(input)
 
+    def _resolve_group(self) -> Group:
+        return runtime.resolve(self._group)
+
     @eager
     def _normalize_together(self, input: Tensor) -> Tensor:
-        group = runtime.resolve(self._group)
+        group = self._resolve_group()
         if group._size == 1:
             return super().forward(input)
         self._check_input_dim(input)
@@ -80,7 +83,7 @@ class SyncBatchNorm(_BatchNorm):
         weighting = _weightings.get(self)
         loss_weight = 1.0 if weighting is None else weighting.weight(runtime.size())
         context = (count, self.eps, group, f"gradwire.batch_norm.{serial}", loss_weight)
-        return _Normalize.apply(input, self.weight, self.bias, mean, variance, context)  # type: ignore[no-any-return]
+        return _Normalize.apply(input, self.weight, self.bias, mean, variance, context)
 
 
 def share_weighting(model: nn.Module, weighting: Weighting | None) -> None:
@@ -91,7 +94,7 @@ def share_weighting(model: nn.Module, weighting: Weighting | None) -> None:
 
 
 def _statistics(input: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor, int]:
-    """The count, mean and variance per channel. Ranks' variances are merged, which squares would not survive."""
+    """The count, mean and variance per channel. Merging variances is stable where summing squares is not."""
     channels, dtype = input.shape[1], torch.promote_types(input.dtype, torch.float32)
     # A sum of rows that are zero but for our own is an allgather in which a joined rank can stand in.
     table = input.new_zeros((group._size, 3, channels), dtype=dtype)

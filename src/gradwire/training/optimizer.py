@@ -65,6 +65,7 @@ class DistributedOptimizer(Optimizer):
         feed: HasShare | None = None,
         compression: str | None = None,
         bucket_bytes: int | None = None,
+        overlap: bool | None = None,
         group: Group | Iterable[int] | None = None,
     ) -> None:
         """All is done by now: the wrapped optimizer must not be initialised a second time."""
@@ -77,7 +78,7 @@ class DistributedOptimizer(Optimizer):
         return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
 
     @eager
-    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Every rank calls this. A closure's loss is averaged over the ranks, like its gradients."""
         update = self._gradwire_update
         self._gradwire_consolidated = None
@@ -93,7 +94,8 @@ class DistributedOptimizer(Optimizer):
 
         if closure is not None and self._gradwire_shards is None:
             return update.step(self, partial(plain_step, averaged, *args, **kwargs))
-        loss = update.gradients_ready(self) if closure is None else averaged()
+        loss = None if closure is None else averaged()
+        update.gradients_ready(self)
         result = update.step(self, partial(plain_step, *((None, *args) if args else ()), **kwargs))
         return result if closure is None else loss
 
@@ -112,7 +114,7 @@ class DistributedOptimizer(Optimizer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only add to the local gradients. The next one outside averages all."""
+        """Backward passes in this block only add up locally. The next one outside averages the total."""
         reducer = self._gradwire_reducer
         was_syncing, reducer.is_syncing = reducer.is_syncing, False
         try:
@@ -256,6 +258,7 @@ def _wrap(
     feed: HasShare | None = None,
     compression: str | None = None,
     bucket_bytes: int | None = None,
+    overlap: bool | None = None,
     group: Group | Iterable[int] | None = None,
 ) -> None:
     """Changes the optimizer in place, so that schedulers and hooks which already refer to it keep working."""
@@ -287,7 +290,12 @@ def _wrap(
 
     shards = None if split is None else Shards(team, split, sparse_weights(model))
     reducer = Reducer(
-        team, shards, None if feed is None else Weighting(feed), bucket_bytes, _WIRE_DTYPES[compression]
+        team,
+        shards,
+        None if feed is None else Weighting(feed),
+        bucket_bytes,
+        _WIRE_DTYPES[compression],
+        overlap,
     )
     reducer.adopt(parameters)
     share_weighting(model, reducer.weighting)
@@ -299,7 +307,7 @@ def _wrap(
         model,
     )
     optimizer._gradwire_consolidated = None
-    optimizer.__class__ = _distributed_class(type(optimizer))
+    optimizer.__class__ = _distributed_class(optimizer.__class__)
     # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
     if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
         del optimizer.step

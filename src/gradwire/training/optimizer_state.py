@@ -161,7 +161,7 @@ def _elements(piece: StatePiece, key: str, start: int, stop: int) -> Tensor:
     values: Tensor = piece.state[key].to_dense().reshape(-1)
     if len(values) != piece.stop - piece.start:
         raise UsageError(
-            f"the state {key!r} of parameter {piece.index} does not have one value per element, so it cannot be "
+            f"the state {key!r} of parameter {piece.index} lacks one value per element, so it cannot be "
             'sliced; check that it belongs to this model, or use shard="tensors"'
         )
     return values[max(start - piece.start, 0) : stop - piece.start]

@@ -67,9 +67,10 @@ class Reducer:
         weighting: Weighting | None,
         bucket_bytes: int | None,
         wire_dtype: torch.dtype | None,
+        overlap: bool | None,
     ) -> None:
         self.team, self.shards, self.weighting = team, shards, weighting
-        self._bucket_bytes, self._wire_dtype = bucket_bytes, wire_dtype
+        self._bucket_bytes, self._wire_dtype, self._overlap = bucket_bytes, wire_dtype, overlap
         self.is_syncing = True
         self.is_superseded = False
         # A rank whose `.grad` went through the script's clipping, when others ran no backward at all.
@@ -203,7 +204,9 @@ class Reducer:
             return
         awaited = self._awaited[index]
         awaited.discard(id(parameter))
-        if not awaited and index != next(reversed(self._awaited)):
+        if awaited or index == next(reversed(self._awaited)):
+            return
+        if self.team.gains_from_overlap(parameter) if self._overlap is None else self._overlap:
             self._launch(index, in_background=True)
 
     def _begin(self) -> None:

@@ -37,7 +37,8 @@ def named_tensors(model: nn.Module, extra: Iterable[Tensor]) -> dict[str, Tensor
 def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> None:
     """Raises on every rank unless all have the same tensors and options, and names the first difference."""
     own = [
-        f"{name}: {tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}, requires_grad={tensor.requires_grad}"
+        f"{name}: {tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}, "
+        f"requires_grad={tensor.requires_grad}"
         for name, tensor in tensors.items()
     ]
     own.append(f"the options {options}")
@@ -74,7 +75,7 @@ class _Placeholder:
 
 
 def copy_nest(nest: Any, root: int, group: Group) -> Any:
-    """`root`'s dicts and lists of tensors and plain values. Tensors land on this rank's device of their kind."""
+    """`root`'s nest of tensors and plain values. Tensors land on this rank's device of their kind."""
     sends = root == runtime.rank()
     tensors: list[Tensor] = []
 

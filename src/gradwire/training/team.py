@@ -12,7 +12,7 @@ from gradwire.collectives.transports.base import Transport
 
 
 class Team:
-    """Names an optimizer's operations, so that they pair with no other optimizer's and not with the script's."""
+    """Names an optimizer's operations, so that they pair with no other's, nor with the script's."""
 
     def __init__(self, group: Group | Iterable[int] | None) -> None:
         # The whole job is looked up at each use, because a later `init` replaces it.
@@ -32,6 +32,10 @@ class Team:
     @property
     def size(self) -> int:
         return runtime.resolve(self._subgroup)._size
+
+    def gains_from_overlap(self, tensor: torch.Tensor) -> bool:
+        engine = self.group._engine
+        return engine is not None and not (tensor.is_cpu and engine.competes_for_cores)
 
     def operation(
         self,

@@ -135,7 +135,7 @@ class Update:
                 [v for v in values if v.numel()], norm_type
             )
             transport.allgather(norms, [1] * transport.size)
-            return torch.linalg.vector_norm(norms, norm_type)  # type: ignore[no-any-return]
+            return torch.linalg.vector_norm(norms, norm_type)
 
         note = shards.factor() if self._team.is_joining else None
         return self._team.operation("norm", run, {"type": norm_type}, note=note, device=shards.probe.device)
@@ -143,7 +143,7 @@ class Update:
     def _step_operation(
         self, optimizer: Optimizer, skips: bool, stand_in_step: Callable[[], Any] | None
     ) -> Operation:
-        """Gives all ranks the rates of the one that has taken the most steps, and so has the right schedule."""
+        """Gives all ranks the rates of the one that has taken the most steps, whose schedule is right."""
         shards = self._shards
         options = [
             {key: value for key, value in group.items() if key != "params"}

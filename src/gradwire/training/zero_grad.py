@@ -1,4 +1,4 @@
-"""Makes `model.zero_grad()` reach the gradients of a sharded optimizer, which are not in the model's `.grad`."""
+"""Makes `model.zero_grad()` reach a sharded optimizer's gradients, which are not in the model's `.grad`."""
 
 import weakref
 from functools import partial

@@ -1,11 +1,16 @@
 """Lock-step slots in shared memory, for the ranks of a group that are on one host.
 
-Each rank has two slots, and all ranks take steps together: write your own slot, `step()`, read the others'.
+All ranks take steps together: write your own slot, `step()`, read the others' slots but never your own.
 
-Why that is safe: step n uses slot n % 2. A rank writes that slot again in step n + 2, so only after every
-peer has signalled step n + 1, which a peer does after it has finished reading step n. Signals are POSIX
-semaphores, one per ordered pair of ranks. They release and acquire memory on every processor, let a waiter
-sleep in the kernel, and are not locks: a rank that dies holds nothing that the others need.
+Each rank alternates between two slots. That is safe: it writes the slot of step n again in step n + 2,
+so only after every peer has signalled step n + 1, which a peer does after it has finished reading step n.
+
+Two ranks do better: each writes the slot that it has just read. That is safe, because a slot has one reader.
+The lines are then already in the writer's cache, which is several times faster between cores that share none.
+Short messages have slots of their own, so that they do not upset this rhythm.
+
+Signals are POSIX semaphores, one per ordered pair of ranks. They release and acquire memory on every
+processor, let a waiter sleep in the kernel, and are not locks: a rank that dies holds nothing.
 """
 
 import ctypes
@@ -17,13 +22,14 @@ from collections.abc import Sequence
 import torch
 
 from gradwire.collectives.directory import CHECK_INTERVAL_S
-from gradwire.collectives.exchange import Exchange
+from gradwire.collectives.exchange import PIECE_BYTES, Exchange
 from gradwire.collectives.links import Links
 from gradwire.wire import SharedMemory
 
 SLOT_BYTES = 512 << 10
 _SEMAPHORE_BYTES = 128  # a cache line of its own, on processors that fetch lines in pairs too
 _PAGE_BYTES = 4096
+_MESSAGE_SLOT_BYTES = PIECE_BYTES + _PAGE_BYTES
 _LENGTH = struct.Struct("I")
 _SPINS = 100
 _YIELD_S = 1e-3
@@ -36,7 +42,8 @@ def _semaphore_area_bytes(size: int) -> int:
 
 def create_segment(size: int) -> SharedMemory:
     """The memory for a channel among `size` ranks. Raises OSError where the system cannot provide it."""
-    segment = SharedMemory.create(_semaphore_area_bytes(size) + 2 * size * SLOT_BYTES, "collectives")
+    nbytes = _semaphore_area_bytes(size) + 2 * size * (_MESSAGE_SLOT_BYTES + SLOT_BYTES)
+    segment = SharedMemory.create(nbytes, "collectives")
     libc = ctypes.CDLL(None, use_errno=True)
     for pair in range(size * size):
         if libc.sem_init(ctypes.c_void_p(segment.address + pair * _SEMAPHORE_BYTES), 1, 0):
@@ -61,51 +68,74 @@ class Channel(Exchange):
         # Calls through PyDLL keep the interpreter lock; only those that wait give it up.
         quick, self._libc = ctypes.PyDLL(None), ctypes.CDLL(None)
         self._post, self._try_wait = quick.sem_post, quick.sem_trywait
-        self._spins = _SPINS if links.directory.member.settings.local_size <= _usable_cores() else 0
+        self._spins = _SPINS if links.directory.member.settings.local_size <= usable_cores() else 0
+
+        def slots(first: int, nbytes: int, parity: int) -> list[int]:
+            numbers = (parity, 1 - parity) if size == 2 else range(parity, 2 * size, 2)
+            return [first + number * nbytes for number in numbers]
 
         first = _semaphore_area_bytes(size)
-        self._offsets = [[first + (2 * r + parity) * SLOT_BYTES for r in range(size)] for parity in (0, 1)]
+        self._message_offsets = [slots(first, _MESSAGE_SLOT_BYTES, parity) for parity in (0, 1)]
+        first += 2 * size * _MESSAGE_SLOT_BYTES
+        self._offsets = [slots(first, SLOT_BYTES, parity) for parity in (0, 1)]
         self._addresses = [[segment.address + offset for offset in row] for row in self._offsets]
-        self._parity = 0
-        self._views: dict[tuple[int, torch.dtype, int, int], list[torch.Tensor]] = {}
+        self._parity = self._message_parity = 0
+        self._views: dict[tuple[int, torch.dtype, int, bool], list[torch.Tensor]] = {}
         self.own_slot = self._addresses[0][index]  # the address to write before the next step
+        # To send each peer something else, a slot is cut into lanes of whole cache lines.
+        self.lane_bytes = SLOT_BYTES // (size - 1) // 64 * 64
+
+    def lane(self, sender: int, receiver: int) -> int:
+        """Where, in the sender's slot, the receiver's lane starts."""
+        return (receiver - (receiver > sender)) % (self.size - 1) * self.lane_bytes
 
     def step(self) -> list[int]:
         """Publishes our slot and waits for all the others. Gives the addresses of the slots, by rank."""
-        for semaphore in self._outgoing:
-            self._post(semaphore)
-        for semaphore in self._incoming:
-            if self._try_wait(semaphore):
-                self._wait(semaphore)
+        self._meet()
         published = self._addresses[self._parity]
         self._parity ^= 1
         self.own_slot = self._addresses[self._parity][self.index]
         return published
 
-    def published(self, dtype: torch.dtype, count: int, offset_bytes: int = 0) -> list[torch.Tensor]:
-        """A new list of views of the slots that the last step published, by rank."""
-        key = (self._parity ^ 1, dtype, count, offset_bytes)
+    def published(self, own: torch.Tensor, *, in_lanes: bool) -> list[torch.Tensor]:
+        """What each rank published in the last step, or sent us in its lane, as tensors like `own`."""
+        key = (self._parity ^ 1, own.dtype, own.numel(), in_lanes)
         views = self._views.get(key)
         if views is None:
             if len(self._views) >= _CACHED_VIEWS:
                 self._views.clear()
+            starts = [at + in_lanes * self.lane(r, self.index) for r, at in enumerate(self._offsets[key[0]])]
             with torch.inference_mode(False):
                 views = self._views[key] = [
-                    torch.frombuffer(self._segment.view, dtype=dtype, count=count, offset=slot + offset_bytes)
-                    for slot in self._offsets[key[0]]
+                    torch.frombuffer(self._segment.view, dtype=own.dtype, count=own.numel(), offset=start)
+                    for start in starts
                 ]
-        return views.copy()
+        parts = views.copy()
+        parts[self.index] = own
+        return parts
 
     def close(self) -> None:
         self._views.clear()
         self._segment.close()
 
     def _swap(self, piece: bytes) -> list[bytes]:
-        memory, slots = self._segment.view, self._offsets[self._parity]
-        own = slots[self.index]
-        memory[own : own + 4 + len(piece)] = _LENGTH.pack(len(piece)) + piece
-        self.step()
-        return [bytes(memory[at + 4 : at + 4 + _LENGTH.unpack_from(memory, at)[0]]) for at in slots]
+        memory, slots = self._segment.view, self._message_offsets[self._message_parity]
+        self._message_parity ^= 1
+        at = slots[self.index]
+        memory[at : at + 4 + len(piece)] = _LENGTH.pack(len(piece)) + piece
+        self._meet()
+        pieces = [piece] * self.size
+        for peer in self._peers:
+            at = slots[peer] + 4
+            pieces[peer] = memory[at : at + _LENGTH.unpack_from(memory, at - 4)[0]].tobytes()
+        return pieces
+
+    def _meet(self) -> None:
+        for semaphore in self._outgoing:
+            self._post(semaphore)
+        for semaphore in self._incoming:
+            if self._try_wait(semaphore):
+                self._wait(semaphore)
 
     def _wait(self, semaphore: ctypes.c_void_p) -> None:
         """Spins for microseconds, offers the core to others for a millisecond, then sleeps."""
@@ -135,5 +165,5 @@ class Channel(Exchange):
         return silent
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

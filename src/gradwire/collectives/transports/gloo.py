@@ -36,13 +36,13 @@ class GlooTransport(ProcessGroupTransport):
         self._store = CoordinatorStore(links, f"gloo/{purpose}")
         self._busy = False
         settings = links.directory.member.settings
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=settings.bind_address)]
         options._timeout = timedelta(seconds=settings.start_timeout_s)
         options._threads = 2
         index = team.index(links.position)
         try:
-            backend = dist.ProcessGroupGloo(self._store, index, len(team), options)  # type: ignore[arg-type]
+            backend = dist.ProcessGroupGloo(self._store, index, len(team), options)
         except RuntimeError as error:
             raise links.explain(error) from error
         super().__init__(backend, index, len(team))

@@ -9,7 +9,6 @@ from gradwire.collectives.reduction import reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
 from gradwire.collectives.transports.channel import SLOT_BYTES, Channel
 
-_BLOCK_BYTES = 256 << 10
 # Up to here a step costs more than the arithmetic, so every rank reduces everything.
 _REDUNDANT_BYTES = 16 << 10
 
@@ -23,12 +22,11 @@ class SharedMemoryTransport(Transport):
         self.index, self.size = channel.index, channel.size
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
-        nbytes = source.nbytes
-        if nbytes <= _REDUNDANT_BYTES:
-            if nbytes:
+        if source.nbytes <= (SLOT_BYTES if self.size == 2 else _REDUNDANT_BYTES):
+            if source.nbytes:
                 self._reduce_everywhere(source, out, op)
             return
-        count = (_BLOCK_BYTES if self.size == 2 else SLOT_BYTES) // source.itemsize
+        count = SLOT_BYTES // source.itemsize
         blocks = source.split(count)
         for block, result in zip(blocks, blocks if out is source else out.split(count), strict=True):
             if self.size == 2:
@@ -44,37 +42,30 @@ class SharedMemoryTransport(Transport):
         channel = self._channel
         memmove(channel.own_slot, block.data_ptr(), block.nbytes)
         channel.step()
-        parts = channel.published(block.dtype, block.numel())
-        parts[self.index] = block
-        reduce_into(out, parts, op)
+        reduce_into(out, channel.published(block, in_lanes=False), op)
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
         channel, index, itemsize = self._channel, self.index, source.itemsize
-        receivers = [rank for rank, count in enumerate(counts) if count]
-        if not receivers:
-            return
-        lane_bytes = _lane_bytes(len(receivers))
-        lane, starts, address = lane_bytes // itemsize, offsets(counts), source.data_ptr()
+        lane, starts, address = channel.lane_bytes // itemsize, offsets(counts), source.data_ptr()
         for done in range(0, max(counts), lane):
-            for position, rank in enumerate(receivers):
+            for rank in range(self.size):
                 if rank != index and (count := min(lane, counts[rank] - done)) > 0:
                     at = address + (starts[rank] + done) * itemsize
-                    memmove(channel.own_slot + position * lane_bytes, at, count * itemsize)
+                    memmove(channel.own_slot + channel.lane(index, rank), at, count * itemsize)
             channel.step()
             if (count := min(lane, counts[index] - done)) > 0:
-                parts = channel.published(source.dtype, count, receivers.index(index) * lane_bytes)
-                parts[index] = source[starts[index] + done : starts[index] + done + count]
-                reduce_into(out[done : done + count], parts, op)
+                own = source[starts[index] + done : starts[index] + done + count]
+                reduce_into(out[done : done + count], channel.published(own, in_lanes=True), op)
 
     def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
         channel, index, address, itemsize = self._channel, self.index, out.data_ptr(), out.itemsize
         sizes = [count * itemsize for count in counts]
         starts = offsets(sizes)
-        for done in range(0, max(sizes), _BLOCK_BYTES):
-            if (nbytes := min(_BLOCK_BYTES, sizes[index] - done)) > 0:
+        for done in range(0, max(sizes), SLOT_BYTES):
+            if (nbytes := min(SLOT_BYTES, sizes[index] - done)) > 0:
                 memmove(channel.own_slot, address + starts[index] + done, nbytes)
             for rank, slot in enumerate(channel.step()):
-                if rank != index and (nbytes := min(_BLOCK_BYTES, sizes[rank] - done)) > 0:
+                if rank != index and (nbytes := min(SLOT_BYTES, sizes[rank] - done)) > 0:
                     memmove(address + starts[rank] + done, slot, nbytes)
 
     def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
@@ -82,21 +73,17 @@ class SharedMemoryTransport(Transport):
         sent = [count * itemsize for count in counts[index]]
         received = [row[index] * itemsize for row in counts]
         sent_from, received_at = offsets(sent), offsets(received)
-        lane = _lane_bytes(self.size)
+        lane, origin, target = channel.lane_bytes, source.data_ptr(), out.data_ptr()
+        memmove(target + received_at[index], origin + sent_from[index], sent[index])
         for done in range(0, max(map(max, counts)) * itemsize, lane):
             for rank in range(self.size):
-                if (nbytes := min(lane, sent[rank] - done)) > 0:
+                if rank != index and (nbytes := min(lane, sent[rank] - done)) > 0:
                     memmove(
-                        channel.own_slot + rank * lane, source.data_ptr() + sent_from[rank] + done, nbytes
+                        channel.own_slot + channel.lane(index, rank), origin + sent_from[rank] + done, nbytes
                     )
             for rank, slot in enumerate(channel.step()):
-                if (nbytes := min(lane, received[rank] - done)) > 0:
-                    memmove(out.data_ptr() + received_at[rank] + done, slot + index * lane, nbytes)
+                if rank != index and (nbytes := min(lane, received[rank] - done)) > 0:
+                    memmove(target + received_at[rank] + done, slot + channel.lane(rank, index), nbytes)
 
     def close(self) -> None:
         self._channel.close()
-
-
-def _lane_bytes(lanes: int) -> int:
-    """The part of a slot that is meant for one receiver, in whole cache lines."""
-    return SLOT_BYTES // lanes // 64 * 64
