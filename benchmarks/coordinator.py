@@ -1,6 +1,6 @@
 """How the coordinator's cost grows with the size of the job.
 
-    python benchmarks/coordinator.py
+    python -m benchmarks.coordinator
 
 The coordinator runs in a process of its own, whose CPU time is what counts. The members are light: real
 authenticated TCP connections that speak the real protocol, all driven from this process. Each joins,

@@ -38,9 +38,13 @@ report = {
     "total": gw.allreduce(total, op="sum").item(),
     "makers": sorted(makers),
 }
-if "--torch-distributed" in sys.argv:
-    torch.distributed.init_process_group("gloo")
+if "--beside-others" in sys.argv:
+    torch.distributed.init_process_group("gloo", sys.argv[2], rank=gw.rank(), world_size=gw.size())
     torch.distributed.all_reduce(total)
     report["total"] = (gw.allreduce(total).item() + report["total"]) / 2
+    import horovod.torch as hvd
+
+    hvd.init()
+    assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size() == gw.size() and hvd.rank() == gw.rank()
     torch.distributed.destroy_process_group()
 os.write(1, f"REPORT {json.dumps(report)}\n".encode())

@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 
 from tests.clusters.checks import ALL_ROLES, PLACE, check_all_roles, places, run_together
 from tests.launch.scripts import worker_script
-from tests.support.jobs import run_command
+from tests.support.jobs import finish, run_command, started
 
 pytestmark = pytest.mark.service
 PRIVATE_FOLDER = {"GRADWIRE_RENDEZVOUS_DIR": "/run/private"}
@@ -41,3 +43,19 @@ def test_without_a_way_to_share_the_secret_the_job_does_not_start(network, tmp_p
     command, job = process(network[0], worker_script(tmp_path), "worker", **PRIVATE_FOLDER)
     outcome = run_command(command, env=job | {"GRADWIRE_START_TIMEOUT_S": 0.1})
     assert outcome.status == 1 and "the same GRADWIRE_SECRET" in outcome.stderr
+
+
+def test_a_host_that_vanishes_is_noticed_on_both_sides(network, tmp_path):
+    body = "barrier('start')\nreport('ready')\nmember.get('never', owner=(Role.WORKER, 1 - rank))"
+    script = worker_script(tmp_path, body)
+    impatient = "import gradwire.membership.network as network; network._UNACKNOWLEDGED_LIMIT_MS = 2000\n"
+    script.write_text(impatient + script.read_text())
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for n, role in enumerate(("worker", "worker", "scheduler")):
+            command, job = process(network[n], script, role, DMLC_WORKER_ID=n, GRADWIRE_SECRET="x" * 16)
+            processes.append(stack.enter_context(started(command, env=job)))
+        assert [worker.stdout.readline() for worker in processes[:2]] == [b'"ready"\n'] * 2
+        with network.unplugged(network[1]):
+            survivor, vanished, _ = map(finish, processes)
+    assert "worker 1 ended without notice" in survivor.stderr and "lost the coordinator" in vanished.stderr

@@ -20,7 +20,15 @@ def mpirun(host, hosts, *arguments):
 
 def test_all_roles_on_hosts_that_share_no_folder(network):
     companions = ["-x", "GRADWIRE_SERVERS=1", "-x", "GRADWIRE_FEEDERS=1"]
-    check_all_roles(["host1", "host2"], mpirun(network[0], "host1,host2", *companions, "python", ALL_ROLES))
+    own_group = [
+        "-x",
+        "GLOO_SOCKET_IFNAME=fabric",
+        "python",
+        ALL_ROLES,
+        "--beside-others",
+        "tcp://host1:29400",
+    ]
+    check_all_roles(["host1", "host2"], mpirun(network[0], "host1,host2", *companions, *own_group))
 
 
 def test_one_host_uses_loopback(network, tmp_path):

@@ -105,3 +105,10 @@ def test_a_host_with_another_version_is_named_despite_its_shells_chatter(network
     python.chmod(0o755)
     outcome = run_command(launch(network[0], "--python", python, "-H", "host0,host2", "true"))
     assert outcome.status == 1 and "the host host2 has gradwire 0.0.1" in outcome.stderr, outcome
+
+
+def test_horovodrun_reaches_other_hosts(network, tmp_path):
+    command = network[0].command(
+        "horovodrun", "-np", 3, "-H", "host0:1,host1:2", "python", worker_script(tmp_path, PLACE)
+    )
+    assert places(run_command(command)) == ONE_AND_TWO

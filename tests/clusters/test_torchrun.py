@@ -23,8 +23,8 @@ def torchrun(host, node, workers, port, *arguments):
     return host.command("torchrun", *options, f"--nproc-per-node={workers}", *arguments)
 
 
-def test_all_roles_on_two_hosts_beside_torch_distributed(network):
-    commands = [torchrun(network[n], n, 1, 29501, ALL_ROLES, "--torch-distributed") for n in range(2)]
+def test_all_roles_on_two_hosts_beside_torch_distributed_and_horovod(network):
+    commands = [torchrun(network[n], n, 1, 29501, ALL_ROLES, "--beside-others", "env://") for n in range(2)]
     check_all_roles(
         ["host0", "host1"], *run_together(*((command, COMPANIONS | GLOO) for command in commands))
     )

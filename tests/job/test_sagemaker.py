@@ -6,7 +6,8 @@ import pytest
 from gradwire import DeadlineError, UsageError, sagemaker
 from gradwire.job import Settings
 from gradwire.job.hosts import Host, parse_hosts
-from gradwire.sagemaker.host import assign_roles
+from gradwire.launch.spec import JobSpec
+from gradwire.sagemaker.host import assign_roles, run_host
 
 RESOURCES = {
     "current_host": "algo-2",
@@ -104,3 +105,12 @@ def test_gpu_hosts_train_and_the_others_feed_unless_the_roles_say_otherwise(base
     ]
     with pytest.raises(UsageError, match=r"'gpu'.* data, dnn"):
         assign_roles(view, parse_hosts("gpu:1"), facts)
+
+
+def test_torchrun_on_some_groups_only_is_refused_in_the_failure_file(base, monkeypatch):
+    monkeypatch.setenv("SAGEMAKER_BASE_DIR", str(base))
+    monkeypatch.setenv("SM_IS_HETERO", "true")
+    monkeypatch.setenv("SM_FRAMEWORK_PARAMS", '{"sagemaker_torch_distributed_enabled": true}')
+    with pytest.raises(UsageError):
+        run_host(JobSpec(command=["true"]))
+    assert "remove `distribution`" in (base / "output/failure").read_text()

@@ -134,3 +134,18 @@ def test_trouble_with_the_output_does_not_strand_the_job(tmp_path, reader):
         [worker] = read_reports(launcher, 1)
         launcher.stdout.close() if reader == "leaves" else launcher.terminate()
         wait_until(lambda: not is_running(worker), "the worker to stop")
+
+
+def test_a_worker_that_leaves_a_collective_early_is_blamed_and_no_memory_had_a_name(tmp_path):
+    source = """
+        import torch, gradwire as gw
+        gw.allreduce(torch.ones(1 << 20))
+        maps = open("/proc/self/maps").read()
+        assert "memfd:gradwire" in maps and "/dev/shm" not in maps
+        if gw.rank() == 0:
+            gw.allreduce(torch.ones(1))
+    """
+    outcome = gradwire_run("-n", 2, write_script(tmp_path, source))
+    assert outcome.status == 1 and "worker 1 " in verdict(outcome) and "exited early" in verdict(outcome), (
+        outcome
+    )

@@ -168,6 +168,8 @@ class Network:
             yield
         finally:
             self._switch.shell(f"ip link set {host.name} master bridge0")
+            for other in self:  # each has meanwhile marked its neighbour as unreachable
+                other.shell("ip neighbour flush all")
 
     def _add(self, name, address):
         host = Host(name, address)

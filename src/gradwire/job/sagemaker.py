@@ -171,7 +171,7 @@ def read_launch_options(environ: Mapping[str, str] | None = None) -> LaunchOptio
         servers=variables.count("GRADWIRE_SERVERS", 0) or None,
         feeders=variables.count("GRADWIRE_FEEDERS", 0) or None,
         port=variables.count("GRADWIRE_PORT", _DEFAULT_PORT, minimum=1),
-        start_timeout_s=variables.seconds("GRADWIRE_START_TIMEOUT_S", _START_TIMEOUT_S),
+        start_timeout_s=variables.seconds("GRADWIRE_START_TIMEOUT_S", _START_TIMEOUT_S, minimum=0.1),
         password=read_given_secret(variables) or os.fsencode(job),
         is_partly_distributed=variables.flag("SM_IS_HETERO")
         and framework.get("sagemaker_torch_distributed_enabled") is True,

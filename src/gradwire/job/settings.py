@@ -66,9 +66,6 @@ class Settings:
         """How many processes of each role the job has."""
         return {Role.WORKER: self.workers, Role.SERVER: self.servers, Role.FEEDER: self.feeders}
 
-    def count(self, role: Role) -> int:
-        return self.counts[role]
-
     def with_options_of(self, other: "Settings") -> "Settings":
         """This place in the job, with another reading's transport, deadlines and logging."""
         return replace(self, **{name: getattr(other, name) for name in _OPTIONS})
@@ -92,7 +89,7 @@ class Settings:
             interface=variables.text("GRADWIRE_INTERFACE", "") or None,
             transport=variables.choice("GRADWIRE_TRANSPORT", TRANSPORTS, cls.transport),
             force_tcp=variables.flag("GRADWIRE_FORCE_TCP"),
-            start_timeout_s=variables.seconds("GRADWIRE_START_TIMEOUT_S", cls.start_timeout_s),
+            start_timeout_s=variables.seconds("GRADWIRE_START_TIMEOUT_S", cls.start_timeout_s, minimum=0.1),
             stall_warning_s=variables.seconds("GRADWIRE_STALL_WARNING_S", cls.stall_warning_s),
             stall_timeout_s=variables.seconds("GRADWIRE_STALL_TIMEOUT_S", 0) or None,
             log_level=variables.choice("GRADWIRE_LOG_LEVEL", LOG_LEVELS, cls.log_level),

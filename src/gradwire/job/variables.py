@@ -30,15 +30,15 @@ class Variables:
             raise self._refuse(name, f"a whole number, {minimum} or more")
         return int(text)
 
-    def seconds(self, name: str, default: float) -> float:
+    def seconds(self, name: str, default: float, *, minimum: float = 0) -> float:
         if name not in self:
             return default
         try:
             value = float(self._environ[name])
         except ValueError:
             value = math.nan
-        if not 0 <= value < math.inf:
-            raise self._refuse(name, "a number of seconds, 0 or more")
+        if not minimum <= value < math.inf:
+            raise self._refuse(name, f"a number of seconds, {minimum:g} or more")
         return value
 
     def choice(self, name: str, choices: Sequence[str], default: str) -> str:

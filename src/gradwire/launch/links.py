@@ -1,6 +1,7 @@
 """The launcher's line to the agent on one host."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
@@ -35,7 +36,10 @@ def agent_command(python: str = sys.executable) -> list[str]:
 class PipeLink:
     """The standard streams of an agent, or of a program such as ssh that runs one."""
 
-    def __init__(self, command: Sequence[str], *, pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, command: Sequence[str], *, pass_fds: Sequence[int] = (), without: Sequence[str] = ()
+    ) -> None:
+        """`without` names variables that the program is not to inherit."""
         self._program = command[0]
         self._lock = threading.Lock()
         self._complaints: deque[bytes] = deque(maxlen=8)
@@ -47,6 +51,7 @@ class PipeLink:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=pass_fds,
+                env={name: value for name, value in os.environ.items() if name not in without},
                 start_new_session=True,
             )
         except OSError as error:

@@ -39,7 +39,7 @@ def start_order(
     name = agent.hello["hostname"] if slot.host == "localhost" else slot.host.rpartition("@")[2]
     settings = replace(
         job,
-        **asdict(slot) | {"host": name},
+        **asdict(replace(slot, host=name)),
         coordinator=[agent.dialled, *job.coordinator[1:]],
         bind_address=agent.address,
     )

@@ -14,6 +14,9 @@ from gradwire.errors import UsageError
 _MAX_LINE_BYTES = 1 << 20
 _TAIL_LINES = 200
 _ERASE_LINE = b"\r\x1b[K"
+_HIDE_CURSOR, _SHOW_CURSOR = b"\x1b[?25l", b"\x1b[?25h"
+_CURSOR_UP = re.compile(rb"\x1b\[\d*A(\x1b\[2K)?")
+_ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def terminal_size(stream: str) -> os.terminal_size | None:
@@ -92,6 +95,7 @@ class Source:
         self._prefix = prefix
         self._live = live
         self._pending = b""
+        self._hid_cursor = False
         self._copy: BinaryIO | None = None
         if copy is not None:
             try:
@@ -102,6 +106,7 @@ class Source:
 
     def feed(self, data: bytes) -> None:
         self._keep_copy(data)
+        self._hid_cursor = self._hid_cursor or _HIDE_CURSOR in data
         with self._console.lock:
             *lines, self._pending = (self._pending + data).split(b"\n")
             if len(self._pending) > _MAX_LINE_BYTES:
@@ -118,6 +123,8 @@ class Source:
                 and (redrawn or self._console.is_terminal(self.stream))
             ):
                 self._console.show(self)
+                # The line may be drawn again, but the cursor must move only once.
+                self._pending = _CURSOR_UP.sub(b"", self._pending)
 
     def unfinished_line(self) -> bytes:
         return self._label(_last_state(self._pending))
@@ -126,7 +133,9 @@ class Source:
         """End an unfinished line, once the process has ended."""
         with self._console.lock:
             pending, self._pending = self._pending, b""
-            self._emit([pending] if pending else [])
+            self._emit([pending] if _ESCAPE.sub(b"", pending).strip(b"\r") else [])
+            if self._hid_cursor and self._console.is_terminal(self.stream):
+                self._console.write_lines(self, self.stream, _SHOW_CURSOR)  # a killed process cannot
 
     def close(self) -> None:
         if self._copy is not None:
@@ -152,9 +161,6 @@ class Source:
         return self._prefix().encode(errors="replace") + line
 
 
-# Rich erases the line and may move up before it draws. The label must come after the erasing.
-_ERASE_WHOLE_LINE = re.compile(rb"^\x1b\[2K")
-
-
 def _last_state(line: bytes) -> bytes:
-    return _ERASE_WHOLE_LINE.sub(b"", line.rstrip(b"\r").rpartition(b"\r")[2]) if b"\r" in line else line
+    """What a terminal would show. Rich's own erasing is dropped, because it would erase the label."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2].removeprefix(b"\x1b[2K") if b"\r" in line else line

@@ -5,6 +5,7 @@ resources or none. Ray frees them, and ends the actors, when the launcher ends o
 """
 
 import contextlib
+import logging
 import os
 import queue
 import socket
@@ -116,7 +117,7 @@ class RayCluster(Cluster):
         self._gpus: dict[str, list[str]] = defaultdict(list)
         if self._owns_connection:
             try:
-                ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level="WARNING")
+                ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
             except ConnectionError as error:
                 raise JobError(f"found no Ray cluster; start one, or set RAY_ADDRESS ({error})") from None
         try:
@@ -143,7 +144,7 @@ class RayCluster(Cluster):
             raise JobError(
                 f"after {timeout_s:g} s Ray has not placed the job, which needs {needed}; free are {free}"
             )
-        seats = [
+        seats: list[Any] = [
             ray.remote(_Seat)
             .options(
                 num_cpus=bundle["CPU"],

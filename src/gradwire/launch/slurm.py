@@ -10,6 +10,14 @@ from gradwire.launch.cluster import Cluster
 from gradwire.launch.links import Link, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 
+# srun would apply these to our one task on each node, which stands for all of the job's tasks there.
+_PER_TASK_VARIABLES = (
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_PER_TASK",
+)
+
 
 class SlurmCluster(Cluster):
     def __init__(self, spec: JobSpec, allocation: Allocation) -> None:
@@ -35,11 +43,10 @@ class SlurmCluster(Cluster):
             f"--nodelist={host}",
             "--job-name=gradwire",
         ]
-        # One task stands for all of the node's processes, so it needs all that the job has there.
         options += ["--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
         if host in self._cpus:
             options.append(f"--cpus-per-task={self._cpus[host]}")
-        return PipeLink(["srun", *options, *agent_command(self._python)])
+        return PipeLink(["srun", *options, *agent_command(self._python)], without=_PER_TASK_VARIABLES)
 
 
 def _spread(nodes: Sequence[str], workers: int | None, tasks: list[int] | None) -> list[Host]:

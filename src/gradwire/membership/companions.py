@@ -47,6 +47,9 @@ class Companions:
             env={"OMP_NUM_THREADS": "1", **child_environment({**variables, "CUDA_VISIBLE_DEVICES": ""})},
             stdin=subprocess.DEVNULL,
         )
+        # mpirun and srun bind a worker to its cores, which its companions should not have to share.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setaffinity(process.pid, range(os.cpu_count() or 1))
         self.processes.append((slot.role, process))
         threading.Thread(target=self._watch, args=[slot, process], daemon=True).start()
 
