@@ -44,7 +44,7 @@ def measure(names: list[str], turns: int) -> list[list[str]]:
             "torch": partial(dist.all_reduce, tensor),
             "hvd": partial(hvd.allreduce_, tensor, name="small", op=hvd.Sum),
         }
-        add_row("4 KB allreduce", in_turns(calls, calls=500, turns=turns, between=gw.barrier))
+        add_row("4 KB allreduce", in_turns(calls, calls=200, turns=turns, between=gw.barrier))
         for name in names:
             workload = WORKLOADS[name]
             steps = {
@@ -62,7 +62,7 @@ def measure(names: list[str], turns: int) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["tiny", "wide"], help=", ".join(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=15)
     args = parser.parse_args()
     rows = gw.run(lambda: measure(args.workloads, args.turns), workers=2)[0]
     print_table(["", "torch's Gloo, default DDP", "horovod.torch", "DDP with gw.ddp_hook"], rows)

@@ -13,6 +13,50 @@ from gradwire.errors import MismatchError as MismatchError
 from gradwire.errors import PeerError as PeerError
 from gradwire.errors import UsageError as UsageError
 
+if TYPE_CHECKING:
+    from gradwire import export as export
+    from gradwire import feed as feed
+    from gradwire import kv as kv
+    from gradwire import sagemaker as sagemaker
+    from gradwire import storage as storage
+    from gradwire.collectives.api import allgather as allgather
+    from gradwire.collectives.api import allreduce as allreduce
+    from gradwire.collectives.api import allreduce_ as allreduce_
+    from gradwire.collectives.api import alltoall as alltoall
+    from gradwire.collectives.api import barrier as barrier
+    from gradwire.collectives.api import broadcast as broadcast
+    from gradwire.collectives.api import broadcast_ as broadcast_
+    from gradwire.collectives.api import reducescatter as reducescatter
+    from gradwire.collectives.async_api import allgather_async as allgather_async
+    from gradwire.collectives.async_api import allreduce_async as allreduce_async
+    from gradwire.collectives.async_api import allreduce_async_ as allreduce_async_
+    from gradwire.collectives.async_api import alltoall_async as alltoall_async
+    from gradwire.collectives.async_api import barrier_async as barrier_async
+    from gradwire.collectives.async_api import broadcast_async as broadcast_async
+    from gradwire.collectives.async_api import broadcast_async_ as broadcast_async_
+    from gradwire.collectives.async_api import reducescatter_async as reducescatter_async
+    from gradwire.collectives.future import Future as Future
+    from gradwire.collectives.group import Group as Group
+    from gradwire.collectives.objects import allgather_object as allgather_object
+    from gradwire.collectives.objects import allgather_object_async as allgather_object_async
+    from gradwire.collectives.objects import broadcast_object as broadcast_object
+    from gradwire.collectives.objects import broadcast_object_async as broadcast_object_async
+    from gradwire.collectives.runtime import device as device
+    from gradwire.collectives.runtime import init as init
+    from gradwire.collectives.runtime import local_rank as local_rank
+    from gradwire.collectives.runtime import local_size as local_size
+    from gradwire.collectives.runtime import new_group as new_group
+    from gradwire.collectives.runtime import rank as rank
+    from gradwire.collectives.runtime import shutdown as shutdown
+    from gradwire.collectives.runtime import size as size
+    from gradwire.feed.feed import Feed as Feed
+    from gradwire.launch.function import run as run
+    from gradwire.training.batch_norm import SyncBatchNorm as SyncBatchNorm
+    from gradwire.training.ddp import ddp_hook as ddp_hook
+    from gradwire.training.optimizer import DistributedOptimizer as DistributedOptimizer
+    from gradwire.training.sampler import Sampler as Sampler
+    from gradwire.training.state import State as State
+
 _SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
 _NAMES_BY_MODULE = {
     "collectives.runtime": "init shutdown rank size local_rank local_size device new_group",
@@ -44,5 +88,6 @@ def __getattr__(name: str) -> Any:
     return value
 
 
-if TYPE_CHECKING:
-    pass
+def __dir__() -> list[str]:
+    errors = ("DeadlineError", "Error", "MismatchError", "PeerError", "UsageError")
+    return sorted(("__version__", *errors, *_SUBPACKAGES, *_MODULE_BY_NAME))

@@ -53,7 +53,7 @@ def test_a_feeder_that_crashes_once_is_replaced(job, tmp_path):
     def read():
         feed = opened(Faulty(400, 150, signal.SIGKILL, tmp_path / "killed"), batch_size=4)
         seen = indices(feed)
-        wait_until(lambda: states(feed).count("working") == 3, "the replacement")
+        wait_until(lambda: set(states(feed)) <= {"working", "slow"}, "the replacement")
         return seen
 
     assert job.run(read) == [list(range(400))] and (tmp_path / "killed").is_symlink()

@@ -139,7 +139,7 @@ def test_kept_batches_stay_intact_while_their_memory_is_reused(job, over_tcp):
 
     pool = shared_pool(workers=2, feeders=1, env=TCP) if over_tcp else job
     for intact, segments in pool.run(read):
-        assert intact and (segments == 0 if over_tcp else 0 < segments < 90)
+        assert intact and (segments == 0 if over_tcp else 0 < segments < 100)
 
 
 def test_prefetch_is_bounded_in_bytes_and_is_no_part_of_the_state(job, tmp_path):

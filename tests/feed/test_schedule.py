@@ -34,7 +34,8 @@ def simulate(paces_s, batches, deaths=(), cost=lambda start: 1):
             schedule.find_stalled(now)
         else:
             now, made = finish_time(lane), made + 1
-            schedule.settle(lane, lane.tickets[0].number, lane.tickets[0].task.start, 100, now)
+            schedule.settle(lane, lane.tickets[0].number, lane.tickets[0].task.start, 100)
+            schedule.clock(lane, 1, now)
     return taken, now, made
 
 

@@ -114,7 +114,10 @@ def test_a_reader_that_stops_reading_does_not_hold_up_the_feeder(stub):
         for connection in (stuck, other):
             connection.send([protocol.MAKE, requests, [], 2])
         for connection in (other, stuck):
-            assert [connection.receive(60).header[1] for _ in range(8)] == list(range(8))
+            answered = []
+            while len(answered) < 8:
+                answered += [answer[1] for answer in connection.receive(60).header[0]]
+            assert answered == list(range(8))
 
 
 def test_a_cancelled_reader_takes_nothing_from_the_next(service):

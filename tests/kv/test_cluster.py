@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.kv import links, protocol
+from gradwire.kv import client, links, protocol
 from gradwire.wire import Connection
 from tests.kv.conftest import pool_of
 from tests.kv.helpers import rows_tensor, seeded, splitting_at
@@ -136,6 +136,31 @@ def test_many_keys_travel_together_through_shared_memory_unless_tcp_is_forced():
     assert pool_of("one server").run(work) == [[0]] * 2
     for frames in pool_of("three servers over tcp").run(work):
         assert (len(frames), sum(frames)) == (3, 40 * 4000)
+
+
+@pytest.mark.parametrize("layout", ["one server", "shards in three workers"])
+def test_a_small_pull_on_one_host_reads_its_round_in_place(layout):
+    def work():
+        store, totals = gw.kv.create("dist_sync"), []
+        store.broadcast("w", value := torch.zeros(100), value)
+
+        def steps():
+            for step in range(200):
+                store.pushpull("w", value.fill_(step + store.rank))
+                totals.extend(value.unique().tolist())
+
+        with (
+            mock.patch.object(client, "_SPIN_S", 60),
+            mock.patch.object(links.RemoteLink, "receive") as receive,
+        ):
+            steps()
+        assert not receive.called
+        with mock.patch.object(client, "_SPIN_S", 0):
+            steps()
+        return totals
+
+    size = pool_of(layout).workers
+    assert pool_of(layout).run(work) == [[size * step + sum(range(size)) for step in range(200)] * 2] * size
 
 
 def test_compression_is_packed_on_the_wire_and_keeps_residuals():

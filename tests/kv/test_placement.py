@@ -39,6 +39,11 @@ def test_distinct_keeps_the_order_of_first_appearance(ids):
     assert found[positions].tolist() == ids
 
 
+@given(st.lists(st.integers(0, 199), max_size=60), st.sampled_from([200, 10**9]))
+def test_ascending_by_bitmap_and_by_sorting(ids, count):
+    assert rows.ascending(np.array(ids, np.int64), count).tolist() == sorted(set(ids))
+
+
 @given(st.lists(st.integers(0, 2), max_size=20))
 def test_codes_survive_packing_four_to_a_byte(codes):
     packed, out = two_bit.pack(np.array(codes, np.uint8)), np.empty(len(codes), np.float32)

@@ -111,7 +111,8 @@ def _describe(
     operations.check_name(name)
     if not inputs:
         raise UsageError(f"a grouped {kind} needs at least one tensor")
-    device, layout = None, []
+    device = None
+    layout: list[tuple[str, torch.Size]] = []
     for tensor in inputs:
         tensors.check_tensor(tensor, kind)
         own_device = None if tensor.is_cpu else tensor.device
@@ -175,7 +176,7 @@ def _reduce_packed(
         torch._foreach_copy_(sources, packed.split_with_sizes(lengths))
         return inputs
     # Copies, because a view would keep the whole pack alive, and be saved with it.
-    pairs = zip(inputs, torch.split_with_sizes_copy(packed, lengths), strict=True)
+    pairs = zip(inputs, map(torch.clone, packed.split_with_sizes(lengths)), strict=True)
     results = [in_layout_of(tensor, part.view(tensor.shape)) for tensor, part in pairs]
     return list(map(overwrite, inputs, results)) if in_place else results
 

@@ -15,7 +15,7 @@ from typing import Any
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
 from gradwire.feed.directory import Directory
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.link import Link
+from gradwire.feed.link import Link, Reply
 from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Crash, Posting
 from gradwire.feed.schedule import Lane, Schedule
@@ -135,15 +135,16 @@ class Dispatcher:
             self._dispatch()
             self._changed.notify_all()
 
-    def on_reply(self, link: Link, ticket: int, outcome: Any, nbytes: int) -> None:
-        if not isinstance(outcome, DatasetError):
-            try:
-                outcome = self._prepare(outcome)
-            except Exception as error:
-                raise Error(f"{self._patience.label} cannot place a batch: {error!r}") from error
+    def on_replies(self, link: Link, replies: list[Reply]) -> None:
+        try:
+            outcomes = [got if isinstance(got, DatasetError) else self._prepare(got) for _, got, _ in replies]
+        except Exception as error:
+            raise Error(f"{self._patience.label} cannot place a batch: {error!r}") from error
         with self._changed:
-            if self._schedule.settle(self._lanes[link], ticket, outcome, nbytes, time.monotonic()):
-                self._delivered[link.name] += 1
+            lane = self._lanes[link]
+            for reply, outcome in zip(replies, outcomes, strict=True):
+                self._delivered[link.name] += self._schedule.settle(lane, reply.ticket, outcome, reply.nbytes)
+            self._schedule.clock(lane, len(replies), time.monotonic())
             self._dispatch()
             self._changed.notify_all()
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gradwire.collectives import runtime
-from gradwire.errors import UsageError
+from gradwire.errors import DeadlineError, UsageError
 from gradwire.feed.agreement import check_agreement, name_by_caller
 from gradwire.feed.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.directory import JobDirectory
@@ -191,6 +191,9 @@ class Feed:
                 placed: Placed = self._dispatcher.take()
                 self._prefetching = plan.seed, self._epoch, self._position + count
                 return placed
+            except DeadlineError:
+                self._prefetching = plan.seed, self._epoch, self._position  # a retry waits for the same work
+                raise
             except FeedersGoneError as error:
                 self._fall_back(error)
         with self._as_in_a_feeder():

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import threading
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,9 +15,15 @@ from gradwire.feed.nests import ALIGNMENT, unpack
 from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Posting
 from gradwire.feed.segments import Loans, SegmentReader
-from gradwire.wire import Connection, Head
+from gradwire.wire import Connection
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 2.0
+
+
+class Reply(NamedTuple):
+    ticket: int
+    outcome: Any  # a batch, or a DatasetError
+    nbytes: int
 
 
 class Reader(Protocol):
@@ -28,8 +34,7 @@ class Reader(Protocol):
 
     def on_open(self, link: "Link", size: int) -> None: ...
 
-    def on_reply(self, link: "Link", ticket: int, outcome: Any, nbytes: int) -> None:
-        """`outcome` is a batch or a `DatasetError`."""
+    def on_replies(self, link: "Link", replies: list[Reply]) -> None: ...
 
     def on_loss(self, link: "Link") -> None:
         """Nothing that was asked will be answered. The link may open again."""
@@ -100,7 +105,7 @@ class Link:
         self._reader.on_open(self, self._open(connection))
         self.trouble = None
         while True:
-            self._reader.on_reply(self, *self._read_reply(connection, connection.receive_head()))
+            self._reader.on_replies(self, self._read_replies(connection))
 
     def _open(self, connection: Connection) -> int:
         directory = self._directory
@@ -123,20 +128,26 @@ class Link:
             raise ProtocolError(f"{self.name} answered {kind!r} to the opening of a source")
         return int(fields[0])
 
-    def _read_reply(self, connection: Connection, head: Head) -> tuple[int, Any, int]:
-        kind, ticket, *fields = head.header
+    def _read_replies(self, connection: Connection) -> list[Reply]:
+        head = connection.receive_head()
+        answers, dropped = head.header
+        replies = [self._read_reply(connection, answer, head.descriptors) for answer in answers]
+        self._segments.forget(dropped)
+        return replies
+
+    def _read_reply(self, connection: Connection, answer: list[Any], descriptors: list[int]) -> Reply:
+        kind, ticket, *fields = answer
         if kind == protocol.FAILED:
             message, index = fields
-            return ticket, DatasetError(f"in {self.name}, {message}", index), 0
-        outline, nbytes, segment, dropped = fields
-        self._segments.forget(dropped)
+            return Reply(ticket, DatasetError(f"in {self.name}, {message}", index), 0)
+        outline, nbytes, segment = fields
         if segment is None:
-            block = _aligned_block(sum(head.sizes))
+            block = _aligned_block(nbytes)
             connection.receive_into(block)
             batch = unpack(outline, block, self._classes)
         else:
-            batch = self._segments.read(segment, nbytes, head.descriptors, outline, self._classes)
-        return ticket, batch, nbytes + len(outline)
+            batch = self._segments.read(segment, nbytes, descriptors, outline, self._classes)
+        return Reply(ticket, batch, nbytes + len(outline))
 
 
 def _aligned_block(nbytes: int) -> np.ndarray:

@@ -7,8 +7,9 @@
                                              <-   OPENED, size  |  FAILED
     MAKE, [(ticket, task, suspect)],
           segments returned, spares to keep  ->
-                                             <-   BATCH, ticket, outline, bytes, segment, dropped + buffers
-                                                  |  FAILED
+                                             <-   [answers], segments dropped + buffers + new descriptors
+
+An answer is (BATCH, ticket, outline, bytes, segment or None) or (FAILED, ticket, message, sample).
 
 A feeder answers in the order asked. It remembers nothing about an epoch, and a task names its batch
 completely, so a reader may ask any feeder for any batch, as often as it likes.
@@ -30,12 +31,17 @@ OPEN, WANTED, SOURCE, OPENED, MAKE, BATCH, FAILED = (
     "failed",
 )
 
-MAX_UNANSWERED = 8
+MAX_UNANSWERED = 16
+# A frame takes no further answer once it has this many, or this many bytes.
+MAX_GROUP = 4
+GROUP_BYTES = 768 << 10
 MAX_BATCH_BYTES = 16 << 30
 MAX_OUTLINE_BYTES = 1 << 30
 MAX_BUFFERS = 1 << 20
 
-READER_LIMITS = Limits(MAX_OUTLINE_BYTES + (1 << 20), MAX_BUFFERS, MAX_BATCH_BYTES)
+READER_LIMITS = Limits(
+    *(limit + 2 * GROUP_BYTES for limit in (MAX_OUTLINE_BYTES, MAX_BUFFERS, MAX_BATCH_BYTES))
+)
 JOB_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=1, payload_bytes=1 << 40)
 SERVICE_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=0, payload_bytes=0)
 

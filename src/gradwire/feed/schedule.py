@@ -15,7 +15,7 @@ from gradwire.errors import ProtocolError
 from gradwire.feed.plan import Task
 from gradwire.feed.protocol import MAX_UNANSWERED
 
-_MIN_WINDOW = 16
+_MIN_WINDOW = 24
 _WINDOW_PER_FEEDER = 4
 # A feeder is kept this far ahead, and by two batches at least, so that it never waits for a request.
 _BACKLOG_S = 0.004
@@ -102,18 +102,28 @@ class Schedule:
                 del depths[lane]
         return requests
 
-    def settle(self, lane: Lane, number: int, outcome: Any, nbytes: int, now: float) -> bool:
+    def settle(self, lane: Lane, number: int, outcome: Any, nbytes: int) -> bool:
         """Records a reply. Returns whether it was the first for its ticket."""
         if not lane.tickets or lane.tickets[0].number != number:
             raise ProtocolError(f"a feeder sent batch {number} out of turn")
         ticket = lane.tickets.popleft()
         ticket.lanes.remove(lane)
         self._largest_bytes = max(self._largest_bytes, nbytes)
-        self._time(lane, now)
         if ticket.done:
             return False
         ticket.done, ticket.outcome, ticket.nbytes = True, outcome, nbytes
         return True
+
+    def clock(self, lane: Lane, replies: int, now: float) -> None:
+        """Follows `settle`, for replies that came together."""
+        lane.times_s.append((now - lane.since) / replies)
+        lane.since, lane.stalled = now, False
+        # The better of two batches, so that one hiccup marks nobody.
+        paces = sorted(min(other.times_s) for other in self.lanes if other.times_s)
+        self._typical_s = paces[(len(paces) - 1) // 2]
+        pace_s = min(lane.times_s)
+        lane.slow = len(lane.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
+        lane.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if lane.slow else 0.0
 
     def find_stalled(self, now: float) -> list[Lane]:
         """Marks the lanes whose work should now be offered to others too."""
@@ -143,13 +153,3 @@ class Schedule:
         full = max(2, min(MAX_UNANSWERED, int(_BACKLOG_S / self._typical_s))) if self._typical_s else 2
         depths = {lane: full if lane.times_s and not lane.slow else 1 for lane in awake}
         return {lane: depth for lane, depth in depths.items() if len(lane.tickets) <= depth // 2}
-
-    def _time(self, lane: Lane, now: float) -> None:
-        lane.times_s.append(now - lane.since)
-        lane.since, lane.stalled = now, False
-        # The better of two batches, so that one hiccup marks nobody.
-        paces = sorted(min(other.times_s) for other in self.lanes if other.times_s)
-        self._typical_s = paces[(len(paces) - 1) // 2]
-        pace_s = min(lane.times_s)
-        lane.slow = len(lane.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
-        lane.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if lane.slow else 0.0

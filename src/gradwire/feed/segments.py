@@ -9,7 +9,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -97,12 +97,10 @@ class SegmentReader:
         for number in numbers:
             self._mapped.pop(number).close()
 
-    def read(
-        self, number: int, nbytes: int, descriptors: Sequence[int], outline: bytes, classes: Classes
-    ) -> Any:
+    def read(self, number: int, nbytes: int, descriptors: list[int], outline: bytes, classes: Classes) -> Any:
         """The batch. A large one stays in its segment, which goes back when its last tensor is freed."""
-        if descriptors:
-            self._mapped[number] = SharedMemory(descriptors[0])
+        if number not in self._mapped:
+            self._mapped[number] = SharedMemory(descriptors.pop(0))
         block = np.frombuffer(self._mapped[number].view, np.uint8, nbytes)
         if nbytes >= _LENT_FROM_BYTES and self._loans.grant():
             weakref.finalize(block, _end_loan, self._loans, self._returned, number).atexit = False

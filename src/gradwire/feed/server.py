@@ -4,7 +4,6 @@ import logging
 import selectors
 import socket
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +14,6 @@ from gradwire.feed.catalog import Catalog
 from gradwire.feed.session import Session
 from gradwire.feed.trail import Trail
 from gradwire.wire import Connection, Endpoint, Limits, Listener
-
-# Looking for new requests after every batch would be a tenth of the cost of a quick one.
-_POLL_INTERVAL_S = 0.001
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -64,12 +60,8 @@ class FeederServer:
                     self._admit()
                 else:
                     self._attempt(key.data, Session.read_requests)
-            next_poll = time.monotonic() + _POLL_INTERVAL_S
-            while waiting := [session for session in self._sessions if session.has_work]:
-                for session in waiting:
-                    self._attempt(session, Session.answer_one)
-                if time.monotonic() > next_poll:
-                    break
+            for session in [session for session in self._sessions if session.has_work]:
+                self._attempt(session, Session.take_turn)
 
     def _accept(self, connection: Connection) -> None:
         Session(connection, self._catalog, self._trail, self._ring)

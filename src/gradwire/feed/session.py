@@ -9,8 +9,10 @@ import socket
 import sys
 import termios
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import Error, PeerError, ProtocolError
@@ -25,12 +27,23 @@ from gradwire.feed.trail import IDLE, OPENING, Trail
 from gradwire.wire import Buffer, Connection
 
 _GREETING_TIMEOUT_S = 600.0
+_GROUP_S = 0.0005
 # MAX_UNANSWERED frames of this size fit any socket's buffer.
 _TINY_BYTES = 2 << 10
 
 _log = logging.getLogger("gradwire.feed")
 
 _Reply = tuple[list[Any], Sequence[Buffer], Sequence[int]]
+
+
+@dataclass
+class _Group:
+    """The answers that leave in one frame."""
+
+    answers: list[list[Any]] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    descriptors: list[int] = field(default_factory=list)
+    nbytes: int = 0  # that go through the socket
 
 
 class Session:
@@ -79,15 +92,25 @@ class Session:
             if not self.connection.has_buffered:
                 return
 
-    def answer_one(self) -> None:
-        ticket, task, suspect = self._requests.popleft()
-        self._trail.mark(self._reader, ticket)
-        try:
-            self._send_batch(ticket, self._make(task, suspect))
-        except DatasetError as error:
-            self._reply([protocol.FAILED, ticket, str(error), error.index])
-        finally:
-            self._trail.mark(IDLE, OPENING)
+    def take_turn(self) -> None:
+        """Answers one request, or several while they are quick: a frame costs as much as a small batch."""
+        group = _Group()
+        until = time.monotonic() + _GROUP_S
+        while self._requests:
+            ticket, task, suspect = self._requests.popleft()
+            self._trail.mark(self._reader, ticket)
+            try:
+                self._add(group, ticket, self._make(task, suspect))
+            except DatasetError as error:
+                group.answers.append([protocol.FAILED, ticket, str(error), error.index])
+                group.nbytes += 4 * len(str(error))
+            finally:
+                self._trail.mark(IDLE, OPENING)
+            if len(group.answers) == protocol.MAX_GROUP or group.nbytes > protocol.GROUP_BYTES:
+                break
+            if time.monotonic() > until:
+                break
+        self._send(group)
 
     def close(self) -> None:
         self.connection.close()
@@ -131,23 +154,25 @@ class Session:
             )
         return packed
 
-    def _send_batch(self, ticket: int, packed: Packed) -> None:
-        segment, buffers = None, packed.buffers
-        dropped: list[int] = []
-        descriptors: list[int] = []
-        if self._segments is not None:
-            if packed.nbytes >= SHARED_FROM_BYTES:
-                with contextlib.suppress(OSError):  # no memfd, or no descriptor left: the socket will do
-                    segment, descriptors = self._segments.write(packed)
-                    buffers = []
-            dropped = self._segments.dropped()
-        header = [protocol.BATCH, ticket, packed.outline, packed.nbytes, segment, dropped]
-        nbytes = len(packed.outline) + (packed.nbytes + 8 * len(buffers) if buffers else 0)
+    def _add(self, group: _Group, ticket: int, packed: Packed) -> None:
+        segment = None
+        if self._segments is not None and packed.nbytes >= SHARED_FROM_BYTES:
+            with contextlib.suppress(OSError):  # no memfd, or no descriptor left: the socket will do
+                segment, descriptors = self._segments.write(packed)
+                group.descriptors += descriptors
+        if segment is None:
+            group.buffers += packed.buffers
+            group.nbytes += packed.nbytes + 8 * len(packed.buffers)
+        group.nbytes += len(packed.outline)
+        group.answers.append([protocol.BATCH, ticket, packed.outline, packed.nbytes, segment])
+
+    def _send(self, group: _Group) -> None:
+        header = [group.answers, self._segments.dropped() if self._segments else []]
         # Waking the other thread costs as much as a small batch does, so we send what cannot block.
-        if self._queued == self._sent and (nbytes <= _TINY_BYTES or self._socket_takes(nbytes)):
-            self.connection.send(header, buffers, descriptors=descriptors, timeout_s=1.0)
+        if self._queued == self._sent and (group.nbytes <= _TINY_BYTES or self._socket_takes(group.nbytes)):
+            self.connection.send(header, group.buffers, descriptors=group.descriptors, timeout_s=1.0)
         else:
-            self._reply(header, buffers, descriptors)
+            self._reply(header, group.buffers, group.descriptors)
 
     def _socket_takes(self, nbytes: int) -> bool:
         """Whether the kernel would take this much at once. Its bookkeeping may need half of the buffer."""

@@ -11,6 +11,10 @@ class Arena:
         self._nbytes = nbytes
         self._taken: dict[int, int] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._taken
+
     def allocate(self, nbytes: int) -> int | None:
         offset = 0
         for start in sorted(self._taken):

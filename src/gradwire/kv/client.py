@@ -1,6 +1,8 @@
 """A worker's side of a store, on NumPy arrays: divides each call among the shards."""
 
-from collections import defaultdict
+import os
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from enum import Enum
@@ -12,13 +14,15 @@ from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
 from gradwire.kv.background import Background
-from gradwire.kv.kernels import two_bit
-from gradwire.kv.links import Link, LocalLink, Payload
+from gradwire.kv.kernels import counter, two_bit
+from gradwire.kv.links import Link, LocalLink, Payload, fill
 from gradwire.kv.placement import Key, KeySpec, Placement, Selection
 from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.shard import Shard
 from gradwire.kv.table import Table
+
+_SPIN_S = 1e-3
 
 
 class Rows(NamedTuple):
@@ -77,6 +81,7 @@ class Client:
         self._open_links = open_links
         self._rank = rank
         self._sequences = [0] * len(self.links)
+        self._pushes: Counter[Key] = Counter()
         self._unsettled: dict[Key, int] = {}
         self._prefetcher: Background | None = None
         self._prefetch_links: list[Link] = []
@@ -154,6 +159,7 @@ class Client:
         self._exchange("push", parcels, arguments, reply=reply)
         for key in values:
             self._unsettled[key] = self._unsettled.get(key, 0) + 1
+            self._pushes[key] += 1
             self.versions[key] += 1
 
     def settle(self, keys: Sequence[Key] | None = None) -> None:
@@ -162,6 +168,9 @@ class Client:
         self._mark_settled(keys)
 
     def pull(self, outs: Mapping[Key, np.ndarray]) -> None:
+        if self._read_in_place(outs):
+            self._mark_settled(outs)
+            return
         parcels: _Parcels = defaultdict(list)
         for key, out in outs.items():
             placement = self.placements[key]
@@ -203,6 +212,23 @@ class Client:
         outputs: Sequence[Any] = (),
     ) -> Any:
         return _round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
+
+    def _read_in_place(self, outs: Mapping[Key, np.ndarray]) -> bool:
+        """A small pull on the shards' host needs no request, if its round completes within moments."""
+        deadline = time.monotonic() + _SPIN_S
+        for key, out in outs.items():
+            placement = self.placements[key]
+            link = self.links[placement.shards[0]]
+            # Only a reply gives back the shared memory that a push took.
+            if placement.parts > 1 or key not in link.exhibits or link.awaits_memory:
+                return False
+            rounds, weights = link.exhibits[key]
+            while not counter.has_reached(rounds, self._pushes[key]):
+                if time.monotonic() > deadline:
+                    return False
+                os.sched_yield()
+            fill(out, weights)
+        return True
 
     def _mark_settled(self, keys: Iterable[Key]) -> None:
         for key in keys:

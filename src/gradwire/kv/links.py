@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import mmap
+import os
 import time
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,10 +14,12 @@ from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
 from gradwire.job import Role, label
 from gradwire.kv import protocol
 from gradwire.kv.arena import ARENA_BYTES, Arena
-from gradwire.kv.placement import Selection
+from gradwire.kv.gallery import Exhibit
+from gradwire.kv.placement import Key, Selection
 from gradwire.kv.protocol import Mode, Request
 from gradwire.kv.service import address_key, await_departure
 from gradwire.kv.shard import Shard
+from gradwire.kv.sockets import await_input, new_poller, tune
 from gradwire.membership import Member
 from gradwire.wire import Endpoint, SharedMemory, connect
 
@@ -28,8 +32,22 @@ _STALL_MARGIN_S = 2.0
 _log = logging.getLogger("gradwire")
 
 
+def fill(output: Payload, raw: np.ndarray) -> None:
+    if isinstance(output, Selection):
+        output.scatter(raw)
+    else:
+        np.frombuffer(output, np.uint8)[:] = raw
+
+
 class Link(Protocol):
     """Not thread-safe."""
+
+    # The keys whose weights this worker can read where they lie.
+    exhibits: dict[Key, Exhibit]
+
+    @property
+    def awaits_memory(self) -> bool:
+        """Whether a request still holds some of the shared memory."""
 
     def send(
         self,
@@ -50,8 +68,11 @@ class Link(Protocol):
 class LocalLink:
     """To the only shard of a store that has one worker."""
 
+    awaits_memory = False
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
+        self.exhibits: dict[Key, Exhibit] = {}
         self._result: Any = None
 
     def send(
@@ -92,8 +113,13 @@ class RemoteLink:
             limits=protocol.LIMITS,
         )
         self._connection.liveness_check = self._check_liveness
+        tune(self._connection)
+        self._poller = new_poller(self._connection)
+        self.exhibits: dict[Key, Exhibit] = {}
+        self._pulled_keys: Sequence[Key] = ()
         self._arena = Arena(ARENA_BYTES)
         self._shared: np.ndarray | None = None
+        self._gallery = np.empty(0, np.uint8)
         memory = None
         if self._connection.is_local:
             try:
@@ -114,6 +140,10 @@ class RemoteLink:
             if memory is not None:
                 memory.close()  # `_shared` keeps the mapping
 
+    @property
+    def awaits_memory(self) -> bool:
+        return not self._arena.is_empty
+
     def send(
         self,
         operation: str,
@@ -129,6 +159,11 @@ class RemoteLink:
         input_sizes, output_sizes = [item.nbytes for item in inputs], [item.nbytes for item in outputs]
         most = max(sum(input_sizes), sum(output_sizes))
         offset, returned = None, None
+        if operation == "pull" and len(self._gallery):
+            self._pulled_keys, most = (
+                arguments[0],
+                most and _SHARED_BYTES,
+            )  # to learn where even small keys lie
         if self._shared is not None and most >= _SHARED_BYTES and operation in protocol.FREQUENT_OPERATIONS:
             offset = self._arena.allocate(protocol.extent(input_sizes + output_sizes))
         if self._shared is None or offset is None:
@@ -154,18 +189,23 @@ class RemoteLink:
             raise ProtocolError("no request awaits a reply")
         outputs, returned = self._expected
         try:
+            await_input(self._connection, self._poller)
             head = self._connection.receive_head()
-            error, result, freed = head.header
+            error, result, freed, shown = head.header
+            for descriptor in head.descriptors:
+                self._gallery = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+                os.close(descriptor)
             if error is None and returned is None:
                 self._receive_outputs(outputs, head.sizes)
         except Error as failure:
             raise self._lost(failure) from None
         self._expected = None
-        for item, raw in zip(outputs, returned or (), strict=False) if error is None else ():
-            if isinstance(item, Selection):
-                item.scatter(raw)
-            else:
-                np.frombuffer(item, np.uint8)[:] = raw
+        if error is None and returned is not None:
+            for position, offset in shown.items():
+                exhibit = Exhibit.at(self._gallery, offset, len(returned[position]))
+                self.exhibits[self._pulled_keys[position]], returned[position] = exhibit, exhibit.weights
+            for item, raw in zip(outputs, returned, strict=True):
+                fill(item, raw)
         for offset in freed:
             self._arena.free(offset)
         if error is not None:
@@ -217,4 +257,5 @@ class RemoteLink:
     def _fail(self, reason: str) -> None:
         self._failure = self._failure or reason
         self._expected = self._shared = None
+        self._gallery, self.exhibits = np.empty(0, np.uint8), {}
         self._connection.close()

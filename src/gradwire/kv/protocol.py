@@ -6,11 +6,14 @@ knows the size of every output in advance. Between processes it travels as the h
     [operation, arguments, input sizes, output sizes, offset, whether to reply]
 
 Without an offset, the inputs are the frame's payloads and the outputs are the reply's. With one, both lie in
-the connection's shared memory from that offset on. A reply is [error, result, offsets that are free again].
+the connection's shared memory from that offset on. A reply is
+
+    [error, result, offsets that are free again, {position of an output: its offset in the gallery}]
+
 The error of a request that asked for no reply is reported in place of running the next one that does.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +24,8 @@ from gradwire.wire import Limits
 
 VERSION = 1
 LIMITS = Limits()
-# Keys travel together until a frame holds this much.
-BATCH_BYTES = 64 << 20
+# Keys travel together until a frame holds this much. The shard then sums it while the worker sends the next.
+BATCH_BYTES = 16 << 20
 BATCH_ITEMS = 4096
 # How many pushes of a key a worker may send before it must learn that they were applied.
 MAX_UNSETTLED_PUSHES = 8
@@ -51,11 +54,16 @@ class Mode(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The arrays are contiguous, of any dtype. A remote shard may keep and overwrite the inputs."""
+    """The arrays are contiguous, of any dtype. A remote shard may keep and overwrite the inputs.
+
+    `show(position, table)` offers a table's weights, which stay as they are until the worker next pushes, in
+    the place of an output. If it gives True, the output need not be filled.
+    """
 
     worker: int
     inputs: Sequence[np.ndarray]
     outputs: Sequence[np.ndarray]
+    show: Callable[[int, Any], bool] | None = None
 
 
 def typed(raw: np.ndarray, dtype: Any, *shape: int) -> np.ndarray:

@@ -16,8 +16,11 @@ from gradwire.errors import Error, MismatchError, PeerError, ProtocolError
 from gradwire.job import Role
 from gradwire.kv import protocol
 from gradwire.kv.arena import ARENA_BYTES, Arena
+from gradwire.kv.gallery import Gallery
 from gradwire.kv.protocol import Mode, Request
 from gradwire.kv.shard import Shard
+from gradwire.kv.sockets import await_input, new_poller, tune
+from gradwire.kv.table import Table
 from gradwire.membership import Member, MemberRecord
 from gradwire.wire import Connection, Head, Listener, SharedMemory
 
@@ -46,6 +49,7 @@ class Service:
         self._member = member
         self._lock = threading.Lock()
         self._shards: dict[int, Shard] = {}
+        self._galleries: dict[int, Gallery] = {}
         self._connected: set[tuple[int, int]] = set()  # store and worker
         settings = member.settings
         self._listener = Listener(
@@ -77,7 +81,7 @@ class Service:
                 session, store, is_main = self._greet(connection)
             except Exception as error:
                 with contextlib.suppress(Error):
-                    connection.send([protocol.pack_error(error), None, []])
+                    connection.send([protocol.pack_error(error), None, [], {}])
                 return
             how, orderly = "left the store", True
             try:
@@ -117,11 +121,16 @@ class Service:
                 if (store, worker) in self._connected or worker in shard.roster.departures:
                     raise ProtocolError(f"worker {worker} has connected to store {store} before")
                 self._connected.add((store, worker))
+            memory = memories[0] if memories else None
+            if memory and mode.synchronous and store not in self._galleries:
+                with contextlib.suppress(OSError):
+                    self._galleries[store] = Gallery()
+            gallery = self._galleries.get(store) if memory and is_main else None
         for rank in range(settings.workers):
             if how := self._member.departure(Role.WORKER, rank):
                 self._on_news(MemberRecord(Role.WORKER, rank, "", 0, departure=how))
         connection.peer = f"worker {worker}"
-        return _Session(connection, shard, worker, memories[0] if memories else None), store, is_main
+        return _Session(connection, shard, worker, memory, gallery), store, is_main
 
     def _on_news(self, record: MemberRecord) -> None:
         if record.role is not Role.WORKER or record.departure is None:
@@ -138,6 +147,7 @@ class Service:
             shard.roster.depart(worker, how, orderly=orderly)
             if len(shard.roster.departures) == shard.roster.workers:
                 del self._shards[store]
+                self._galleries.pop(store, None)
 
 
 class _Session:
@@ -148,12 +158,18 @@ class _Session:
     """
 
     def __init__(
-        self, connection: Connection, shard: Shard, worker: int, memory: SharedMemory | None
+        self,
+        connection: Connection,
+        shard: Shard,
+        worker: int,
+        memory: SharedMemory | None,
+        gallery: Gallery | None,
     ) -> None:
         self.worker = worker
         self._connection = connection
         self._shard = shard
         self._shared = memory
+        self._gallery = gallery
         self._freed_shared: deque[int] = deque()
         self._pool: mmap.mmap | None = None
         self._arena = Arena(ARENA_BYTES)
@@ -162,16 +178,23 @@ class _Session:
 
     def run(self) -> None:
         """Returns when the worker says goodbye."""
-        self._connection.send([None, None, []])
-        while (head := self._connection.receive_head()).header is not None:
-            wants_reply, result, payloads = self._carry_out(head)
+        gallery = [self._gallery.memory.descriptor] if self._gallery else []
+        self._connection.send([None, None, [], {}], descriptors=gallery)
+        tune(self._connection)
+        poller = new_poller(self._connection)
+        while True:
+            await_input(self._connection, poller)
+            if (head := self._connection.receive_head()).header is None:
+                return
+            shown: dict[int, int] = {}
+            wants_reply, result, payloads = self._carry_out(head, shown)
             if wants_reply:
                 error, self._error = self._error, None
                 freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
-                self._connection.send([error, result, freed], () if error else payloads)
+                self._connection.send([error, result, freed, shown], () if error else payloads)
             del payloads
 
-    def _carry_out(self, head: Head) -> tuple[bool, Any, list[np.ndarray]]:
+    def _carry_out(self, head: Head, shown: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
         for descriptor in head.descriptors:
             os.close(descriptor)
         operation, arguments, input_sizes, output_sizes, offset, wants_reply = head.header
@@ -192,10 +215,18 @@ class _Session:
         if offset is None:
             for array in inputs:
                 self._connection.receive_into(array)
+
+        def show(position: int, table: Table) -> bool:
+            if offset is None:
+                outputs[position] = table.weight
+            elif self._gallery and (place := self._gallery.offset_of(table)) is not None:
+                shown[position] = place
+            return offset is None or position in shown
+
         result = None
         if not (wants_reply and self._error):
             try:
-                result = self._shard.handle(operation, Request(self.worker, inputs, outputs), arguments)
+                result = self._shard.handle(operation, Request(self.worker, inputs, outputs, show), arguments)
             except Exception as error:
                 self._error = self._error or protocol.pack_error(error)
         return wants_reply, result, outputs if offset is None else []

@@ -9,6 +9,7 @@ A request is checked in full before it changes anything.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,28 +156,23 @@ class Shard:
                 self._await_round(request.worker, self._stream(key))
 
     def pull(self, request: Request, keys: Sequence[Key]) -> None:
-        for key, raw in zip(keys, request.outputs, strict=True):
-            with self._lock:
-                weight = self._readable(request.worker, key).weight
-                out = typed(raw, weight.dtype, *weight.shape)
-                if not self.mode.synchronous:
-                    np.copyto(out, weight)
-                    continue
-            np.copyto(out, weight)  # stable until this worker pushes, so all workers copy at once
+        for position, (key, raw) in enumerate(zip(keys, request.outputs, strict=True)):
+            with self._reading(request.worker, key) as table:
+                out = typed(raw, table.weight.dtype, *table.weight.shape)
+                if not (self.mode.synchronous and request.show and request.show(position, table)):
+                    np.copyto(out, table.weight)
 
     def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> None:
         """`after` is the worker's last push, which a prefetch on a second connection can overtake."""
         worker = request.worker
-        with self._lock:
-            if self._sequences[worker] < after:
-                self.roster.wait(
-                    worker, lambda: [worker] * (self._sequences[worker] < after), "finish a push"
-                )
-            for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
-                table, ids = self._readable(worker, key), typed(raw_ids, np.int64, -1)
-                table.read_rows(
-                    ids, typed(raw, table.weight.dtype, len(ids), table.placement.width), state_arrays
-                )
+        if self._sequences[worker] < after:
+            with self._lock:
+                self.roster.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
+        for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
+            with self._reading(worker, key) as table:
+                ids = typed(raw_ids, np.int64, -1)
+                out = typed(raw, table.weight.dtype, len(ids), table.placement.width)
+                table.read_rows(ids, out, state_arrays)
 
     def barrier(self, request: Request) -> None:
         def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one
@@ -273,6 +269,7 @@ class Shard:
         try:
             if terms:
                 stream.table.apply(terms, next((push.rule for push in pushes if push.rule), None))
+            stream.table.end_round()
         except (Error, MemoryError) as error:
             if len(pushes) == 1:
                 raise
@@ -325,14 +322,21 @@ class Shard:
         self._await_round(worker, stream)
         return stream.table
 
-    def _readable(self, worker: int, key: Key) -> Table:
-        if self.mode.synchronous:
-            return self._settled(worker, key)
-        stream = self._stream(key)
-        self.roster.require_no_casualty()
-        if self.mode.staleness is not None:
-            self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
-        return stream.table
+    @contextmanager
+    def _reading(self, worker: int, key: Key) -> Iterator[Table]:
+        """A synchronous table of fixed size is stable until this worker pushes, so all read it at once."""
+        with self._lock:
+            stream = self._stream(key)
+            if self.mode.synchronous:
+                self._await_round(worker, stream)
+            else:
+                self.roster.require_no_casualty()
+                if self.mode.staleness is not None:
+                    self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
+            if not self.mode.synchronous or stream.table.placement.spec.max_bytes:
+                yield stream.table
+                return
+        yield stream.table
 
 
 def _without_seed(spec: KeySpec) -> KeySpec:

@@ -300,4 +300,4 @@ def _id_tensor(ids: Any) -> Tensor:
 def _ascending_ids(placement: Placement, ids: Tensor) -> np.ndarray:
     if ids.dtype is torch.bool:
         raise UsageError(f"key {placement.spec.key!r} needs ids, not a mask; use `mask.nonzero()`")
-    return np.sort(row_kernels.distinct(tensors.id_array(placement, ids))[0])
+    return row_kernels.ascending(tensors.id_array(placement, ids), placement.rows)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.errors import UsageError
+from gradwire.kv.kernels import counter, updates
 from gradwire.kv.kernels import rows as row_kernels
-from gradwire.kv.kernels import updates
 from gradwire.kv.placement import Placement
 from gradwire.kv.rule import STATE_COUNTS, Rule
 
@@ -33,6 +33,8 @@ class Table:
         self.key = placement.spec.key
         self.count = placement.count(part)
         self.weight = np.zeros((self._capacity(0), placement.width), placement.dtype)
+        self.rounds = 0
+        self.shared_rounds: np.ndarray | None = None  # see `gallery`
         self.reset_state(None)
         if normal := placement.spec.normal:
             for first in range(0, self.count, _FILL_ROWS):
@@ -45,6 +47,11 @@ class Table:
         self.state = np.zeros((arrays, self._capacity(arrays), self.placement.width), self.weight.dtype)
         self.kernel = kernel
         self.steps = steps
+
+    def end_round(self) -> None:
+        self.rounds += 1
+        if self.shared_rounds is not None:
+            counter.publish(self.shared_rounds, self.rounds)
 
     def ids(self, first_slot: int, count: int) -> np.ndarray:
         return self.placement.ids(self.part, first_slot, count)

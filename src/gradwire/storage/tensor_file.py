@@ -17,6 +17,7 @@ import xxhash
 
 from gradwire.storage.errors import DamagedError, MissingKeyError
 from gradwire.storage.location import Location
+from gradwire.storage.memory import ALIGNMENT, allocate
 from gradwire.storage.progress import Progress
 
 METADATA_KEY = "__metadata__"
@@ -27,7 +28,6 @@ ITEM_BYTES = {
     **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ALIGNMENT = 64
 
 
 class Digest(NamedTuple):
@@ -57,13 +57,6 @@ def checksum(data: bytes | np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(memoryview(data))  # type: ignore[arg-type]
 
 
-def allocate(size: int) -> np.ndarray:
-    """Bytes aligned as torch aligns them. NumPy asks for huge pages, which fill several times faster."""
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size]
-
-
 def _byte_count(dtype: str, shape: tuple[int, ...]) -> int:
     return ITEM_BYTES[dtype] * math.prod(shape)
 
@@ -83,7 +76,7 @@ def write(
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, stop)}
         offset = stop
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+    text += b" " * (-(len(text) + 8) % ALIGNMENT)
 
     hasher = xxhash.xxh3_128()
     with location.writer(progress=progress) as sink:

@@ -69,11 +69,12 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     with torch.cuda.device_of(bucket.buffer()):  # starting gradwire selects a GPU, and DDP has chosen its own
         current = runtime.current()
     exchanges = _exchanges.setdefault(current, {})
-    ranks = tuple(dist.get_process_group_ranks(state or dist.group.WORLD))
+    group: Any = dist.group.WORLD if state is None else state
+    ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in exchanges:
-        exchanges[ranks] = _connect(current, state, bucket.buffer().device)
+        exchanges[ranks] = _connect(current, group, bucket.buffer().device)
     exchange = exchanges[ranks]
-    return allreduce_hook(state, bucket) if exchange is None else exchange.launch(bucket)
+    return allreduce_hook(group, bucket) if exchange is None else exchange.launch(bucket)
 
 
 def overlap_pays(gradient: Tensor) -> bool:
@@ -85,16 +86,16 @@ def overlap_pays(gradient: Tensor) -> bool:
     return cores > settings.local_size * torch.get_num_threads()
 
 
-def _connect(current: runtime.Runtime, state: Any, device: torch.device) -> _Exchange | None:
+def _connect(current: runtime.Runtime, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:
     settings = current.settings
     # Counting sizes is enough where they differ, and then every rank decides alike without asking.
     agrees = settings.workers == dist.get_world_size()
     if agrees:
         flag = torch.tensor([int(settings.rank == dist.get_rank())], device=device)
-        dist.all_reduce(flag, dist.ReduceOp.MIN, group=state)
+        dist.all_reduce(flag, dist.ReduceOp.MIN, group=group)
         agrees = bool(flag)
     if agrees:
-        return _Exchange(current.new_group(dist.get_process_group_ranks(state or dist.group.WORLD), "ddp"))
+        return _Exchange(current.new_group(dist.get_process_group_ranks(group), "ddp"))
     logger.warning(
         "gradwire: gw.ddp_hook leaves the gradients to torch, because torch's rank %d of %d is gradwire's %d "
         "of %d. Start the job with torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.",

@@ -33,7 +33,7 @@ def _build_report() -> str:
     """Scripts search this for lines such as `[X] PyTorch`."""
     from horovod.common.basics import nccl_built
 
-    sections = {
+    sections: dict[str, dict[str, int]] = {
         "Frameworks": {"TensorFlow": False, "PyTorch": True, "MXNet": False},
         "Controllers": {"MPI": False, "Gloo": True},
         "Tensor Operations": {"NCCL": nccl_built(), "DDL": False, "CCL": False, "MPI": False, "Gloo": True},

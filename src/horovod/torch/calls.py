@@ -84,8 +84,9 @@ def poll(handle: int) -> bool:
 def synchronize(handle: int) -> Any:
     """Waits for the output of an async call. None for a handle that is unknown or has been used."""
     current = session.active
-    if current is None or (pending := current.handles.pop(handle, None)) is None:
+    if current is None or handle not in current.handles:
         return None
+    pending = current.handles.pop(handle)
     try:
         return session.wait(pending.future)
     finally:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -205,7 +205,9 @@ class _DistributedOptimizer(Optimizer):
     def _local_step(
         self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        return super().step(*((closure, *args) if closure is not None or args else ()), **kwargs)
+        # An optimizer of the user's own may take no closure.
+        positional: Sequence[Any] = (closure, *args) if closure is not None or args else ()
+        return super().step(*positional, **kwargs)
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         wrapping, loss = self._horovod, closure()
@@ -262,7 +264,6 @@ class _AdasumOptimizer(_DistributedOptimizer):
         return loss
 
 
-@cache
 def _subclass(wrapper: type, wrapped: type) -> Any:
     return type(wrapped.__name__, (wrapper, wrapped), {})
 

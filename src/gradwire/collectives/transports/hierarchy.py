@@ -9,6 +9,7 @@ from gradwire.collectives.reduction import divide_, widened
 from gradwire.collectives.transports.base import Transport, offsets, only
 
 _BLOCK_BYTES = 32 << 20
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class HierarchicalTransport(Transport):
@@ -39,7 +40,7 @@ class HierarchicalTransport(Transport):
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         count = _BLOCK_BYTES // source.itemsize
         for block, result in zip(source.split(count), out.split(count), strict=True):
-            if op == "mean" and not (block.is_floating_point() or block.is_complex()):
+            if op == "mean" and not _averages_in_stages(block):
                 total = widened(block)
                 self.allreduce(total, total, "sum")
                 result.copy_(divide_(total, self.size))
@@ -47,10 +48,11 @@ class HierarchicalTransport(Transport):
             host_op = self._reduce_on_host(block, result, op)
             if self._across is not None:
                 self._across.allreduce(result, result, host_op)
+                self._complete(result, op)
             self._within.broadcast(result, 0)
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
-        if not self._in_rank_order or not source.is_floating_point():
+        if not self._in_rank_order or not _averages_in_stages(source):
             whole = torch.empty_like(source)
             self.allreduce(source, whole, op)
             out.copy_(whole.split(list(counts))[self.index])
@@ -62,6 +64,7 @@ class HierarchicalTransport(Transport):
         if self._across is not None:
             whole, partial = partial, partial.split(host_counts)[self._host]
             self._across.reducescatter(whole, host_counts, partial, host_op)
+            self._complete(partial, op)
         local_counts = [counts[rank] for rank in self._hosts[self._host]]
         nothing = [0] * len(local_counts)
         self._within.alltoall(partial, [local_counts] + [nothing] * (len(local_counts) - 1), out)
@@ -102,12 +105,26 @@ class HierarchicalTransport(Transport):
     def _reduce_on_host(self, source: Tensor, out: Tensor, op: str) -> str:
         """Leaves the host's contribution in the first rank's `out`. Gives the op that combines the hosts'."""
         counts = only(0, source.numel(), self._within.size)
-        self._within.reducescatter(source, counts, out[: counts[self._within.index]], op)
-        if op != "mean" or len({len(ranks) for ranks in self._hosts}) == 1:
+        own = out[: counts[self._within.index]]
+        if op != "mean" or source.dtype not in _HALVES:
+            op = "sum" if op == "mean" else op
+            self._within.reducescatter(source, counts, own, op)
             return op
-        if self._across is not None:
-            out.copy_(widened(out).mul_(self._within.size / self.size))
+        # A sum could overflow, and widening would double the bytes on the network. So combine means.
+        self._within.reducescatter(source, counts, own, "mean")
+        if len({len(ranks) for ranks in self._hosts}) == 1:
+            return "mean"
+        own.mul_(self._within.size / self.size)
         return "sum"
+
+    def _complete(self, combined: Tensor, op: str) -> None:
+        if op == "mean" and combined.dtype not in _HALVES:
+            combined.div_(self.size)
 
     def _host_counts(self, counts: Sequence[int]) -> list[int]:
         return [sum(counts[rank] for rank in ranks) for ranks in self._hosts]
+
+
+def _averages_in_stages(tensor: Tensor) -> bool:
+    """Integers and 8-bit floats would lose too much in a partial result."""
+    return tensor.dtype in (*_HALVES, torch.float32, torch.float64)

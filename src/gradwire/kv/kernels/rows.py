@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from gradwire.kv.kernels import kernel
 
@@ -61,6 +63,30 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     known, positions = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
     count = insert(new_index(len(ids)), known, 0, ids, positions)
     return known[:count], positions
+
+
+@intrinsic
+def _trailing_zeros(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)
+
+
+@kernel
+def _ascending_by_bitmap(ids: Array, rows: int) -> Array:
+    one = np.uint64(1)
+    bitmap, found, count = np.zeros((rows + 63) // 64, np.uint64), np.empty(len(ids), np.int64), 0
+    for row_id in ids:
+        bitmap[row_id >> 6] |= one << np.uint64(row_id & 63)
+    for i, word in enumerate(bitmap):
+        while word:
+            found[count] = 64 * i + np.int64(_trailing_zeros(word))
+            count += 1
+            word &= word - one
+    return found[:count]
+
+
+def ascending(ids: Array, rows: int) -> Array:
+    """The distinct ids in order. They must be in `range(rows)`."""
+    return _ascending_by_bitmap(ids, rows) if rows <= 512 * len(ids) else np.sort(distinct(ids)[0])
 
 
 @kernel

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradwire.kv.kernels import kernel
+from gradwire.kv.kernels.prefetch import look_ahead
 
 Array = np.ndarray
 
@@ -26,6 +27,7 @@ def _clip(x: Any, limit: Any) -> Any:
 def sgd(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip = h[LR], h[WD], h[RESCALE], h[CLIP]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             weight[r, j] = w - lr * (_clip(rescale * grad[i, j], clip) + wd * w)
@@ -35,6 +37,7 @@ def sgd(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> Non
 def sgd_momentum(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             m = momentum * state[0, r, j] - lr * (_clip(rescale * grad[i, j], clip) + wd * w)
@@ -46,6 +49,7 @@ def sgd_momentum(weight: Array, state: Array, slots: Array, grad: Array, h: Arra
 def nag(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             descent = lr * (_clip(rescale * grad[i, j], clip) + wd * w)
@@ -60,6 +64,7 @@ def adam(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> No
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     beta1, rest1, beta2, rest2 = h[A], h[ONE_MINUS_A], h[B], h[ONE_MINUS_B]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             g = _clip(rescale * grad[i, j] + wd * w, clip)
@@ -74,6 +79,7 @@ def adam(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> No
 def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             g = _clip(rescale * grad[i, j], clip)
@@ -86,6 +92,7 @@ def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) ->
 def adadelta(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     wd, rescale, clip, epsilon, rho, rest = h[WD], h[RESCALE], h[CLIP], h[EPSILON], h[A], h[ONE_MINUS_A]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             g = _clip(rescale * grad[i, j], clip)
@@ -101,6 +108,7 @@ def rmsprop(weight: Array, state: Array, slots: Array, grad: Array, h: Array) ->
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     gamma1, rest, limit = h[A], h[ONE_MINUS_A], h[WEIGHT_LIMIT]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             g = _clip(rescale * grad[i, j] + wd * w, clip)
@@ -114,6 +122,7 @@ def rmsprop_centered(weight: Array, state: Array, slots: Array, grad: Array, h: 
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     gamma1, rest, gamma2, limit = h[A], h[ONE_MINUS_A], h[B], h[WEIGHT_LIMIT]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             w = weight[r, j]
             g = _clip(rescale * grad[i, j] + wd * w, clip)
@@ -132,6 +141,7 @@ def rmsprop_centered(weight: Array, state: Array, slots: Array, grad: Array, h: 
 def ftrl(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, l1, beta = h[LR], h[WD], h[RESCALE], h[CLIP], h[A], h[B]
     for i, r in enumerate(slots):
+        look_ahead(weight, state, slots, i)
         for j in range(grad.shape[1]):
             g = _clip(rescale * grad[i, j], clip)
             squares = state[1, r, j] + g * g

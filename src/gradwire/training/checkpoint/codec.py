@@ -116,7 +116,7 @@ class Encoder:
         return node | {"key": self._collect(tensor, path)}
 
     def _array(self, array: np.ndarray, path: Trail) -> Node:
-        plain = np.require(array, requirements="CW")
+        plain = np.require(array, requirements=["C", "W"])
         if not (array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8):
             plain = np.frombuffer(bytearray(plain.tobytes()), np.uint8)
         key = self._collect(torch.from_numpy(plain), path)

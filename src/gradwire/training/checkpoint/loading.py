@@ -177,7 +177,7 @@ class _Load:
             return ranges is None or any(overlaps)
 
         records = parallel_map(self._record, range(self._manifest.workers), _PARALLEL_FILES)
-        slices = []
+        slices: list[dict[str, Any]] = []
         for entry in (record[name] for record in records):
             groups = [] if slices else entry["state"]["param_groups"]
             pieces = list(filter(is_needed, entry["state"]["pieces"]))

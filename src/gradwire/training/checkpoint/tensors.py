@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from gradwire.storage import tensor_file
+from gradwire.storage import memory, tensor_file
 
 Key = TypeVar("Key")
 
@@ -32,7 +32,6 @@ CODE_BY_DTYPE = {
     torch.complex64: "C64",
 }
 _DTYPE_BY_CODE = {code: dtype for dtype, code in CODE_BY_DTYPE.items()}
-_ALIGNMENT = 64
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,10 +77,10 @@ class Snapshots:
     def take(self, tensors: Mapping[Key, torch.Tensor]) -> dict[Key, torch.Tensor]:
         """Copies that are valid until the next call. Tied tensors are copied once."""
         originals = {_identity(tensor): tensor for tensor in tensors.values()}
-        spans = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in originals.values()]
+        spans = [tensor.nbytes + -tensor.nbytes % memory.ALIGNMENT for tensor in originals.values()]
         if sum(spans) > len(self._block):
             self.release()
-            self._block = torch.from_numpy(tensor_file.allocate(sum(spans)))
+            self._block = torch.from_numpy(memory.allocate(sum(spans)))
         copies, offset = {}, 0
         with torch.inference_mode():  # the block may date from a call made in that mode
             for (identity, tensor), span in zip(originals.items(), spans, strict=True):

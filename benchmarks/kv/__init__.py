@@ -1,0 +1,1 @@
+"""The KVStore beside MXNet and torch: `python -m benchmarks.kv`."""

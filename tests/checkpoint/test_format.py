@@ -1,0 +1,47 @@
+"""Checkpoints that earlier releases wrote must load for good."""
+
+import json
+from pathlib import Path
+
+import torch
+import xxhash
+
+import gradwire as gw
+from tests.checkpoint import sample
+from tests.checkpoint.support import assert_identical
+from tests.support.pool import shared_pool
+
+V1 = Path(__file__).parent / "fixtures/v1"
+
+
+def check_v1():
+    state = sample.build()
+    assert state.load(V1)
+    assert state.rank == gw.rank() and repr(state.values) == repr(sample.values())
+    for generator, number in ((torch.default_generator, gw.rank()), (state.generator, 7)):
+        assert_identical(generator.get_state(), torch.Generator().manual_seed(number).get_state())
+    assert_identical(state.model["linear"].weight.data, torch.full((300, 2), -0.25))
+    assert_identical(state.model["table"].ids(), sample.IDS)
+    assert_identical(state.model["table"].to_embedding().weight.data, torch.full((2, 2), -1.0))
+    state.optimizer.consolidate()
+    momenta = [entry["momentum_buffer"] for entry in state.optimizer.state_dict()["state"].values()]
+    assert_identical(momenta, [torch.ones(300, 2), torch.ones(300)])
+    assert state.optimizer.param_groups[0]["lr"] == 0.125 and state.scheduler.last_epoch == 1
+    return next(iter(state.feed)).tolist()
+
+
+def test_version_1_loads_at_its_own_size_and_another():
+    assert sorted(index for share in shared_pool(workers=2).run(check_v1) for index in share) == [4, 5, 6, 7]
+    assert check_v1() == [4, 5, 6, 7]
+
+
+def test_the_checksums_are_as_documented():
+    (path,) = V1.glob("*/manifest.json")
+    fields = json.loads(path.read_text())
+    assert fields.pop("xxh128") == xxhash.xxh3_128_hexdigest(
+        json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+    )
+    files = {file.name: file.read_bytes() for file in path.parent.iterdir() if file != path}
+    assert fields["files"] == {
+        name: {"size": len(data), "xxh128": xxhash.xxh3_128_hexdigest(data)} for name, data in files.items()
+    }

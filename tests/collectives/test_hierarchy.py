@@ -1,0 +1,79 @@
+"""Several hosts. The suite runs on pretended ones, which needs no privileges; real namespaces follow."""
+
+import json
+import sys
+from unittest import mock
+
+import pytest
+
+import gradwire as gw
+from gradwire.collectives.links import Links
+from tests.collectives.suite import TransportSuite
+from tests.support import hosts
+from tests.support.jobs import run_command, write_script
+from tests.support.pool import shared_pool
+from tests.support.requirements import missing, require_program
+from tests.training.reference import compare, large_mlp
+
+
+class Hosts:
+    """A pool whose workers cannot reach each other's memory unless `host_of` gives them the same letter."""
+
+    def __init__(self, host_of):
+        self.host_of = host_of
+
+    def run(self, check):
+        host_of = self.host_of
+
+        def is_local(links, peer):
+            return host_of[links.ranks[peer]] == host_of[gw.rank()]
+
+        def on_hosts():
+            gw.init()
+            gw.shutdown()
+            try:
+                with mock.patch.object(Links, "is_local", is_local):
+                    return check()
+            finally:
+                gw.shutdown()
+
+        return shared_pool(len(host_of)).run(on_hosts)
+
+
+class TestHierarchy(TransportSuite):
+    transport_name = "shm within hosts, gloo between them"
+
+    @pytest.fixture(params=["aabb", "aab", "aba"])
+    def pool(self, request):
+        return Hosts(request.param)
+
+    @pytest.mark.parametrize("shard", [False, True])
+    def test_training_matches_one_process(self, pool, shard):
+        pool.run(lambda: compare(make_model=large_mlp, shard=shard) and None)
+
+
+@pytest.mark.service
+def test_each_byte_crosses_the_network_once_per_host(tmp_path):
+    if reason := hosts.unavailable():
+        missing(reason)
+    require_program("ssh", "install openssh-client and openssh-server")
+    script = write_script(
+        tmp_path,
+        """
+        import json, psutil, torch, gradwire as gw
+        tensor = torch.full((1 << 22,), float(gw.rank()))
+        gw.barrier()
+        before = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+        gw.allreduce_(tensor)
+        gw.barrier()
+        sent = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent - before
+        print(json.dumps([tensor.unique().tolist(), sent / tensor.nbytes]))
+        """,
+    )
+    with hosts.Network(2) as network:
+        network.start_sshd()
+        launch = [sys.executable, "-m", "gradwire.cli", "run", "--hosts", "host0:2,host1:1", script]
+        outcome = run_command(network[0].command(*launch)).succeeded()
+    for rank in range(3):
+        values, copies_sent = json.loads(outcome.lines(rank)[-1])
+        assert values == [pytest.approx(1.0)] and 0.9 < copies_sent < 1.15
