@@ -3,6 +3,7 @@ import torch
 
 import gradwire as gw
 from tests.collectives.suite import TransportSuite
+from tests.support.gpus import nccl_pool, one_gpu_pool
 from tests.support.pool import shared_pool
 
 
@@ -36,9 +37,7 @@ class TestNccl(TransportSuite):
 
     @pytest.fixture
     def pool(self):
-        if torch.cuda.device_count() < 2:
-            pytest.skip("needs two CUDA devices")
-        return shared_pool(2)
+        return nccl_pool()
 
     def test_results_follow_the_callers_stream(self, pool):
         def check():
@@ -57,7 +56,7 @@ class TestOneGpuShared(TestNccl):
 
     @pytest.fixture
     def pool(self):
-        return shared_pool(2, env={"CUDA_VISIBLE_DEVICES": "0"})
+        return one_gpu_pool()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Runs operations on CUDA tensors in the right order: among streams, and among groups."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -83,7 +84,7 @@ class GpuRunner:
         gpus: list[str] = []
 
         def latest_of(proposal: int) -> int:
-            shared = self._exchange.share((proposal, str(torch.cuda.get_device_properties(device).uuid)))
+            shared = self._exchange.share((proposal, _identity(device)))
             gpus.extend(gpu for _, gpu in shared)
             return int(max(time for time, _ in shared))
 
@@ -136,6 +137,11 @@ class GpuRunner:
                 for communicator in communicators:
                     communicator.abort()
                 return
+
+
+def _identity(device: torch.device) -> str:
+    """NCCL refuses two ranks on one GPU of one host. NCCL_HOSTID overrides its idea of the host."""
+    return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
 
 def hand_over(operation: Operation) -> None:
