@@ -1,0 +1,218 @@
+"""Takes a worker's records off the training thread: to its file, to TensorBoard and to the launcher."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import shlex
+import sys
+import threading
+import time
+from collections import Counter, deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradwire.errors import Error
+from gradwire.job.recording import RecordingOptions
+from gradwire.trace import runs, torch_hooks
+from gradwire.trace.meter import meter
+from gradwire.trace.metrics import Metrics
+from gradwire.trace.progress import KEY_PREFIX, Progress
+from gradwire.trace.record_file import RecordFile
+from gradwire.trace.records import Header, Point, Records, Recovery, Window, merge_points
+from gradwire.trace.tensorboard import EventFile, require_tensorboard
+
+if TYPE_CHECKING:
+    from gradwire.membership import Member
+
+_WRITE_INTERVAL_S = 0.5
+_CLOSE_TIMEOUT_S = 5.0
+_NAME_TIMEOUT_S = 10.0
+_MAX_UNWRITTEN = 4096
+# A metric keeps this many values one by one. After n times as many, it keeps means of n + 1.
+_EXACT_POINTS = 4096
+_SHOWN_METRICS = 4
+
+_log = logging.getLogger("gradwire")
+
+
+class Recorder:
+    """Makes no folder, and no thread, before the first step or metric.
+
+    Nothing that goes wrong here reaches the script: an output that fails is given up with one warning.
+    """
+
+    def __init__(self, member: "Member", options: RecordingOptions) -> None:
+        self.metrics = Metrics()
+        self._member, self._options = member, options
+        self._root = Path(options.runs_dir).expanduser().absolute()  # the script may change its folder later
+        self._pid = os.getpid()
+        self._unwritten: deque[Window | Recovery] = deque(maxlen=_MAX_UNWRITTEN)
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
+
+        # Used only by the thread.
+        self._run_name = options.run_name
+        self._progress: Progress | None = None
+        self._file: RecordFile | None = None
+        self._events: EventFile | None = None
+        self._logged: Counter[str] = Counter()
+        self._touched_at = 0.0
+
+    def add(self, record: Window | Recovery) -> None:
+        self._unwritten.append(record)
+        self.metrics.collect()
+        self.wake()
+
+    def wake(self) -> None:
+        if self._thread is None and self._pid == os.getpid():
+            self._thread = threading.Thread(target=self._serve, name="gradwire-records", daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Writes what is left, unless the disk hangs."""
+        if self._pid != os.getpid():
+            return
+        with contextlib.suppress(RuntimeError):  # a broken GPU must not cost the last steps
+            self.metrics.collect(wait=True)
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python ends
+            meter.restart(None)
+        self._closing.set()
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join(_CLOSE_TIMEOUT_S)
+        else:
+            self._write()
+
+    def _serve(self) -> None:
+        while not self._closing.is_set():
+            self._write()
+            self._closing.wait(_WRITE_INTERVAL_S)
+        self._write()
+
+    def _write(self) -> None:
+        records = self._take()
+        if not (records.windows or records.metrics or records.recoveries):
+            self._show_life()
+            return
+        progress = self._progress
+        if progress is None or progress.rank != self._member.settings.rank:  # a resize may renumber us
+            progress = self._progress = self._open()
+        if (facts := self._facts()) != progress.facts:
+            records.facts = progress.facts = facts
+        progress.total = sum(records.windows, progress.total)
+        progress.recoveries += len(records.recoveries)
+        for name, points in records.metrics.items():
+            shown = name.encode(errors="replace").decode()
+            if shown in progress.metrics or len(progress.metrics) < _SHOWN_METRICS:
+                progress.metrics[shown] = points[-1].value
+        self._append(records)
+        progress.folder = self._file and os.fsencode(self._file.path.parent).decode(errors="replace")
+        if self._member.settings.coordinator is not None:
+            with contextlib.suppress(Error):
+                self._member.put(f"{KEY_PREFIX}{progress.rank}", progress.pack())
+
+    def _take(self) -> Records:
+        records, ready = Records(), self.metrics.ready
+        for _ in range(len(self._unwritten)):
+            record = self._unwritten.popleft()
+            if isinstance(record, Window):
+                records.windows.append(record)
+            else:
+                records.recoveries.append(record)
+        for _ in range(len(ready)):
+            name, step, value = ready.popleft()
+            records.metrics.setdefault(name, []).append(Point(step, value))
+        for name, points in records.metrics.items():
+            self._logged[name] += len(points)
+            if self._logged[name] > _EXACT_POINTS:
+                records.metrics[name] = merge_points(points, 1 + self._logged[name] // _EXACT_POINTS)
+        return records
+
+    def _facts(self) -> dict[str, object]:
+        settings = self._member.settings
+        return {
+            "workers": settings.workers,
+            "servers": settings.servers,
+            "feeders": settings.feeders,
+            "one_host": settings.local_size == settings.workers,
+            **meter.facts,
+        }
+
+    def _open(self) -> Progress:
+        settings = self._member.settings
+        identity, self._file, self._events = secrets.token_hex(4), None, None
+        self._run_name = self._run_name or self._agree_on_name()
+        command = shlex.join(sys.argv)[:1000]
+        header = Header(settings.rank, settings.workers, settings.host, self._pid, time.time(), command)
+        try:
+            folder = runs.make_run_folder(self._root, self._run_name)
+            self._file = RecordFile(folder / f"worker-{settings.rank}-{identity}.jsonl", header)
+            if settings.local_rank == 0 and self._options.keep_runs:
+                runs.remove_old_runs(self._root, self._options.keep_runs)
+            if self._options.tensorboard:
+                self._events = EventFile(folder / runs.TENSORBOARD_FOLDER / f"worker-{settings.rank}")
+        except (OSError, ImportError) as error:
+            self._warn("records" if self._file is None else "TensorBoard file", error)
+        return Progress(identity, settings.rank, settings.host)
+
+    def _agree_on_name(self) -> str:
+        """Where no launcher has named the run, the first worker to record anything does."""
+        name = runs.new_run_name()
+        with contextlib.suppress(Error):
+            if self._member.add("records/namers", 1) == 1:
+                self._member.put("records/name", name)
+            return str(self._member.get("records/name", _NAME_TIMEOUT_S))
+        return name
+
+    def _append(self, records: Records) -> None:
+        try:
+            if self._file is not None:
+                self._file.append(records)
+        except OSError as error:
+            self._file = None
+            self._warn("records", error)
+        try:
+            if self._events is not None:
+                self._events.append(records)
+        except OSError as error:
+            self._events = None
+            self._warn("TensorBoard file", error)
+
+    def _show_life(self) -> None:
+        """Keeps other runs from taking a stalled one for finished, and removing it."""
+        if self._file is not None and time.monotonic() - self._touched_at > runs.QUIET_S / 10:
+            self._touched_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._file.path)
+
+    def _warn(self, what: str, error: Exception) -> None:
+        _log.warning(
+            "gradwire: %s trains on without its %s in %s: %s. GRADWIRE_RUNS_DIR chooses another folder",
+            self._member.settings.label,
+            what,
+            self._root,
+            getattr(error, "strerror", None) or error,
+        )
+
+
+current: Recorder | None = None
+
+
+def start(member: "Member") -> None:
+    """Called by each `gw.init`. A process records one run, across all of them, until it exits."""
+    global current
+    if current is None and (options := RecordingOptions.from_environment()).record:
+        if options.tensorboard:
+            require_tensorboard()
+        current = Recorder(member, options)
+        meter.restart(current)
+        torch_hooks.install()
+        atexit.register(stop)
+
+
+def stop() -> None:
+    global current
+    recorder, current = current, None
+    if recorder is not None:
+        recorder.close()
