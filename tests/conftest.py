@@ -1,9 +1,12 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+_runs = tempfile.TemporaryDirectory(prefix="gradwire-runs-", ignore_cleanup_errors=True)
+os.environ["GRADWIRE_RUNS_DIR"] = _runs.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from gradwire.launch.function import run as run
     from gradwire.training.batch_norm import SyncBatchNorm as SyncBatchNorm
     from gradwire.training.ddp import ddp_hook as ddp_hook
+    from gradwire.training.elastic.loop import elastic as elastic
+    from gradwire.training.log import log as log
     from gradwire.training.optimizer import DistributedOptimizer as DistributedOptimizer
     from gradwire.training.sampler import Sampler as Sampler
     from gradwire.training.state import State as State
@@ -72,6 +74,8 @@ _NAMES_BY_MODULE = {
     "training.optimizer": "DistributedOptimizer",
     "training.batch_norm": "SyncBatchNorm",
     "training.ddp": "ddp_hook",
+    "training.log": "log",
+    "training.elastic.loop": "elastic",
     "training.sampler": "Sampler",
     "training.state": "State",
     "launch.function": "run",

@@ -11,6 +11,7 @@ from gradwire.collectives.links import Links
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport
 from gradwire.collectives.transports.store import CoordinatorStore
 from gradwire.job import Role
+from gradwire.trace.meter import meter
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -36,6 +37,7 @@ class NcclTransport(ProcessGroupTransport):
             return
         if out.data_ptr() != source.data_ptr():
             out.copy_(source)
+        meter.moved_bytes += out.nbytes
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # type: ignore[assignment]
         self._finish([self._backend.allreduce([out], options)])
@@ -44,6 +46,7 @@ class NcclTransport(ProcessGroupTransport):
         if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS and op in ("sum", "mean")):
             super().reducescatter(source, counts, out, op)
             return
+        meter.moved_bytes += source.nbytes - out.nbytes
         options = dist.ReduceScatterOptions()
         options.reduceOp = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # type: ignore[assignment]
         self._finish([self._backend._reduce_scatter_base(out, source, options)])
@@ -52,6 +55,7 @@ class NcclTransport(ProcessGroupTransport):
         if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS):
             super().allgather(out, counts)
             return
+        meter.moved_bytes += out.nbytes // self.size
         self._finish([self._backend._allgather_base(out, out.split(counts[0])[self.index])])
 
     def peer_is_gone(self) -> bool:

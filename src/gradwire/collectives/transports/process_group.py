@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradwire.collectives.reduction import reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
+from gradwire.trace.meter import meter
 
 # Liveness checks end our waits. This is only the backends' last resort.
 BACKEND_TIMEOUT = timedelta(hours=24)
@@ -49,6 +50,7 @@ class ProcessGroupTransport(Transport):
             return
         if out.data_ptr() != source.data_ptr():
             out.copy_(source)
+        meter.moved_bytes += out.nbytes
         options = _options(dist.AllreduceOptions(), reduceOp=getattr(dist.ReduceOp, _REDUCE_OPS[op]))
         self._finish([self._backend.allreduce([message], options) for message in _messages(out)])
         if op == "mean":
@@ -78,6 +80,7 @@ class ProcessGroupTransport(Transport):
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         if tensor.numel():
+            meter.moved_bytes += tensor.nbytes if root == self.index else 0
             options = _options(dist.BroadcastOptions(), rootRank=root)
             self._finish([self._backend.broadcast([part], options) for part in _messages(_bytes(tensor))])
 
@@ -95,6 +98,7 @@ class ProcessGroupTransport(Transport):
             outgoing, incoming = _bytes(sent[target]), _bytes(received[origin])
             sizes_out, sizes_in = [0] * self.size, [0] * self.size
             sizes_out[target], sizes_in[origin] = outgoing.numel(), incoming.numel()
+            meter.moved_bytes += outgoing.numel()
             works.append(self._backend.alltoall_base(incoming, outgoing, sizes_in, sizes_out, options))
         return works
 

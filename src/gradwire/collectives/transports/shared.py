@@ -8,6 +8,7 @@ from torch import Tensor
 from gradwire.collectives.reduction import reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
 from gradwire.collectives.transports.channel import SLOT_BYTES, Channel
+from gradwire.trace.meter import meter
 
 # Up to here a step costs more than the arithmetic, so every rank reduces everything.
 _REDUNDANT_BYTES = 16 << 10
@@ -40,13 +41,16 @@ class SharedMemoryTransport(Transport):
     def _reduce_everywhere(self, block: Tensor, out: Tensor, op: str) -> None:
         """Every rank combines the same parts in the same order, and so gets the same bits."""
         channel = self._channel
-        memmove(channel.own_slot, block.data_ptr(), block.nbytes)
+        nbytes = block.nbytes
+        meter.moved_bytes += nbytes
+        memmove(channel.own_slot, block.data_ptr(), nbytes)
         channel.step()
         reduce_into(out, channel.published(block, in_lanes=False), op)
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
         channel, index, itemsize = self._channel, self.index, source.itemsize
         lane, starts, address = channel.lane_bytes // itemsize, offsets(counts), source.data_ptr()
+        meter.moved_bytes += source.nbytes - out.nbytes
         for done in range(0, max(counts), lane):
             for rank in range(self.size):
                 if rank != index and (count := min(lane, counts[rank] - done)) > 0:
@@ -61,6 +65,7 @@ class SharedMemoryTransport(Transport):
         channel, index, address, itemsize = self._channel, self.index, out.data_ptr(), out.itemsize
         sizes = [count * itemsize for count in counts]
         starts = offsets(sizes)
+        meter.moved_bytes += sizes[index]
         for done in range(0, max(sizes), SLOT_BYTES):
             if (nbytes := min(SLOT_BYTES, sizes[index] - done)) > 0:
                 memmove(channel.own_slot, address + starts[index] + done, nbytes)
@@ -74,6 +79,7 @@ class SharedMemoryTransport(Transport):
         received = [row[index] * itemsize for row in counts]
         sent_from, received_at = offsets(sent), offsets(received)
         lane, origin, target = channel.lane_bytes, source.data_ptr(), out.data_ptr()
+        meter.moved_bytes += source.nbytes - sent[index]
         memmove(target + received_at[index], origin + sent_from[index], sent[index])
         for done in range(0, max(map(max, counts)) * itemsize, lane):
             for rank in range(self.size):
