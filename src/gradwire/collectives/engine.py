@@ -26,6 +26,7 @@ from gradwire.collectives.transports.channel import usable_cores
 from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings
+from gradwire.trace.meter import meter
 
 logger = logging.getLogger("gradwire")
 
@@ -86,7 +87,8 @@ class Engine:
         if leads:
             self._lead(operation)
         else:
-            self.wait(operation)
+            self._wait(operation, None)
+        meter.waited(operation.submitted_at)
 
     def submit(self, operation: Operation, *, in_background: bool = True) -> None:
         """Without `in_background`, nothing need happen before somebody waits."""
@@ -97,6 +99,11 @@ class Engine:
 
     def wait(self, operation: Operation, timeout_s: float | None = None) -> None:
         """Returns when the operation has finished, or after `timeout_s`. The leader checks for liveness."""
+        started = time.monotonic()
+        self._wait(operation, timeout_s)
+        meter.waited(started)
+
+    def _wait(self, operation: Operation, timeout_s: float | None) -> None:
         with self._lock:
             if timeout_s is not None:
                 if not self._led:
@@ -128,9 +135,11 @@ class Engine:
     def disown(self) -> None:
         """For a forked child, which must not take steps in its parent's shared memory."""
         self._lock = threading.Lock()
-        self._failure = UsageError(
-            "a forked process, such as a DataLoader's, cannot take part in collectives"
-        )
+        self.refuse("a forked process, such as a DataLoader's, cannot take part in collectives")
+
+    def refuse(self, reason: str) -> None:
+        """Makes every call raise, and tells no peer."""
+        self._failure = UsageError(reason)
 
     def _admit(self, operation: Operation) -> None:
         if self._failure is not None:
@@ -261,10 +270,12 @@ class Engine:
                 return self._execute(routes, operation, match)
         operation.serial = self._serial
         self._serial += 1
+        started = time.monotonic()
         if operation.device is None:
             operation.result = operation.run(routes.cpu, match)
         else:
             operation.result = routes.run_on_device(operation, match)
+        meter.transfer_s += time.monotonic() - started
         self._finish(operation)
 
     def _finish(self, operation: Operation) -> None:

@@ -24,6 +24,7 @@ from gradwire.collectives.links import Links
 from gradwire.collectives.routes import Routes
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
+from gradwire.trace import recorder
 
 
 class Runtime:
@@ -126,6 +127,7 @@ def start(settings: Settings | None) -> Runtime:
             settings = settings or Settings.from_environment()
             _show_logs(settings.log_level)
             _current = Runtime(settings, next(_init_counts))
+            recorder.start(_current.member)
             _watch_process()
             if torch.cuda.is_available():
                 torch.cuda.set_device(device())

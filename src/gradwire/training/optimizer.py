@@ -17,6 +17,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
+from gradwire.trace.meter import meter
 from gradwire.training import optimizer_state, replication
 from gradwire.training.batch_norm import share_weighting
 from gradwire.training.reducer import Reducer
@@ -104,6 +105,7 @@ class DistributedOptimizer(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._gradwire_reducer.abandon_failed_pass()
+        self._gradwire_reducer.awaits_step = False
         if (shards := self._gradwire_shards) is None:
             super().zero_grad(*args, **kwargs)
             return
@@ -274,6 +276,7 @@ def _wrap(
     parameters = [parameter for entry in optimizer.param_groups for parameter in entry["params"]]
     tensors = replication.named_tensors(model, parameters)
 
+    meter.facts.update(api="gradwire", shard=split is not None, compression=compression)
     team = Team(group)
     sizes = [[parameter.numel() for parameter in entry["params"]] for entry in optimizer.param_groups]
     options = (

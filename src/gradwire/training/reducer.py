@@ -73,6 +73,7 @@ class Reducer:
         self._bucket_bytes, self._wire_dtype, self._overlap = bucket_bytes, wire_dtype, overlap
         self.is_syncing = True
         self.is_superseded = False
+        self.awaits_step = False  # backward has left gradients that no step has used
         # A rank whose `.grad` went through the script's clipping, when others ran no backward at all.
         self.donor: int | None = None
         self._handles: dict[Tensor, list[Any]] = {}
@@ -131,10 +132,22 @@ class Reducer:
         """For a group that is lost: nothing in flight will complete."""
         self._pass, self._launched, self._refilled = None, {}, set()
         self._has_local_gradients = False
+        if self.weighting is not None:
+            self.weighting.forget_pass()
         self.stepped()
 
     def stepped(self) -> None:
-        self._reduced_since_step, self.donor = False, None
+        self._reduced_since_step, self.awaits_step, self.donor = False, False, None
+
+    @property
+    def stage(self) -> tuple[bool, bool]:
+        """Whether the gradients that await a step include local ones, and whether reduced ones."""
+        return self._has_local_gradients, self._reduced_since_step
+
+    def resume(self, stage: tuple[bool, bool]) -> None:
+        """For gradients that a rollback has put back."""
+        self.awaits_step = True
+        self._has_local_gradients, self._reduced_since_step = stage
 
     def launch_rest(self, timing: int = _IN_BACKWARD) -> None:
         rest = [index for index in self._awaited if index not in self._launched]
@@ -186,6 +199,7 @@ class Reducer:
         self._element_counts = [sum(parameter.numel() for parameter in bucket) for bucket in self._buckets]
 
     def _on_gradient(self, parameter: Tensor) -> None:
+        self.awaits_step = True
         if not runtime.is_initialized() or self._is_idle():
             return
         if self.weighting is not None:

@@ -19,21 +19,20 @@ class Sampler(torch.utils.data.Sampler[int]):
 
     def __init__(self, dataset: Sized, *, shuffle: bool = True, seed: int = 0) -> None:
         self._dataset, self._shuffle, self._seed = dataset, shuffle, seed
-        self._rank, self._size = runtime.rank(), runtime.size()
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return len(range(self._rank, len(self._dataset), self._size))
+        return len(range(runtime.rank(), len(self._dataset), runtime.size()))
 
     def __iter__(self) -> Iterator[int]:
-        total, epoch = len(self._dataset), self._epoch
+        total, epoch, rank, size = len(self._dataset), self._epoch, runtime.rank(), runtime.size()
         if not self._shuffle:
-            yield from range(self._rank, total, self._size)
+            yield from range(rank, total, size)
             return
-        stride = _POSITIONS_AT_ONCE * self._size
+        stride = _POSITIONS_AT_ONCE * size
         for start in range(0, total, stride):
             order = shuffled(total, self._seed, epoch, start, min(start + stride, total))
-            yield from order[self._rank :: self._size].tolist()
+            yield from order[rank::size].tolist()

@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import UsageError
-from gradwire.storage.urls import Url
+from gradwire.storage.urls import Url, locate
+from gradwire.trace.meter import meter, timed
 from gradwire.training.checkpoint import background as background_saves
 from gradwire.training.checkpoint import catalog, loading, saving
+
+if TYPE_CHECKING:
+    from gradwire.training.elastic.loop import Loop
 
 _RESERVED_NAMES = ("commit", "load", "save", "wait")
 
@@ -19,10 +23,13 @@ class State:
     Trainer, a random generator, or a plain value. Each worker's global random state is always included.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_history")
+    __slots__ = ("__dict__", "__weakref__", "_history", "_loop")
+    _history: catalog.History
+    _loop: Loop | None  # while an elastic function has this State
 
     def __init__(self, /, **parts: Any) -> None:
         object.__setattr__(self, "_history", catalog.History())
+        object.__setattr__(self, "_loop", None)
         for name, part in parts.items():
             setattr(self, name, part)
 
@@ -41,6 +48,17 @@ class State:
     def __repr__(self) -> str:
         return f"State({', '.join(vars(self))})"
 
+    @timed("checkpoint")
+    def commit(self) -> None:
+        """Make this the point to which `gw.elastic` returns. Outside an elastic function, it does nothing.
+
+        Every worker calls this, between the same two steps. It is also where the job changes size, and where
+        it saves and exits after SIGTERM.
+        """
+        if self._loop is not None:
+            self._loop.commit(is_step=True)
+
+    @timed("checkpoint")
     def save(
         self, url: Url, *, keep: int | None = None, background: bool = False, client: Any = None
     ) -> None:
@@ -50,9 +68,11 @@ class State:
         copied; a failure is then raised by the next `save`, `load` or `wait`, or else fails the process at
         exit. Whatever fails, earlier checkpoints stay whole.
         """
-        self.wait()
-        saving.save(vars(self), self._history, url, client, keep=keep, in_background=background)
+        self._save(url, keep, background, client)
+        if self._loop is not None:  # afterwards, so that a save which a loss cuts short is made again
+            self._loop.commit(is_saved=True)
 
+    @timed("checkpoint")
     def load(self, url: Url, *, client: Any = None) -> bool:
         """Restore the newest intact checkpoint in `url`, or the one that `url` is. False if there is none.
 
@@ -61,8 +81,24 @@ class State:
         does not fit, it raises and changes nothing.
         """
         self.wait()
-        return loading.load(vars(self), self._history, url, client)
+        found = loading.load(vars(self), self._history, url, client)
+        place = locate(url, client).absolute()
+        self._history.visit(catalog.Visit(place.url, client, False, found, None, self._steps))
+        if self._loop is not None:
+            self._loop.commit()
+        return found
 
+    @timed("checkpoint")
     def wait(self) -> None:
         """Return when this process has no background save under way, or raise that save's failure."""
         background_saves.wait()
+
+    @property
+    def _steps(self) -> tuple[int, int]:
+        return 0 if self._loop is None else self._loop.step, meter.step
+
+    def _save(self, url: Url, keep: int | None, background: bool, client: Any) -> None:
+        self.wait()
+        saving.save(
+            vars(self), self._history, url, client, keep=keep, in_background=background, steps=self._steps
+        )

@@ -30,6 +30,10 @@ class Team:
         return runtime.resolve(self._subgroup)
 
     @property
+    def is_whole_job(self) -> bool:
+        return self._subgroup is None
+
+    @property
     def size(self) -> int:
         return runtime.resolve(self._subgroup)._size
 

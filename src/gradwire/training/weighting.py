@@ -22,6 +22,9 @@ class Weighting:
         share = self._feed.last_share
         return 1.0 if not share or not share[1] else share[0] * size / share[1]
 
+    def forget_pass(self) -> None:
+        self._before.clear()
+
     def before_accumulation(self, parameter: Tensor, incoming: Tensor, size: int) -> None:
         """Changes nothing, because `torch.autograd.grad` comes here too, and accumulates nothing."""
         if parameter.grad is not None and self.weight(size) != 1:

@@ -27,7 +27,7 @@ from gradwire.training.checkpoint.agreement import (
     require_same,
     together,
 )
-from gradwire.training.checkpoint.catalog import History
+from gradwire.training.checkpoint.catalog import History, Visit
 
 _OPERATION = "state.save"
 _TENSOR_FILE_METADATA = {"format": "pt"}  # what other readers of safetensors look for
@@ -41,9 +41,11 @@ def save(
     *,
     keep: int | None,
     in_background: bool,
+    steps: tuple[int, int],
 ) -> None:
     saving = _Save(keep, in_background)
     saving.capture(named_parts, history, url, client)
+    history.visit(Visit(locate(url, client).absolute().url, client, True, True, keep, steps))
     if in_background:
         background.start(saving.finish, [store.checkpoint for store in saving.stores])
     else:
@@ -76,6 +78,7 @@ class _Save:
 
         differences, names = zip(*together(_OPERATION, compare_and_begin), strict=True)
         self._name = names[0]
+        self._catalog.witness(self._name)
         self._folder = self._catalog.place / self._name
         try:
             writers = sharing.choose_writers(self._encoded, original, list(differences), self._rank)
