@@ -1,1 +1,1 @@
-"""Readers for the examples' data sets. `delimited` takes files as people have them; the rest build on it."""
+"""Readers for the examples' data, on `files` and `delimited`, which take files as people have them."""

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from .delimited import Block, Cells, DataError, as_numpy, files_in, read_blocks
+from .delimited import Block, Cells, as_numpy, read_blocks
+from .files import DataError, files_in
 
 DENSE_FIELDS = 13
 CATEGORY_FIELDS = 26

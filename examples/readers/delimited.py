@@ -4,42 +4,35 @@ A file may be compressed, have a BOM, any line ending, any common separator, quo
 lines, comments and blank lines. Every other line becomes a row or an error.
 """
 
-import bz2
 import csv
-import gzip
-import io
 import itertools
 import logging
-import lzma
 import re
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from .files import DataError, open_text
+
 BLOCK_CHARACTERS = 16 << 20
-_SEPARATORS = ("\t", ";", "|", ",", " ")
-_OPENERS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
+# How much each mark counts as evidence: a comma may be a decimal mark, and a space padding.
+_SEPARATORS = {"\t": 3, ";": 3, "|": 3, ",": 1, " ": 0.001}
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
 _BLANK = " \t\n\x1a\xa0\ufeff"
-_VALUE = re.compile(r"([\w.]+:)?[-+]?[0-9a-fA-F.,]*[0-9][0-9a-fA-F.,]*")
+_VALUE = re.compile(r"([\w.]+:)?[-+]?[0-9a-fA-F.,]*[0-9][0-9a-fA-F.,]*([-+]\d+)?")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
 _log = logging.getLogger(__name__)
-
-
-class DataError(ValueError):
-    """Names the file, the line and the cause."""
 
 
 @dataclass
 class Block:
     path: Path
-    header: list[str] | None  # in lower case
+    header: list[str] | None  # in lower case, with hyphens between words
     columns: list[pa.StringArray]  # trimmed
     lines: np.ndarray
 
@@ -81,7 +74,7 @@ class Cells:
         return values.reshape(len(self.columns), len(self.block)).T
 
     def is_missing(self) -> np.ndarray:
-        return as_numpy(pc.is_in(pc.ascii_lower(self.text), _MISSING))
+        return as_numpy(pc.is_in(pc.ascii_lower(self.text), pa.array(_MISSING)))
 
     def numbers(self) -> np.ndarray:
         """As float64, with NaN for a missing value."""
@@ -102,37 +95,37 @@ def as_numpy(array: pa.Array) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
-def files_in(path: Path) -> list[Path]:
-    """A file, or the parts in a folder, without hidden files and markers such as `_SUCCESS`."""
-    if not path.is_dir():
-        return [path]
-    return sorted(
-        part
-        for part in path.rglob("*")
-        if part.is_file()
-        and not any(name.lower().startswith((".", "_", "readme")) for name in part.relative_to(path).parts)
-    )
+def count_values(fields: Sequence[str]) -> int:
+    """How many are numbers, or stand for missing ones."""
+    return sum(field in _MISSING or bool(_VALUE.fullmatch(field)) for field in fields)
 
 
-def read_blocks(path: Path, names: Collection[str]) -> Iterator[Block]:
-    """The table in one file. A line is its header if most fields are among the lower-case `names`."""
+def _mostly_values(fields: Sequence[str]) -> bool:
+    return 2 * count_values(fields) > len(fields)
+
+
+def read_blocks(
+    path: Path, names: Collection[str], is_row: Callable[[Sequence[str]], bool] = _mostly_values
+) -> Iterator[Block]:
+    """The table in one file. A line is its header if most fields are among `names`, spelt as in a `Block`.
+
+    Lines above the first whose filled fields satisfy `is_row` are titles, and each is logged.
+    """
     chunks = _numbered_lines(path)
-    header = None
     for lines, numbers in chunks:
         for position, line in enumerate(lines):
-            separator = max(
-                _SEPARATORS, key=lambda one: (one != " " and line.count(one) > 1, line.count(one))
-            )
-            fields = [field.strip().lower() for field in _split(line, separator)]
-            filled = [field for field in fields if field]
-            if len(filled) > 1 and 2 * sum(field in names for field in filled) > len(filled):
-                header = fields
-            elif filled and 2 * sum(bool(_VALUE.fullmatch(field)) for field in filled) <= len(filled):
+            separator = max(_SEPARATORS, key=lambda mark: _SEPARATORS[mark] * line.count(mark))
+            fields = [field.strip(_BLANK).lower() for field in _split(line, separator)]
+            if not (filled := [field for field in fields if field]):
+                continue
+            header = [re.sub(r"[\s_.]+", "-", field) for field in fields]
+            if len(filled) > 1 and 2 * sum(name in names for name in header) > len(filled):
+                table = _Table(path, separator, header, line)
+            elif is_row(filled):
+                table = _Table(path, separator, None, None)
+            else:
                 _log.warning("%s, line %d: skipping the title %.60r", path, numbers[position], line.strip())
                 continue
-            elif not filled:
-                continue
-            table = _Table(path, separator, header, line if header else None)
             for chunk in itertools.chain([(lines[position:], numbers[position:])], chunks):
                 if block := table.parse(*chunk):
                     yield block
@@ -148,33 +141,20 @@ def _split(line: str, separator: str) -> list[str]:
         return [line]
 
 
-def _open(path: Path) -> IO[str]:
-    with path.open("rb") as file:
-        start = file.read(8)
-    opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), open)
-    stream = opener(path, "rb")
-    is_wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-    # Only a title can hold other than ASCII, so a legacy encoding does no harm.
-    return io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
-
-
 def _numbered_lines(path: Path) -> Iterator[tuple[list[str], list[int]]]:
     """Leaves out comments and lines of spaces. A line of tabs may be a row of missing values, and stays."""
     count = 0
-    try:
-        with _open(path) as file:
-            while lines := file.readlines(BLOCK_CHARACTERS):
-                if "\0" in lines[0]:
-                    raise DataError(f"{path} is not text; unpack an archive first, or convert it to CSV")
-                kept = [
-                    i
-                    for i, line in enumerate(lines)
-                    if line[0] != "#" and (line.strip(_BLANK) or "\t" in line)
-                ]
-                yield [lines[i] for i in kept], [count + 1 + i for i in kept]
-                count += len(lines)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise DataError(f"{path}{f', after line {count}' * bool(count)}: {error}") from None
+    with open_text(path) as file:
+        while lines := file.readlines(BLOCK_CHARACTERS):
+            if "\0" in lines[0]:
+                raise DataError(f"{path} is not text; unpack an archive first, or convert it to CSV")
+            kept = [
+                i
+                for i, line in enumerate(lines)
+                if not _COMMENT.match(line) and (line.strip(_BLANK) or "\t" in line)
+            ]
+            yield [lines[i] for i in kept], [count + 1 + i for i in kept]
+            count += len(lines)
 
 
 @dataclass
