@@ -176,7 +176,7 @@ def test_an_empty_share_follows_a_custom_collate_fn():
 
 def test_resuming_loads_no_earlier_sample(tmp_path):
     feed = gw.Feed(Logged(10**9, tmp_path / "log"), batch_size=4, shuffle=True)
-    feed.load_state_dict({**feed.state_dict(), "position": 10**9 - 6})
+    feed.load_state_dict({**feed.state_dict(), "size": 10**9, "position": 10**9 - 6})
     assert indices(feed) == list(map(int, (tmp_path / "log").read_text().split()))
     assert len((tmp_path / "log").read_text().split()) == 6
 

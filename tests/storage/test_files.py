@@ -211,4 +211,4 @@ except gw.UsageError as error:
     print(error)
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "[1 2]" in output and "extra `s3`" in output
+    assert "[1 2]" in output and 'pip install ".[s3]"' in output

@@ -48,7 +48,8 @@ class Onnx:
         ]
         if missing:
             raise UsageError(
-                f"ONNX export needs {', '.join(missing)}: install gradwire with its extra `export`"
+                f"ONNX export needs {', '.join(missing)}: "
+                'run `pip install ".[export]"` in your clone of gradwire'
             )
 
     def tensor_names(self, names: Sequence[str]) -> list[str]:

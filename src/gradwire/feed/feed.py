@@ -24,6 +24,7 @@ from gradwire.feed.placement import Placed, Placement
 from gradwire.feed.plan import Plan
 from gradwire.feed.randomness import generators_preserved
 from gradwire.feed.service import Service
+from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -104,6 +105,9 @@ class Feed:
             patience = Patience(self._label, settings.stall_warning_s, timeout_s)
             self._dispatcher = Dispatcher(directories, prefetch_bytes, patience, self._placement.prepare)
             weakref.finalize(self, self._dispatcher.close_soon).atexit = False
+        self._origin = (
+            "service" if isinstance(source, Service) else "feeders" if self._dispatcher else "local"
+        )
 
     @property
     def epoch(self) -> int:
@@ -124,8 +128,12 @@ class Feed:
         while count := (plan := self._sized_plan()).samples_at(self._position):
             started = time.perf_counter()
             task = plan.task_at(self._epoch, self._position)
-            # In a list, so that this frame keeps no reference to a batch that the script has dropped.
-            held = [self._placement.hand_over(self._next_batch(plan, count))]
+            with meter.span("data"):
+                # In a list, so that this frame keeps no reference to a batch that the script has dropped.
+                held = [self._placement.hand_over(self._next_batch(plan, count))]
+            if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
+                meter.samples += task.stop - task.start
+                meter.facts["feed"] = self._origin
             self._position += count
             self._last_share = task.stop - task.start, count
             self._waiting_s += time.perf_counter() - started
@@ -136,6 +144,8 @@ class Feed:
         """A few integers, equal on all workers, that count the batches handed over. Never communicates."""
         plan = self._plan
         size = self._saved_size if plan.size == UNKNOWN_SIZE else plan.size
+        # Before an epoch's first batch, only the workers that have asked for it know the size.
+        size = size if self._position else UNKNOWN_SIZE
         return Cursor(self._epoch, self._position, plan.seed, int(plan.shuffle), size).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

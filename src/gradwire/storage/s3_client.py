@@ -92,7 +92,9 @@ def _new_client() -> Any:
         from botocore import exceptions
         from botocore.config import Config
     except ImportError:
-        raise UsageError("s3:// URLs need boto3: install gradwire with its extra `s3`") from None
+        raise UsageError(
+            's3:// URLs need boto3: run `pip install ".[s3]"` in your clone of gradwire'
+        ) from None
     _guard_boto_logs()
     config = Config(
         connect_timeout=5, read_timeout=60, max_pool_connections=64, retries={"total_max_attempts": 1}

@@ -36,10 +36,22 @@ class ShardFile(NamedTuple):
 
 
 class StoreCheckpoint(Protocol):
-    """The first three methods are called on every worker; the others on rank 0, while all workers wait."""
+    """The `_shards` methods are called on rank 0, while all workers wait; the others on every worker."""
 
     def settle(self) -> None:
         """Return once everything that this worker pushed is applied. Precedes a save and a load."""
+
+    def commit(self, number: int) -> None:
+        """Settle, and have the shards mark a commit. A barrier must follow. Shards keep the last two."""
+
+    def suspend(self) -> Any:
+        """Leave the generation, and drop the step under way. Returns plain facts, or None in a newcomer."""
+
+    def resume(self, facts: Any, number: int | None) -> bool:
+        """Reconnect with a survivor's facts, and take the shards back to a commit. A barrier must follow.
+
+        False, on all workers alike, means that a shard lacks it. The store is then unusable until a load.
+        """
 
     def worker_state(self) -> Any:
         """What only this worker holds, as a nest of plain values, tensors and arrays. Needs no copies."""
