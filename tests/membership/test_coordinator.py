@@ -42,6 +42,7 @@ class Job:
         }
         route = {"address": "", "dialled": "", "generation": 0, "version": member_module.__version__}
         connection.send({"op": "join", "id": 0, **place, **route})
+        assert connection.receive(60).header["event"] == "welcome"
         assert "value" in connection.receive(60).header
         return connection
 
@@ -152,7 +153,7 @@ def test_losing_the_coordinator_ends_every_wait(job, threads):
 def test_a_stale_generation_is_refused_by_name_and_its_keys_are_gone(job):
     old = job.join(0)
     old.put("k", 1)
-    assert job.coordinator.next_generation(COUNTS) == 1
+    assert job.coordinator.start_afresh(COUNTS) == 1
     assert old.ended.wait(60)
     with pytest.raises(ProtocolError, match=r"worker 1 on far belongs to generation 0.* in generation 1"):
         job.join(1, host="far")

@@ -10,7 +10,7 @@ from gradwire._version import __version__
 from gradwire.errors import Error, UsageError
 
 # Each lives in the module of the same name, which loads only when it is needed.
-_COMMANDS = ("run", "feed", "bench", "doctor")
+_COMMANDS = ("run", "status", "report", "feed", "bench", "doctor")
 
 
 class _Commands(click.Group):

@@ -41,9 +41,32 @@ _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
     "--stop-timeout",
     "stop_timeout_s",
     type=_SECONDS,
-    default=JobSpec.stop_timeout_s,
     metavar="SECONDS",
-    help="Time to end before SIGKILL. Default: 5.",
+    help="Time to end before SIGKILL. Default: 5, or 120 to save a checkpoint.",
+)
+@click.option(
+    "--max-restarts", type=click.IntRange(min=0), default=0, metavar="R", help="Lost processes to replace."
+)
+@click.option("--min-workers", type=click.IntRange(min=1), metavar="N", help="The job may shrink to this.")
+@click.option("--max-workers", type=click.IntRange(min=1), metavar="N", help="The job may grow to this.")
+@click.option("--discovery-script", metavar="COMMAND", help="Prints the hosts to use; run every second.")
+@click.option(
+    "--slots-per-host", type=click.IntRange(min=1), default=1, metavar="N", help="For a bare discovered name."
+)
+@click.option(
+    "--elastic-timeout",
+    "elastic_timeout_s",
+    type=_SECONDS,
+    default=JobSpec.elastic_timeout_s,
+    metavar="SECONDS",
+    help="Longest wait for hosts or a recovery. Default: 600.",
+)
+@click.option(
+    "--evict-after",
+    "evict_after_s",
+    type=click.FloatRange(min=1, max=1e7),
+    metavar="SECONDS",
+    help="Limit for a frozen or cut-off process. Default: 30 if elastic.",
 )
 @click.option(
     "--python", default=JobSpec.python, metavar="PATH", help="Python on other hosts. Default: as here."

@@ -11,7 +11,7 @@ from gradwire.errors import UsageError
 from gradwire.job.roles import Role, label
 
 MAX_PROCESSES = 65536
-_MAX_HOSTFILE_BYTES = 4 << 20
+MAX_HOST_LIST_BYTES = 4 << 20
 
 # A name never starts with a dash, so ssh cannot take it for an option.
 _NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"
@@ -61,19 +61,25 @@ def read_hostfile(path: str | Path) -> list[Host]:
     """Read one host per line, in any form that `parse_hosts` takes. `#` starts a comment."""
     try:
         with open(path, "rb") as file:
-            data = file.read(_MAX_HOSTFILE_BYTES + 1)
+            data = file.read(MAX_HOST_LIST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    if len(data) > _MAX_HOSTFILE_BYTES:
-        raise UsageError(f"the hostfile {path} is larger than {_MAX_HOSTFILE_BYTES >> 20} MB")
+    return _merge(parse_host_lines(data, f"the hostfile {path}"), f"the hostfile {path}")
+
+
+def parse_host_lines(data: bytes, source: str, default_workers: int = 1) -> list[Host]:
+    """A host for each line of a hostfile, or of a discovery script's output. There may be none."""
+    if len(data) > MAX_HOST_LIST_BYTES:
+        raise UsageError(f"{source} is larger than {MAX_HOST_LIST_BYTES >> 20} MB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     entries = ((number, line.partition("#")[0].strip()) for number, line in enumerate(text.splitlines(), 1))
-    hosts = (_parse_entry(entry, f"{path}, line {number}") for number, entry in entries if entry)
-    return _merge(hosts, f"the hostfile {path}")
+    return [
+        _parse_entry(entry, f"{source}, line {number}", default_workers) for number, entry in entries if entry
+    ]
 
 
-def _parse_entry(entry: str, where: str) -> Host:
+def _parse_entry(entry: str, where: str, default_workers: int = 1) -> Host:
     def refuse(problem: str) -> UsageError:
         return UsageError(f"{where}: {problem} in {entry[:200]!r}; {_FORMS}")
 
@@ -95,7 +101,7 @@ def _parse_entry(entry: str, where: str) -> Host:
         if role in counts:
             raise refuse(f"{role} are given twice")
         counts[role] = int(value)
-    return Host(name, **(counts or {"workers": 1}))
+    return Host(name, **(counts or {"workers": default_workers}))
 
 
 def _merge(hosts: Iterable[Host], where: str) -> list[Host]:

@@ -20,6 +20,7 @@ LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 MIN_SECRET_LENGTH = 16
 
 _COUNTS = ("rank", "workers", "servers", "feeders", "local_rank", "local_size", "cross_rank", "cross_size")
+_FROM_LAUNCHER = ("process_id", "elastic", "evict_after_s", "is_newcomer", "seat", "first_size")
 _OPTIONS = ("transport", "force_tcp", "start_timeout_s", "stall_warning_s", "stall_timeout_s", "log_level")
 
 
@@ -49,6 +50,17 @@ class Settings:
     bind_address: str = LOOPBACK
     interface: str | None = None
     engine: Engine | None = None
+    # What only gradwire's launcher sets: its number for this process, which outlasts any rank.
+    process_id: int | None = None
+    # Whether the launcher can recover from a loss, and how long it lets a process be silent.
+    elastic: bool = False
+    evict_after_s: float | None = None
+    # Whether this process was started to join a job that was already running.
+    is_newcomer: bool = False
+    # Unique among the host's live workers, and fixed for life, which a local rank is not.
+    seat: int | None = None
+    # The size of the first generation.
+    first_size: int | None = None
 
     transport: str = "auto"
     force_tcp: bool = False
@@ -60,6 +72,16 @@ class Settings:
     @property
     def label(self) -> str:
         return label(self.role, self.rank)
+
+    @property
+    def initial_workers(self) -> int:
+        """How many workers the job started with. All its processes agree on this, whenever they joined."""
+        return self.first_size or self.workers
+
+    @property
+    def device_index(self) -> int:
+        """Picks this worker's GPU. It never changes, so a model stays where it is when ranks shift."""
+        return self.local_rank if self.seat is None else self.seat
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -97,7 +119,7 @@ class Settings:
 
     def to_environment(self) -> dict[str, str]:
         """The variables from which `from_environment` rebuilds these settings. They hold the secret."""
-        values = {name.upper(): getattr(self, name) for name in (*_COUNTS, *_OPTIONS)}
+        values = {name.upper(): getattr(self, name) for name in (*_COUNTS, *_OPTIONS, *_FROM_LAUNCHER)}
         values.update(
             ROLE=self.role,
             HOST=self.host,
@@ -130,6 +152,14 @@ def _read_placement(variables: Variables) -> dict[str, Any]:
         "coordinator": coordinator,
         "secret": secret,
         "bind_address": variables.text("GRADWIRE_BIND_ADDRESS"),
+        **{
+            name: variables.count(f"GRADWIRE_{name.upper()}")
+            for name in ("process_id", "seat", "first_size")
+            if f"GRADWIRE_{name.upper()}" in variables
+        },
+        "elastic": variables.flag("GRADWIRE_ELASTIC"),
+        "evict_after_s": variables.seconds("GRADWIRE_EVICT_AFTER_S", 0) or None,
+        "is_newcomer": variables.flag("GRADWIRE_IS_NEWCOMER"),
     }
 
 

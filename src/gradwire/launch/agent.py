@@ -178,6 +178,13 @@ class Agent:
         dialled, address = reach(secret=bytes.fromhex(secret), **route)
         self._report("reached", dialled=dialled, address=address)
 
+    def _do_examine(self, id: int, pid: int | None) -> None:
+        from gradwire.launch.vitals import examine
+
+        child = next((child for child, (process_id, _) in self._children.items() if process_id == id), None)
+        is_stopped, activity = (False, None) if child is None else examine(child, pid)
+        self._report("vitals", id=id, is_stopped=is_stopped, activity=activity)
+
     def _do_signal(self, ids: list[int], number: int) -> None:
         for pid, (process_id, _) in self._children.items():
             if process_id in ids:

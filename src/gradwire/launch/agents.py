@@ -4,7 +4,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire._version import __version__
@@ -16,93 +15,138 @@ from gradwire.launch.links import Link, PipeLink, agent_command
 _PING_INTERVAL_S = 2.0
 # An agent on another host that hears nothing for this long takes the launcher for lost.
 SILENCE_LIMIT_S = 30.0
+_REDIAL_AFTER_S = 3.0
+_ROUTE_TIMEOUT_S = 10.0
 
 
-@dataclass(eq=False)
 class HostAgent:
-    name: str
-    link: Link
-    is_here: bool
-    hello: Message = field(default_factory=dict)
-    # The coordinator's address as seen from this host, and the host's own.
-    dialled: str = "127.0.0.1"
-    address: str = "127.0.0.1"
+    def __init__(self, name: str, link: Link, is_here: bool) -> None:
+        self.name, self.link, self.is_here = name, link, is_here
+        self.hello: Message = {}
+        # The coordinator's address as seen from this host, and the host's own.
+        self.dialled = self.address = "127.0.0.1"
+        self.is_ready = False
+        self.lost_at: float | None = None
+        self.last_heard = time.monotonic()
+        # Whether its reports are held up, because the launcher's own output is.
+        self.is_blocked = False
+        # A few for each process. None ends the link.
+        self.orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def order(self, kind: str, **fields: Any) -> None:
-        self.link.send(encode({"kind": kind, **fields}))
+        """Never blocks, so a host that is cut off delays nobody."""
+        self.orders.put(encode({"kind": kind, **fields}))
 
 
 class Agents:
-    """Each link has a thread that hands output to `on_output` and queues all other reports.
+    """Each link has a thread that sends, and one that hands output to `on_output` and queues other reports.
 
     The queue holds at most a few reports per process. A link's end is the report "lost".
     """
 
-    def __init__(self, on_output: Callable[[Message], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, on_output: Callable[[Message], None], patience_s: float | None
+    ) -> None:
         self.by_host: dict[str, HostAgent] = {}
         self.reports: queue.SimpleQueue[tuple[HostAgent | None, Message]] = queue.SimpleQueue()
-        self._on_output = on_output
-        self._readers: list[threading.Thread] = []
+        self._cluster, self._on_output = cluster, on_output
+        self._silence_limit_s = max(SILENCE_LIMIT_S, patience_s or 0)
+        self._stdin: int | None = None
+        self._route: Message | None = None
+        self._outward = "127.0.0.1"
+        self._threads: list[tuple[HostAgent, threading.Thread]] = []
         self._closed = threading.Event()
 
     def __iter__(self) -> Iterator[HostAgent]:
         return iter(self.by_host.values())
 
-    def open(self, cluster: Cluster, stdin: int | None) -> None:
-        for name in dict.fromkeys(slot.host for slot in cluster.slots):
-            here = cluster.is_here(name)
-            shared = [] if stdin is None else [stdin]
-            link = PipeLink(agent_command(), pass_fds=shared) if here else cluster.open(name)
-            agent = self.by_host[name] = HostAgent(name, link, here)
-            self._readers.append(threading.Thread(target=self._read, args=[agent], daemon=True))
-            self._readers[-1].start()
-            if not here:
-                threading.Thread(target=self._ping, args=[agent], daemon=True).start()
+    def is_ready(self, host: str) -> bool:
+        return host in self.by_host and self.by_host[host].is_ready
+
+    def open(self, stdin: int | None) -> None:
+        self._stdin = stdin
+        for name in dict.fromkeys(slot.host for slot in self._cluster.slots):
+            self._open(name)
 
     def greet(self, deadline: float) -> None:
         """Wait for every agent, and check its version."""
         for agent, hello in self._gather(list(self), "hello", deadline):
-            if hello["version"] != __version__:
-                raise JobError(
-                    f"the host {agent.name} has gradwire {hello['version']}, but this one has {__version__}: "
-                    "install the same version on every host"
-                )
-            agent.hello = hello
+            _accept(agent, hello)
+            agent.is_ready = True
 
     def find_routes(
         self, addresses: list[str], port: int, secret: bytes, interface: str | None, deadline: float
     ) -> None:
         """Have each other host find the coordinator, and so learn which of its own addresses to use."""
+        self._route = {"addresses": addresses, "port": port, "interface": interface, "secret": secret.hex()}
         remote = [agent for agent in self if not agent.is_here]
-        timeout_s = min(max(deadline - time.monotonic(), 0) / 2, 10)
+        timeout_s = min(max(deadline - time.monotonic(), 0) / 2, _ROUTE_TIMEOUT_S)
         for agent in remote:
-            route = {"addresses": addresses, "port": port, "interface": interface, "timeout_s": timeout_s}
-            agent.order("reach", secret=secret.hex(), **route)
+            agent.order("reach", timeout_s=timeout_s, **self._route)
         for agent, reached in self._gather(remote, "reached", deadline):
             agent.dialled, agent.address = reached["dialled"], reached["address"]
         # On the coordinator's own machine every address answers. Only the others know which is right.
         outward = next((agent.dialled for agent in remote if agent.dialled != agent.address), None)
+        self._outward = outward or (remote[0].dialled if remote else addresses[0])
         for agent in self:
             if agent.dialled == agent.address:
-                agent.dialled = agent.address = outward or remote[0].dialled
+                agent.dialled = agent.address = self._outward
+
+    def dial(self, host: str) -> None:
+        """Starts an agent for a running job, unless the host has one. Its reports go to `bring_up`."""
+        earlier = self.by_host.get(host)
+        if earlier is not None:
+            is_due = earlier.lost_at is not None and time.monotonic() - earlier.lost_at > _REDIAL_AFTER_S
+            if not is_due or not self._cluster.can_reopen:
+                return
+        self._open(host)
+
+    def bring_up(self, agent: HostAgent, report: Message) -> None:
+        """Takes one step with an agent that is not ready. Raises `JobError` if it never will be."""
+        if report["kind"] in ("lost", "error"):
+            raise JobError(f"cannot start on the host {agent.name}: {report['message']}")
+        if report["kind"] == "hello":
+            _accept(agent, report)
+            if not agent.is_here and self._route is not None:
+                agent.order("reach", timeout_s=_ROUTE_TIMEOUT_S, **self._route)
+                return
+        else:
+            agent.dialled, agent.address = report["dialled"], report["address"]
+        if agent.dialled == agent.address:
+            agent.dialled = agent.address = self._outward
+        agent.is_ready = True
+
+    def hang_up(self, agent: HostAgent) -> None:
+        """Gives up on an agent, without waiting. It kills its processes as soon as it notices."""
+        if agent.lost_at is None:
+            agent.is_ready, agent.lost_at = False, time.monotonic()
+            threading.Thread(target=agent.link.abort, daemon=True).start()
+            agent.orders.put(None)
 
     def close(self) -> None:
         """Returns when the agents have killed whatever still ran, and their last output has been read."""
         self._closed.set()
-        closers = [threading.Thread(target=self._dismiss, args=[agent], daemon=True) for agent in self]
-        for thread in closers:
-            thread.start()
-        deadline = time.monotonic() + 15
-        for thread in closers:
-            thread.join(max(deadline - time.monotonic(), 0))
-        deadline = time.monotonic() + 5
-        for thread in self._readers:
-            thread.join(max(deadline - time.monotonic(), 0))
+        for agent in self:
+            if not agent.is_ready and not agent.hello:  # it may still be trying to connect
+                self.hang_up(agent)
+            # The end of input would do, but a fork of this process may hold the pipe open.
+            agent.order("quit")
+            agent.orders.put(None)
+        deadline = time.monotonic() + 20
+        for agent, thread in self._threads:
+            if agent.lost_at is None:
+                thread.join(max(deadline - time.monotonic(), 0))
 
-    def _dismiss(self, agent: HostAgent) -> None:
-        # The end of input would do, but a fork of this process may hold the pipe open.
-        agent.order("quit")
-        agent.link.close()
+    def _open(self, name: str) -> None:
+        here = self._cluster.is_here(name)
+        shared = [] if self._stdin is None else [self._stdin]
+        link = PipeLink(agent_command(), pass_fds=shared) if here else self._cluster.open(name)
+        agent = self.by_host[name] = HostAgent(name, link, here)
+        self._threads = [(other, thread) for other, thread in self._threads if thread.is_alive()]
+        for target in (self._write, self._read):
+            thread = threading.Thread(target=target, args=[agent], daemon=True)
+            thread.start()
+            self._threads.append((agent, thread))
 
     def _gather(
         self, agents: list[HostAgent], kind: str, deadline: float
@@ -128,15 +172,32 @@ class Agents:
         try:
             for report in filter(None, map(decode, agent.link.lines())):
                 if report["kind"] == "output":
+                    agent.is_blocked = True
                     self._on_output(report)
                 else:
                     self.reports.put((agent, report))
+                agent.last_heard, agent.is_blocked = time.monotonic(), False
             message = "the launcher closed it" if self._closed.is_set() else agent.link.explain_end()
         except Exception as error:
             message = f"the launcher could not pass on its output: {error!r}"
         self.reports.put((agent, {"kind": "lost", "message": message}))
 
-    def _ping(self, agent: HostAgent) -> None:
-        while not self._closed.is_set():
-            agent.order("ping", silence_limit_s=SILENCE_LIMIT_S)
-            self._closed.wait(_PING_INTERVAL_S)
+    def _write(self, agent: HostAgent) -> None:
+        ping = encode({"kind": "ping", "silence_limit_s": None if agent.is_here else self._silence_limit_s})
+        line: bytes | None = ping
+        while line is not None:
+            agent.link.send(line)
+            try:
+                line = agent.orders.get(timeout=None if agent.is_here else _PING_INTERVAL_S)
+            except queue.Empty:
+                line = ping
+        agent.link.close()
+
+
+def _accept(agent: HostAgent, hello: Message) -> None:
+    if hello["version"] != __version__:
+        raise JobError(
+            f"the host {agent.name} has gradwire {hello['version']}, but this one has {__version__}: "
+            "install the same version on every host"
+        )
+    agent.hello = hello

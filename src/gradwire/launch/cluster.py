@@ -1,8 +1,10 @@
 """Where a job runs: which process goes on which host, and how to start an agent there."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from gradwire.job.hosts import Slot
+from gradwire.job import Role
+from gradwire.job.hosts import Host, Slot
 from gradwire.launch.links import Link
 
 
@@ -14,8 +16,26 @@ class Cluster:
     # Whether a host that lacks the launcher's working folder is an error. Otherwise it uses its own.
     requires_cwd = True
 
-    def __init__(self, slots: list[Slot]) -> None:
+    # Whether `survey` can give anything new, and whether `open` works again for a host that was lost.
+    can_change = False
+    can_reopen = True
+
+    def __init__(self, slots: list[Slot], hosts: Sequence[Host] = ()) -> None:
+        """`hosts` may have slots to spare, which an elastic job can use later."""
         self.slots = slots
+        # How many workers each host can take, at the start.
+        self.offer: dict[str, int] = {host.name: host.workers for host in hosts if host.workers} or dict(
+            Counter(slot.host for slot in slots if slot.role is Role.WORKER)
+        )
+
+    def survey(self) -> dict[str, int]:
+        """Like `offer`, for now. Runs on a thread of its own, and may take a while."""
+        return self.offer
+
+    def spans_hosts(self, *, is_elastic: bool) -> bool:
+        """Whether a process may ever run on another machine."""
+        hosts = {slot.host for slot in self.slots}.union(self.offer if is_elastic else ())
+        return not all(map(self.is_here, hosts))
 
     def is_here(self, host: str) -> bool:
         """Whether the launcher starts this host's agent itself, as its own child."""

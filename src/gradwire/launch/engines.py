@@ -6,7 +6,7 @@ from gradwire.job.slurm import read_allocation
 from gradwire.launch.cluster import Cluster
 from gradwire.launch.slurm import SlurmCluster
 from gradwire.launch.spec import JobSpec
-from gradwire.launch.ssh import SshCluster
+from gradwire.launch.ssh import DiscoveredCluster, SshCluster
 
 ENGINES = ("local", "ssh", "slurm", "ray")
 
@@ -16,6 +16,12 @@ def choose_cluster(spec: JobSpec) -> Cluster:
         raise UsageError(f"a job runs on one of {', '.join(ENGINES)}, not on {spec.on!r}")
     if spec.hosts is not None and spec.on in ("local", "ray"):
         raise UsageError(f"a job on {spec.on} takes no list of hosts")
+    if spec.discovery_script is not None:
+        if spec.hosts is not None or spec.on not in (None, "ssh"):
+            raise UsageError(
+                "a discovery script lists hosts for ssh: give no other hosts, and no other engine"
+            )
+        return DiscoveredCluster(spec)
     if spec.on == "ray":
         from gradwire.launch.ray import RayCluster
 
@@ -26,8 +32,12 @@ def choose_cluster(spec: JobSpec) -> Cluster:
     if allocation is not None and (spec.on == "slurm" or allocation.should_spread(spec.hosts)):
         return SlurmCluster(spec, allocation)
     if spec.hosts is not None:
-        return SshCluster(spec, place(spec.hosts, spec.workers, spec.servers, spec.feeders))
+        slots = sum(host.workers for host in spec.hosts)
+        workers = max(min(slots, spec.max_workers or slots), spec.min_workers or 0)
+        return SshCluster(spec, spec.hosts, workers if spec.workers is None else spec.workers)
     if spec.on == "ssh":
         raise UsageError("a job over ssh needs --hosts or --hostfile")
-    workers = 1 if spec.workers is None else spec.workers
+    workers = spec.default_workers
+    if (spec.max_workers or workers) > workers:
+        raise UsageError("growing to --max-workers needs more slots: from --discovery-script, --hosts or Ray")
     return Cluster(place([Host("localhost", workers)], workers, spec.servers, spec.feeders))

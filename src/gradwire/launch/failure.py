@@ -4,12 +4,16 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from gradwire.errors import Error
 from gradwire.job import Role
 from gradwire.job.hosts import Slot
 from gradwire.launch.output import Source
 from gradwire.membership.records import Crash, describe_exit
+
+if TYPE_CHECKING:
+    from gradwire.launch.agents import HostAgent
 
 # Gloo and NCCL abort when a peer goes, so these two signals prove nothing about who was first.
 _FOLLOW_ON_SIGNALS = (-signal.SIGABRT, -signal.SIGPIPE)
@@ -30,9 +34,16 @@ class JobError(Error, RuntimeError):
 class Process:
     """What the launcher knows about one process."""
 
+    id: int
+    # Changes with the generation.
     slot: Slot
+    seat: int = 0
+    agent: "HostAgent | None" = None
     sources: dict[str, Source] = field(default_factory=dict)
     pid: int | None = None
+    # Of the process that joined the job, which may be a descendant.
+    joined_pid: int | None = None
+    step: int | None = None
     # When it said that it was leaving, or else when it exited.
     ended_at: float | None = None
     crash: Crash | None = None
@@ -41,6 +52,27 @@ class Process:
     how: str | None = None
     # Whether the launcher signalled it while it still ran. What it does afterwards is no cause.
     stopped: bool = False
+
+    # Started into a running job, and in no generation yet.
+    is_newcomer: bool = False
+    # A newcomer in a lost worker's place, for which the survivors wait.
+    is_replacement: bool = False
+    # Placed on a host that had no slot for it.
+    is_crowding: bool = False
+    is_in_loop: bool = False
+    # Whether its loop answers SIGTERM with a checkpoint.
+    stops_at_commit: bool = False
+    # Whether its connection to the coordinator ended while it still ran.
+    has_vanished: bool = False
+    # Whether it has left the elastic loop, and not entered another.
+    has_finished: bool = False
+    # Since when it waits for the next generation, and the error that made it.
+    arrived_at: float | None = None
+    error: Crash | None = None
+    # Lost or retired: the job expects nothing more of it.
+    is_dismissed: bool = False
+    # The job has recovered from its loss, so it is the cause of nothing.
+    is_forgiven: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -59,7 +91,8 @@ class Process:
 
 def first_cause(processes: Sequence[Process]) -> Process | None:
     """The process to blame, or None while only follow-on errors are known."""
-    ended = sorted((p for p in processes if p.ended_at is not None and not p.stopped), key=_precedence)
+    ended = [p for p in processes if p.ended_at is not None and not p.stopped and not p.is_forgiven]
+    ended.sort(key=_precedence)
     failed = [p for p in ended if p.has_failed and p.slot.role is not Role.FEEDER]
     causes = [p for p in failed if not p.is_follow_on]
     if causes or not failed:
@@ -81,13 +114,16 @@ def _precedence(process: Process) -> tuple[bool, float]:
     return not killed, process.ended_at or 0.0
 
 
-def explain(processes: Sequence[Process]) -> JobError:
-    failed = sorted(
-        (p for p in processes if p.has_failed and p.slot.role is not Role.FEEDER), key=_precedence
-    )
-    cause = first_cause(processes) or failed[0]
+def explain(processes: Sequence[Process], verdict: str | None = None) -> JobError:
+    """`verdict` says why an elastic job did not recover."""
+    failed = [p for p in processes if p.has_failed and not p.is_forgiven and p.slot.role is not Role.FEEDER]
+    failed.sort(key=_precedence)
+    cause = first_cause(processes)
+    if cause is None and verdict is not None:
+        return JobError(f"the job failed: {verdict}")
+    cause = cause or failed[0]
     where = f"process {cause.pid} on {cause.slot.host}" if cause.pid else f"on {cause.slot.host}"
-    heading = f"the job failed. First cause: {cause.slot.label}"
+    heading = f"the job failed{f': {verdict}' if verdict else ''}. First cause: {cause.slot.label}"
     code = cause.returncode or 1
     if cause.crash is not None:
         message, code = f"{heading} ({where}) raised an exception:\n{cause.crash.traceback.rstrip()}", 1

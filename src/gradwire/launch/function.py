@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from gradwire.errors import Error, UsageError
-from gradwire.job import Role
 from gradwire.job.hosts import parse_hosts
 from gradwire.launch.agent import Message
 from gradwire.launch.failure import JobError
@@ -37,12 +36,19 @@ def run(
     env: Mapping[str, str] | None = None,
     cpus_per_worker: float = 1,
     gpus_per_worker: float | None = None,
+    max_restarts: int = 0,
+    min_workers: int | None = None,
+    max_workers: int | None = None,
+    discovery_script: str | None = None,
+    slots_per_host: int = 1,
+    elastic_timeout_s: float = JobSpec.elastic_timeout_s,
+    evict_after_s: float | None = None,
 ) -> list[Result]:
     """Call `fn(*args, **kwargs)` in each worker of a new job, and return the results by rank.
 
     The function, its arguments and its results travel by cloudpickle, so it may come from a notebook.
     Blocks until no process is left. A failure raises a `gw.Error` that ends with the first cause.
-    The options are those of `gradwire run`; the last two apply to `on="ray"`.
+    The options are those of `gradwire run`. In an elastic job the ranks are the last generation's.
     """
     spec = JobSpec(
         workers=workers,
@@ -53,6 +59,13 @@ def run(
         environment=dict(env or {}),
         cpus_per_worker=cpus_per_worker,
         gpus_per_worker=gpus_per_worker,
+        max_restarts=max_restarts,
+        min_workers=min_workers,
+        max_workers=max_workers,
+        discovery_script=discovery_script,
+        slots_per_host=slots_per_host,
+        elastic_timeout_s=elastic_timeout_s,
+        evict_after_s=evict_after_s,
     )
     return run_function(spec, fn, args, kwargs)
 
@@ -77,21 +90,20 @@ def run_function(
     command = [*(spec.command or [sys.executable]), "-m", "gradwire.launch.task"]
     results: dict[int, bytearray] = {}
 
-    def serve(connection: Connection, rank: int) -> None:
+    def serve(connection: Connection, process_id: int) -> None:
         # A worker that dies meanwhile is the launcher's to report.
         with connection, contextlib.suppress(Error):
             connection.send(import_path)
             send_bytes(connection, call)
-            results[rank] = receive_bytes(connection)
+            results[process_id] = receive_bytes(connection)
             connection.send("received")
 
     def on_guest(connection: Connection, greeting: Message) -> None:
-        threading.Thread(target=serve, args=[connection, greeting["rank"]], daemon=True).start()
+        threading.Thread(target=serve, args=[connection, greeting["process_id"]], daemon=True).start()
 
     job = Job(replace(spec, command=command, import_path=import_path), on_guest=on_guest)
     job.run()
-    slots = [process.slot for process in job.processes if process.slot.role is Role.WORKER]
-    for slot in slots:
-        if slot.rank not in results:
-            raise JobError(f"{slot.label} exited before the function had returned", slot=slot)
-    return [pickle.loads(results.pop(slot.rank)) for slot in slots]
+    for worker in job.workers:
+        if worker.id not in results:
+            raise JobError(f"{worker.slot.label} exited before the function had returned", slot=worker.slot)
+    return [pickle.loads(results.pop(worker.id)) for worker in job.workers]

@@ -28,6 +28,9 @@ class Link(Protocol):
     def close(self) -> None:
         """End the link, which makes the agent kill its processes. May be repeated."""
 
+    def abort(self) -> None:
+        """`close`, for a host that does not answer: wait for nothing."""
+
 
 def agent_command(python: str = sys.executable) -> list[str]:
     return [python, "-c", BOOTSTRAP]
@@ -94,3 +97,6 @@ class PipeLink:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+    def abort(self) -> None:
+        self._process.kill()

@@ -60,6 +60,12 @@ class Console:
             self._write(source.stream, source.unfinished_line())
             self._showing = source
 
+    def offer(self, source: "Source") -> None:
+        """`show`, unless another source's unfinished line is showing."""
+        with self.lock:
+            if self._showing in (None, source):
+                self.show(source)
+
     def _clear(self, showing: "Source", *, by_owner: bool) -> None:
         erase = _ERASE_LINE if self._is_terminal[showing.stream] else b"\r" if by_owner else b"\n"
         self._write(showing.stream, erase)
@@ -87,7 +93,14 @@ class Source:
     """
 
     def __init__(
-        self, console: Console, stream: str, prefix: Callable[[], str], *, live: bool, copy: Path | None
+        self,
+        console: Console,
+        stream: str,
+        prefix: Callable[[], str],
+        *,
+        live: bool,
+        copy: Path | None,
+        append: bool = False,
     ) -> None:
         self.stream = stream
         self.tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
@@ -100,7 +113,9 @@ class Source:
         if copy is not None:
             try:
                 copy.parent.mkdir(parents=True, exist_ok=True)
-                self._copy = copy.open("wb", buffering=0)
+                self._copy = copy.open("ab", buffering=0)
+                if not append and copy.is_file():
+                    self._copy.truncate(0)
             except OSError as error:
                 raise UsageError(f"cannot write the job's output to {copy}: {error.strerror}") from None
 
@@ -138,8 +153,9 @@ class Source:
                 self._console.write_lines(self, self.stream, _SHOW_CURSOR)  # a killed process cannot
 
     def close(self) -> None:
-        if self._copy is not None:
-            self._copy.close()
+        copy, self._copy = self._copy, None
+        if copy is not None:
+            copy.close()
 
     def _keep_copy(self, data: bytes) -> None:
         try:

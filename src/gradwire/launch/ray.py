@@ -98,6 +98,9 @@ class _ActorLink:
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(self._seat.close.remote(), timeout=_CLOSE_TIMEOUT_S)
 
+    def abort(self) -> None:
+        ray.kill(self._seat)
+
 
 class RayCluster(Cluster):
     """Uses the caller's connection to Ray, or else opens one to a running cluster, and closes it again."""

@@ -45,6 +45,9 @@ class RelayLink:
         self._send({"kind": "close"})
         self._ended.wait(_CLOSE_TIMEOUT_S)
 
+    def abort(self) -> None:
+        self._connection.close()
+
 
 def serve_launcher(connection: Connection) -> Message:
     """The host's end. Runs an agent if asked to, and returns the first message that is not about it."""

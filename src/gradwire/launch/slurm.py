@@ -27,7 +27,7 @@ class SlurmCluster(Cluster):
             hosts = _spread(nodes, spec.workers, allocation.tasks)
         else:
             hosts = [replace(host, name=_node(host.name, nodes)) for host in spec.hosts]
-        super().__init__(place(hosts, spec.workers, spec.servers, spec.feeders))
+        super().__init__(place(hosts, spec.workers, spec.servers, spec.feeders), hosts)
         self._python = spec.python
         self._here = allocation.own_node if is_alone else None
         self._cpus = dict(zip(nodes, allocation.cpus, strict=False))

@@ -6,8 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
-from gradwire.job.hosts import Host, Slot
+from gradwire.job.hosts import MAX_PROCESSES, Host, Slot
+
+STOP_TIMEOUT_S = 5.0
+CHECKPOINT_TIMEOUT_S = 120.0
+EVICT_AFTER_S = 30.0
+_MAX_WAIT_S = 1e7
 
 
 def default_prefix(slot: Slot, stream: str) -> str:
@@ -45,10 +51,27 @@ class JobSpec:
 
     interface: str | None = None
     start_timeout_s: float | None = None
-    # Between the request to stop and SIGKILL.
-    stop_timeout_s: float = 5.0
+    # Between the request to stop and SIGKILL. The default is longer when a checkpoint is to be saved.
+    stop_timeout_s: float | None = None
     # False leaves the other processes running after a failure, to see how they take it.
     stop_on_failure: bool = True
+
+    # How many lost processes to replace, of any role.
+    max_restarts: int = 0
+    # Both default to the number that the job starts with. With a discovery script there is no maximum.
+    min_workers: int | None = None
+    max_workers: int | None = None
+    # A line for the shell that prints the hosts, and the slots of a host that it lists by name alone.
+    discovery_script: str | None = None
+    slots_per_host: int = 1
+    # The longest wait for enough slots, or for everybody to reach a recovery.
+    elastic_timeout_s: float = 600.0
+    # How long a process may be frozen or cut off. By default only an elastic job has a limit.
+    evict_after_s: float | None = None
+    # A limit on the generations after the first.
+    max_recoveries: int | None = None
+    # A worker that fails with no restart left spoils its slot for good, or for a time that doubles.
+    cooldown_range_s: tuple[float, float] | None = None
 
     # The Python on other hosts.
     python: str = sys.executable
@@ -58,6 +81,36 @@ class JobSpec:
     # What Ray reserves for each worker. None means one GPU if the cluster has any.
     cpus_per_worker: float = 1
     gpus_per_worker: float | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"max_restarts": 0, "min_workers": 1, "max_workers": 1, "slots_per_host": 1}
+        for name, least in limits.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        sizes = [n for n in (self.min_workers, self.workers, self.max_workers) if isinstance(n, int)]
+        if sizes != sorted(sizes) or (self.max_workers or 0) > MAX_PROCESSES:
+            raise UsageError(
+                f"a job needs min_workers <= workers <= max_workers <= {MAX_PROCESSES}, "
+                f"not {self.min_workers}, {self.workers} and {self.max_workers}"
+            )
+        for name, least in (("elastic_timeout_s", 0), ("evict_after_s", 1)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and least <= value <= _MAX_WAIT_S):
+                raise UsageError(f"{name} must be from {least} to {_MAX_WAIT_S:.0f} seconds, not {value!r}")
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.max_restarts or self.min_workers or self.max_workers or self.discovery_script)
+
+    @property
+    def eviction_limit_s(self) -> float | None:
+        return self.evict_after_s or (EVICT_AFTER_S if self.is_elastic else None)
+
+    @property
+    def default_workers(self) -> int:
+        """For an engine that has no list of slots to fill."""
+        return (self.max_workers or self.min_workers or 1) if self.workers is None else self.workers
 
     def search_path(self) -> list[str]:
         """The folders from which a worker's own modules come, so that feeders can unpickle its objects."""

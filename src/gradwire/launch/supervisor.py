@@ -6,32 +6,34 @@ import queue
 import signal
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
 from gradwire.launch.agent import Message
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.cluster import Cluster
+from gradwire.launch.crew import Crew
 from gradwire.launch.engines import choose_cluster
 from gradwire.launch.failure import JobError, Process, explain, first_cause
-from gradwire.launch.orders import is_foreground, start_order
-from gradwire.launch.output import Console, Source
-from gradwire.launch.spec import JobSpec
+from gradwire.launch.output import Console
+from gradwire.launch.progress import Monitor
+from gradwire.launch.recovery import Recovery
+from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
+from gradwire.launch.watchdog import Watchdog
 from gradwire.membership import Coordinator
 from gradwire.membership.companions import FAREWELL_S
+from gradwire.membership.generations import CHECKPOINTED_STATUS
 from gradwire.membership.network import ALL_INTERFACES, own_addresses
-from gradwire.membership.records import Crash
-from gradwire.membership.registry import Identity
+from gradwire.membership.status import advertised
 from gradwire.wire import Connection
 
 # After a failure, the others get this long to notice it and to end in their own way.
 _NOTICE_S = 1.0
 # How long to look for the cause while only follow-on errors are known.
 _INQUIRY_S = 5.0
+_STOPPED_STATUSES = (CHECKPOINTED_STATUS, 128 + signal.SIGTERM)
 
 
 def run_job(spec: JobSpec, *, handle_signals: bool = False) -> None:
@@ -71,24 +73,38 @@ class Job:
     ) -> None:
         if not spec.command:
             raise UsageError("a job needs a command for its workers to run")
+        self._console = Console()
+        self._monitor = Monitor(self._console, spec.environment)
+        self._spec = spec = replace(spec, environment={**spec.environment, **self._monitor.environment})
         options = Settings.options_from_environment({**os.environ, **spec.environment})
-        self._settings = replace(
+        settings = replace(
             options,
             interface=spec.interface or options.interface,
             start_timeout_s=spec.start_timeout_s or options.start_timeout_s,
+            elastic=spec.is_elastic,
+            evict_after_s=spec.eviction_limit_s,
         )
-        self._spec = spec
         self._cluster = cluster or choose_cluster(spec)
         self._on_guest = on_guest
-        self.processes = [Process(slot) for slot in self._cluster.slots]
-        self._by_identity = {(p.slot.role, p.slot.rank): p for p in self.processes}
-        self._ids = {process: process_id for process_id, process in enumerate(self.processes)}
-        self._console = Console()
-        self._agents = Agents(self._relay_output)
-        self._running = {role: {p for p in self.processes if p.slot.role is role} for role in Role}
+        self._crew = Crew(spec, self._cluster, settings, self._console)
+        self.processes = self._crew.processes
+        for slot in self._cluster.slots:
+            self._crew.add(slot)
+        self._first_workers = list(self._crew.running[Role.WORKER].values())
+        self._agents = Agents(self._cluster, self._relay_output, settings.evict_after_s)
+        self._recovery: Recovery | None = None
+        self._watchdog: Watchdog | None = None
+        self._complaints: dict[str, str] = {}  # by host
         self._signals: list[int] = []
+        # Whether the workers know that they are to stop at their next commit.
+        self._is_checkpointing = False
         self._has_failed = False
         self._keyboard_interrupt = False
+
+    @property
+    def workers(self) -> list[Process]:
+        """Those of the latest generation, by rank."""
+        return self._recovery.members if self._recovery else self._first_workers
 
     def interrupt(self, number: int = signal.SIGTERM) -> None:
         """Pass a signal to the workers, and kill what outlasts `stop_timeout_s` or a second call.
@@ -101,175 +117,288 @@ class Job:
         """See `run_job`."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._cluster.close)
+            stack.enter_context(self._monitor)
+            stack.callback(lambda: list(map(self._crew.close_output, self.processes)))
             for process in self.processes:
-                self._open_output(process, stack)
+                self._crew.open_output(process)
             addresses = self._open_coordinator(stack)
             stack.callback(self._agents.close)
-            stdin = self._share_stdin(stack)
-            self._bring_up_agents(addresses, stdin)
-            self._start(self.processes, stdin)
+            self._share_stdin(stack)
+            self._bring_up_agents(addresses)
+            self._crew.start(self.processes, self._agents, generation=0, workers=len(self.workers))
+            self._open_guards(stack)
             self._supervise()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        statuses = {worker.returncode for worker in self.workers if not worker.is_dismissed}
         if self._keyboard_interrupt:
             raise KeyboardInterrupt
         if self._has_failed:
-            raise explain(self.processes)
-        if self._signals:
-            raise JobError(
-                f"the job was stopped by {signal.Signals(self._signals[0]).name}", 128 + self._signals[0]
-            )
-
-    def _open_output(self, process: Process, stack: contextlib.ExitStack) -> None:
-        spec, slot = self._spec, process.slot
-        for stream in ("stdout", "stderr"):
-            copy = spec.output_file(slot, stream) if spec.output_file else None
-            prefix = partial(spec.prefix, slot, stream)
-            source = Source(self._console, stream, prefix, live=is_foreground(slot), copy=copy)
-            process.sources[stream] = source
-            stack.callback(source.close)
-            stack.callback(source.finish)
+            raise explain(self.processes, self._recovery.verdict if self._recovery else None)
+        if self._is_checkpointing and CHECKPOINTED_STATUS in statuses:
+            message = "the job was stopped by SIGTERM, and saved a checkpoint. The same command resumes it"
+            raise JobError(message, CHECKPOINTED_STATUS)
+        if self._is_checkpointing and statuses == {0}:
+            return  # the training ended before its next commit
+        if self._signals or self._is_checkpointing:
+            number = self._signals[0] if self._signals else signal.SIGTERM
+            unsaved = ", and saved no checkpoint" if self._is_checkpointing else ""
+            raise JobError(f"the job was stopped by {signal.Signals(number).name}{unsaved}", 128 + number)
 
     def _open_coordinator(self, stack: contextlib.ExitStack) -> list[str]:
         """Returns the addresses that other hosts may try. A job on this machine alone has none."""
-        addresses, address = [], "127.0.0.1"
-        if not all(map(self._cluster.is_here, {slot.host for slot in self._cluster.slots})):
-            interface = self._settings.interface
-            addresses = (not interface and self._cluster.addresses) or own_addresses(interface)
-            addresses = addresses[:1] if interface else addresses
+        addresses, address, settings = [], "127.0.0.1", self._crew.settings
+        if self._cluster.spans_hosts(is_elastic=settings.elastic):
+            addresses = (not settings.interface and self._cluster.addresses) or own_addresses(
+                settings.interface
+            )
+            addresses = addresses[:1] if settings.interface else addresses
             address = addresses[0] if len(addresses) == 1 else ALL_INTERFACES
-        counts = {role: len(self._running[role]) for role in Role}
+        counts = {role: len(self._crew.running[role]) for role in Role}
         self._coordinator = stack.enter_context(
             Coordinator(
-                self._settings.secret,
+                settings.secret,
                 counts,
                 address=address,
                 supervised=True,
-                on_leave=self._hear_leave,
+                evict_after_s=settings.evict_after_s,
+                on_news=lambda news: self._agents.reports.put((None, news)),
                 on_guest=self._on_guest,
             )
         )
-        self._settings = replace(
-            self._settings,
-            workers=counts[Role.WORKER],
+        stack.enter_context(advertised(self._coordinator.endpoint, settings.secret, self._spec.command))
+        self._monitor.watch(self._coordinator.peek)
+        self._crew.settings = replace(
+            settings,
+            first_size=counts[Role.WORKER],
             servers=counts[Role.SERVER],
             feeders=counts[Role.FEEDER],
             coordinator=list(self._coordinator.endpoint),
         )
         return addresses
 
-    def _share_stdin(self, stack: contextlib.ExitStack) -> int | None:
+    def _share_stdin(self, stack: contextlib.ExitStack) -> None:
         if self._spec.share_stdin:
             with contextlib.suppress(OSError):
-                stdin = os.dup(0)
-                stack.callback(os.close, stdin)
-                return stdin
-        return None
+                self._crew.stdin = os.dup(0)
+                stack.callback(os.close, self._crew.stdin)
 
-    def _bring_up_agents(self, addresses: list[str], stdin: int | None) -> None:
+    def _bring_up_agents(self, addresses: list[str]) -> None:
         """Nothing starts anywhere until every host has answered, so a bad host costs no clean-up."""
-        deadline = time.monotonic() + self._settings.start_timeout_s
-        self._agents.open(self._cluster, stdin)
+        settings = self._crew.settings
+        deadline = time.monotonic() + settings.start_timeout_s
+        self._agents.open(self._crew.stdin)
         self._agents.greet(deadline)
         if addresses:
-            port, settings = self._coordinator.endpoint.port, self._settings
+            port = self._coordinator.endpoint.port
             self._agents.find_routes(addresses, port, settings.secret, settings.interface, deadline)
 
-    def _start(self, processes: Iterable[Process], stdin: int | None) -> None:
-        on_host: dict[str, Counter[Role]] = defaultdict(Counter)
-        for slot in self._cluster.slots:
-            on_host[slot.host][slot.role] += 1
-        job = replace(self._settings, generation=self._coordinator.generation)
-        for process in processes:
-            slot, agent = process.slot, self._agents.by_host[process.slot.host]
-            order = start_order(self._spec, self._cluster, job, slot, agent, on_host[slot.host], stdin)
-            agent.order("start", id=self._ids[process], **order)
+    def _open_guards(self, stack: contextlib.ExitStack) -> None:
+        spec, crew, coordinator = self._spec, self._crew, self._coordinator
+        if spec.is_elastic:
+            self._recovery = Recovery(
+                spec, self._cluster, crew, self._agents, coordinator, self._console.note
+            )
+            stack.callback(self._recovery.close)
+        if spec.eviction_limit_s is not None:
+            self._watchdog = Watchdog(crew, coordinator, spec.eviction_limit_s)
+
+    def _has_work(self) -> bool:
+        """Newcomers and retired workers do not count: the job does not wait for them."""
+        is_recovering = self._recovery is not None and self._recovery.is_pending
+        return is_recovering or any(
+            not worker.is_newcomer and not worker.is_dismissed
+            for worker in self._crew.running[Role.WORKER].values()
+        )
 
     def _supervise(self) -> None:
-        workers, servers = self._running[Role.WORKER], self._running[Role.SERVER]
+        crew, running = self._crew, self._crew.running
         self._wait(
-            None, lambda: not workers or self._signals or (self._has_failed and self._spec.stop_on_failure)
+            None,
+            lambda: (
+                not self._has_work()
+                or self._signals
+                or self._is_checkpointing
+                or (self._has_failed and self._spec.stop_on_failure)
+            ),
+        )
+        is_looping = all(worker.stops_at_commit for worker in self.workers if not worker.is_dismissed)
+        if self._is_checkpointing or (
+            self._signals == [signal.SIGTERM] and is_looping and not self._has_failed
+        ):
+            self._stop_at_a_commit()
+            return
+        if self._recovery is not None:
+            self._recovery.is_stopping = True
+            self._coordinator.refuse_recovery(self._recovery.verdict or "the job is ending")
+        crew.signal(
+            signal.SIGKILL, [worker for worker in running[Role.WORKER].values() if worker.is_newcomer]
         )
         if self._signals:
-            self._stop(self._signals[0], list(workers))
-        elif workers:
-            self._wait(_INQUIRY_S, lambda: self._signals or first_cause(self.processes))
-            self._wait(_NOTICE_S, lambda: self._signals or not workers)
+            self._stop(self._signals[0], list(running[Role.WORKER].values()))
+        elif self._has_work():
+            if not (self._recovery and self._recovery.verdict):
+                self._wait(_INQUIRY_S, lambda: self._signals or first_cause(self.processes))
+            self._wait(_NOTICE_S, lambda: self._signals or not self._has_work())
         if not self._has_failed and not self._signals:
-            self._wait(FAREWELL_S[Role.SERVER], lambda: self._signals or not servers)
-            self._wait(FAREWELL_S[Role.FEEDER], lambda: self._signals or not self._running[Role.FEEDER])
-        if workers and not self._signals:
+            self._let_companions_finish(0)
+        if self._has_work() and not self._signals:
             # Those who have said that they are leaving may finish doing so.
-            self._stop(signal.SIGTERM, [p for p in self._all_running() if p.ended_at is None])
-        self._signal(signal.SIGKILL, self._all_running())
+            self._stop(signal.SIGTERM, [p for p in crew.all_running() if p.ended_at is None])
+        crew.signal(signal.SIGKILL, crew.all_running())
 
-    def _all_running(self) -> list[Process]:
-        return [process for role in Role for process in self._running[role]]
+    def _stop_at_a_commit(self) -> None:
+        """The workers are told, not signalled: a signal would also reach their data loaders."""
+        self._is_checkpointing = True
+        if self._recovery is not None:
+            self._recovery.is_stopping = True
+        self._coordinator.request_stop()
+        timeout_s = self._spec.stop_timeout_s or CHECKPOINT_TIMEOUT_S
+        self._console.note(f"SIGTERM: the job has {timeout_s:g} s to reach its next commit and stop")
+        self._wait(timeout_s, lambda: len(self._signals) > 1 or not self._has_work())
+        if not self._has_work():
+            self._let_companions_finish(1)
+        self._crew.signal(signal.SIGKILL, self._crew.all_running())
+
+    def _let_companions_finish(self, signals: int) -> None:
+        for role, timeout_s in FAREWELL_S.items():
+            running = self._crew.running[role]
+            self._wait(timeout_s, lambda running=running: len(self._signals) > signals or not running)  # type: ignore[misc]
 
     def _stop(self, number: int, processes: list[Process]) -> None:
-        seen = len(self._signals)
-        self._signal(number, processes)
-        workers, servers = self._running[Role.WORKER], self._running[Role.SERVER]
-        self._wait(self._spec.stop_timeout_s, lambda: len(self._signals) > seen or not (workers or servers))
-
-    def _signal(self, number: int, processes: list[Process]) -> None:
-        ids = defaultdict(list)
-        for process in processes:
-            process.stopped = process.stopped or process.ended_at is None
-            ids[process.slot.host].append(self._ids[process])
-        for host, on_host in ids.items():
-            self._agents.by_host[host].order("signal", ids=on_host, number=int(number))
+        seen, servers = len(self._signals), self._crew.running[Role.SERVER]
+        self._crew.signal(number, processes)
+        self._wait(
+            self._spec.stop_timeout_s or STOP_TIMEOUT_S,
+            lambda: len(self._signals) > seen or not (self._has_work() or servers),
+        )
 
     def _wait(self, timeout_s: float | None, until: Callable[[], object]) -> None:
         """Take reports until a condition holds. Without a deadline, lost links are the liveness check."""
         deadline = time.monotonic() + (timeout_s or 0)
         while not until() and (timeout_s is None or time.monotonic() < deadline):
             try:
-                agent, report = self._agents.reports.get(timeout=0.1)
+                self._take(*self._agents.reports.get(timeout=0.1))
             except queue.Empty:
-                continue
+                pass
             except KeyboardInterrupt:
                 self._keyboard_interrupt = True
                 self._signals.append(signal.SIGINT)
+            if self._agents.reports.empty():
+                self._patrol()
+
+    def _patrol(self) -> None:
+        for process, is_host_silent in self._watchdog.overdue() if self._watchdog else ():
+            limit = f"{self._spec.eviction_limit_s:g} s (--evict-after)"
+            if is_host_silent and process.agent is not None:
+                self._lose_host(process.agent, f"was evicted: its host did not answer for {limit}")
             else:
-                self._take(agent, report)
+                self._evict(
+                    process,
+                    f"was evicted: it was {'cut off' if process.has_vanished else 'frozen'} for {limit}",
+                )
+        if self._recovery is not None and not self._is_ending:
+            self._recovery.advance()
+            self._has_failed = self._recovery.verdict is not None and not self._is_checkpointing
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._has_failed or (bool(self._signals) and not self._is_checkpointing)
 
     def _take(self, agent: HostAgent | None, report: Message) -> None:
         kind = report["kind"]
         if kind == "signal":
             self._signals.append(report["number"])
+        elif agent is None:
+            self._take_news(self.processes[report["id"]], report)
+        elif agent.lost_at is not None:
+            pass  # its processes have been written off
+        elif not agent.is_ready:
+            self._bring_up(agent, report)
         elif kind == "started":
             self.processes[report["id"]].pid = report["pid"]
-        elif kind == "leave":
-            process = self._by_identity[report["identity"]]
-            process.crash = report["crash"]
-            self._note_end(process)
         elif kind == "exit":
+            self._crew.close_output(self.processes[report["id"]])
             self._note_exit(self.processes[report["id"]], report["returncode"], report["how"])
-        elif agent is not None:
-            for process in self._all_running():
-                if process.slot.host == agent.name:
-                    self._note_exit(process, 1, f"was lost with its host's connection: {report['message']}")
+        elif kind == "vitals" and self._watchdog is not None:
+            self._watchdog.hear(report)
+        else:
+            self._lose_host(agent, f"was lost with its host's connection: {report['message']}")
+
+    def _take_news(self, process: Process, news: Message) -> None:
+        """What a process has told the coordinator."""
+        kind, process.step = news["kind"], news["step"]
+        if kind == "stop":
+            self._is_checkpointing = self._is_checkpointing or not self._is_ending
+        elif process.is_dismissed:
+            pass
+        elif kind == "joined":
+            process.joined_pid = news["pid"]
+        elif kind in ("entered", "finished"):
+            process.is_in_loop, process.has_finished = kind == "entered", kind == "finished"
+            process.stops_at_commit = news.get("stops_at_commit", False)
+        elif kind == "regrouping":
+            process.arrived_at, process.error = time.monotonic(), news["crash"]
+        elif kind == "leave":
+            process.crash, process.arrived_at = process.crash or news["crash"], None
+            self._note_end(process)
+        elif kind == "vanished":
+            process.has_vanished = True
+
+    def _bring_up(self, agent: HostAgent, report: Message) -> None:
+        try:
+            self._agents.bring_up(agent, report)
+        except JobError as error:
+            self._agents.hang_up(agent)
+            if self._complaints.get(agent.name) != str(error):
+                self._console.note(f"{error}; it will be tried again")
+            self._complaints[agent.name] = str(error)
+
+    def _lose_host(self, agent: HostAgent, how: str) -> None:
+        self._agents.hang_up(agent)
+        for process in self._crew.all_running():
+            if process.agent is agent:
+                self._evict(process, how)
+
+    def _evict(self, process: Process, how: str) -> None:
+        if process.id in self._crew.running[process.slot.role]:
+            process.step = self._coordinator.last_step(process.id)
+            self._note_exit(process, 1, how)
+            self._crew.drop(process)
+            self._coordinator.dismiss(process.id, how)
 
     def _note_exit(self, process: Process, returncode: int, how: str | None) -> None:
         slot = process.slot
+        if self._crew.running[slot.role].pop(process.id, None) is None or process.is_dismissed:
+            return
         if slot.role is Role.SERVER and not returncode and not self._coordinator.ended.wait(0.5):
             returncode, how = 1, "exited before the workers had finished"
+        if process.is_newcomer and slot.role is Role.WORKER and not returncode:
+            returncode, how = 1, "exited before it reached the elastic loop"
         process.returncode, process.how = returncode, how
-        self._running[slot.role].discard(process)
-        self._coordinator.report_exit(slot.role, slot.rank, process.account)
+        if process.ended_at is None:
+            process.step = self._coordinator.last_step(process.id)
+        if not process.is_newcomer:
+            self._coordinator.report_exit(slot.role, slot.rank, process.account)
         self._note_end(process)
-        if slot.role is Role.FEEDER and process.has_failed and not self._coordinator.ended.is_set():
-            self._console.note(f"{slot.label} on {slot.host} {process.account}; the job goes on without it")
 
     def _note_end(self, process: Process) -> None:
         process.ended_at = process.ended_at or time.monotonic()
-        if process.has_failed and process.slot.role is not Role.FEEDER and not self._signals:
-            self._has_failed = True
-
-    def _hear_leave(self, identity: Identity, crash: Crash | None) -> None:
-        self._agents.reports.put((None, {"kind": "leave", "identity": identity, "crash": crash}))
+        is_as_asked = self._is_checkpointing and process.returncode in _STOPPED_STATUSES
+        if not process.has_failed or is_as_asked:
+            return
+        if self._recovery is not None and not self._is_ending and self._recovery.absorb(process):
+            return
+        slot = process.slot
+        if slot.role is not Role.FEEDER:
+            is_stopping = bool(self._signals) or self._is_checkpointing
+            self._has_failed = self._has_failed or not is_stopping
+        elif process.returncode is not None and not self._coordinator.ended.is_set():
+            self._console.note(f"{slot.label} on {slot.host} {process.account}; the job goes on without it")
 
     def _relay_output(self, report: Message) -> None:
         was_broken = self._console.is_broken
-        self.processes[report["id"]].sources[report["stream"]].feed(report["data"].encode("latin-1"))
+        self._crew.relay_output(report)
         if self._console.is_broken and not was_broken:  # as in `gradwire run ... | head`
             self.interrupt(signal.SIGTERM)

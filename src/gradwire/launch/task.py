@@ -35,7 +35,7 @@ def call_launcher() -> Connection:
         peer="the launcher",
         timeout_s=settings.start_timeout_s,
     )
-    connection.send({"op": "guest", "rank": settings.rank})
+    connection.send({"op": "guest", "rank": settings.rank, "process_id": settings.process_id})
     return connection
 
 

@@ -11,10 +11,12 @@ import msgpack
 from gradwire.errors import DeadlineError, Error
 from gradwire.job import Settings
 from gradwire.membership.network import limit_unacknowledged_time
-from gradwire.membership.registry import Message, Registry, Session
+from gradwire.membership.regrouping import ElasticRegistry
+from gradwire.membership.session import Message, Session
 from gradwire.wire import Endpoint, connect
 
 HEARTBEAT_INTERVAL_S = 2.0
+_HEARTBEATS_PER_EVICTION = 6
 
 # Takes each reply and event, and then None once, when the coordinator is gone.
 Deliver = Callable[[Message | None], None]
@@ -29,8 +31,11 @@ class Channel(Protocol):
 class WireChannel:
     """One thread receives, and sends the heartbeats."""
 
-    def __init__(self, settings: Settings, deliver: Deliver) -> None:
-        self._deliver = deliver
+    def __init__(self, settings: Settings, deliver: Deliver, heartbeat: Callable[[], Message]) -> None:
+        self._deliver, self._heartbeat = deliver, heartbeat
+        self._interval_s = HEARTBEAT_INTERVAL_S
+        if settings.evict_after_s is not None:
+            self._interval_s = min(self._interval_s, settings.evict_after_s / _HEARTBEATS_PER_EVICTION)
         self._connection = connect(
             Endpoint(*settings.coordinator),
             settings.secret,
@@ -38,7 +43,7 @@ class WireChannel:
             peer="the coordinator",
             timeout_s=settings.start_timeout_s,
         )
-        limit_unacknowledged_time(self._connection)
+        limit_unacknowledged_time(self._connection, settings.evict_after_s)
         threading.Thread(target=self._receive, name="gradwire-member", daemon=True).start()
 
     def send(self, request: Message) -> None:
@@ -48,15 +53,15 @@ class WireChannel:
         self._connection.close()
 
     def _receive(self) -> None:
-        next_heartbeat = time.monotonic() + HEARTBEAT_INTERVAL_S
+        next_heartbeat = time.monotonic() + self._interval_s
         try:
             with contextlib.suppress(Error):
                 while True:
                     with contextlib.suppress(DeadlineError):
                         self._deliver(self._connection.receive(next_heartbeat - time.monotonic()).header)
                     if time.monotonic() >= next_heartbeat:
-                        self.send({"op": "heartbeat"})
-                        next_heartbeat = time.monotonic() + HEARTBEAT_INTERVAL_S
+                        self.send(self._heartbeat())
+                        next_heartbeat = time.monotonic() + self._interval_s
         finally:
             self._connection.close()
             self._deliver(None)
@@ -66,7 +71,7 @@ class DirectChannel:
     """Messages are copied through msgpack, so that values behave as they do in a real job."""
 
     def __init__(self, settings: Settings, deliver: Deliver) -> None:
-        self._registry = Registry(settings.counts, settings.generation)
+        self._registry = ElasticRegistry(settings.counts, settings.generation)
         self._session = Session(lambda message: deliver(_copy(message)))
         self._lock = threading.RLock()
         self._deliver = deliver

@@ -10,12 +10,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from gradwire.errors import Error
 from gradwire.job import Role
+from gradwire.membership.generations import Plan
 from gradwire.membership.network import limit_unacknowledged_time
-from gradwire.membership.records import Crash
-from gradwire.membership.registry import Identity, Message, Registry, Session
+from gradwire.membership.regrouping import ElasticRegistry
+from gradwire.membership.session import Identity, Message, Session
 from gradwire.wire import Connection, Listener
 from gradwire.wire.forks import close_in_children
 from gradwire.wire.frames import encode_head
@@ -39,8 +41,8 @@ class _Peer:
 class Coordinator:
     """Listens from construction until `close`. Every method is thread-safe.
 
-    `supervised` promises a call of `report_exit` for each process. `on_leave` hears what members say
-    as they go. `on_guest` takes over each connection that opens with `{"op": "guest"}`, and gets that
+    `supervised` promises a call of `report_exit` for each process. `on_news` is the registry's.
+    `on_guest` takes over each connection that opens with `{"op": "guest"}`, and gets that
     header. Both run on the coordinator's thread, and must return promptly.
     """
 
@@ -52,17 +54,21 @@ class Coordinator:
         address: str = "127.0.0.1",
         port: int = 0,
         supervised: bool = False,
-        on_leave: Callable[[Identity, Crash | None], None] | None = None,
+        evict_after_s: float | None = None,
+        on_news: Callable[[Message], None] | None = None,
         on_guest: Callable[[Connection, Message], None] | None = None,
     ) -> None:
         _allow_descriptors(2 * sum(counts.values()) + 256)
         self.ended = threading.Event()
-        self._new_registry = partial(Registry, on_leave=on_leave)
+        # For `gradwire status`. The launcher appends to it.
+        self.recoveries: list[Message] = []
+        self._evict_after_s = evict_after_s
+        self._new_registry = partial(ElasticRegistry, on_news=on_news)
         self._registry = self._new_registry(counts)
         self._on_guest = on_guest
         self._vanish_delay_s = _SUPERVISOR_DELAY_S if supervised else 0.0
-        self._vanishing: deque[tuple[float, Identity]] = deque()
-        self._peers: set[_Peer] = set()
+        self._vanishing: deque[tuple[float, Session]] = deque()
+        self._peers: dict[Session, _Peer] = {}
         self._overflowing: set[_Peer] = set()
         self._calls: deque[Callable[[], None]] = deque()
         self._last_encoded: tuple[Message, bytes] = ({}, b"")
@@ -90,7 +96,7 @@ class Coordinator:
     @property
     def has_everybody(self) -> bool:
         """Whether every process has joined, even if some have left since."""
-        return all(len(self._registry.records[role]) >= n for role, n in self._registry.counts.items())
+        return all(len(self._registry.members[role]) >= n for role, n in self._registry.counts.items())
 
     def report_exit(self, role: Role, rank: int, how: str) -> None:
         """Say how a process ended, whether or not it had joined."""
@@ -100,27 +106,68 @@ class Coordinator:
         """Declare the job over. This also happens by itself when the last worker has gone."""
         self._call_soon(lambda: self._registry.end())
 
-    def next_generation(self, counts: Mapping[Role, int]) -> int:
+    def dismiss(self, process_id: int, how: str) -> None:
+        """Count a process as ended, close its connection, and refuse it should it come back."""
+
+        def dismiss() -> None:
+            session = self._registry.dismiss(process_id, how)
+            if session is not None and session in self._peers:
+                self._drop(self._peers[session])
+
+        self._call_soon(dismiss)
+
+    def disrupt(self, cause: str) -> None:
+        """Break the generation, so that the workers regroup."""
+        self._call_soon(lambda: self._registry.disrupt(cause))
+
+    def request_resize(self) -> None:
+        self._call_soon(lambda: self._registry.request_resize())
+
+    def request_stop(self) -> None:
+        self._call_soon(lambda: self._registry.request_stop())
+
+    def abandon_feeder(self, rank: int) -> None:
+        """Say that a feeder will not be replaced."""
+        self._call_soon(lambda: self._registry.abandon_feeder(rank))
+
+    def refuse_recovery(self, reason: str) -> None:
+        self._call_soon(lambda: self._registry.refuse_recovery(reason))
+
+    def form(self, plan: Plan) -> int:
+        """Start the next generation, of workers that all wait in `regroup`. Returns its number."""
+        self._call_and_wait(lambda: self._registry.form(plan))
+        return self.generation
+
+    def start_afresh(self, counts: Mapping[Role, int]) -> int:
         """Disconnect all members, forget all keys, and from now on admit only the returned generation."""
-        fresh, done = self._new_registry(counts, self.generation + 1), threading.Event()
 
         def switch() -> None:
-            for peer in list(self._peers):
+            for peer in list(self._peers.values()):
                 self._drop(peer)
             self._vanishing.clear()
-            self._registry = fresh
+            self._registry = self._new_registry(counts, self.generation + 1)
             self.ended.clear()
-            done.set()
 
-        self._call_soon(switch)
-        if not done.wait(60):
-            raise Error("the coordinator has stopped, and cannot start another generation")
-        return fresh.generation
+        self._call_and_wait(switch)
+        return self.generation
 
     def silences_s(self) -> dict[Identity, float]:
-        """How long ago each connected member was last heard. Nobody is evicted for silence."""
+        """How long ago each connected member was last heard."""
         now = time.monotonic()
-        return {who: now - session.last_heard for who, session in self._registry.sessions.copy().items()}
+        return {s.identity: now - s.last_heard for s in self._registry.connected.copy() if s.is_member}
+
+    def last_heard(self, process_id: int) -> float | None:
+        """On the monotonic clock. None for a process that is not connected."""
+        session = self._registry.by_process.get(process_id)
+        return session.last_heard if session and session in self._registry.connected else None
+
+    def peek(self, prefix: str) -> list[Any]:
+        """The values of the keys that start with `prefix`. Does not wait, and works after `close`."""
+        return self._registry.store.peek(prefix)
+
+    def last_step(self, process_id: int) -> int | None:
+        session = self._registry.by_process.get(process_id)
+        return None if session is None else session.step
 
     def close(self) -> None:
         self._listener.close()
@@ -133,13 +180,20 @@ class Coordinator:
         with contextlib.suppress(OSError):  # full, so the loop is about to wake; or closed
             self._wake.send(b"!")
 
+    def _call_and_wait(self, call: Callable[[], None]) -> None:
+        done = threading.Event()
+        self._call_soon(call)
+        self._call_soon(done.set)
+        if not done.wait(60):
+            raise Error("the coordinator has stopped, and cannot start another generation")
+
     def _adopt_soon(self, connection: Connection) -> None:
         self._call_soon(partial(self._adopt, connection))
 
     def _adopt(self, connection: Connection) -> None:
-        limit_unacknowledged_time(connection)
+        limit_unacknowledged_time(connection, self._evict_after_s)
         peer = _Peer(connection, self._send)
-        self._peers.add(peer)
+        self._peers[peer.session] = peer
         self._selector.register(connection.fileno(), selectors.EVENT_READ, peer)
 
     def _serve(self) -> None:
@@ -161,14 +215,14 @@ class Coordinator:
                     self._drop(self._overflowing.pop())
                 now = time.monotonic()
                 while self._vanishing and self._vanishing[0][0] <= now:
-                    self._registry.depart(self._vanishing.popleft()[1], _VANISHED)
+                    self._registry.vanish(self._vanishing.popleft()[1], _VANISHED)
                 if self._registry.has_news and (now >= next_announcement or self._closing):
                     self._registry.announce()
                     next_announcement = now + _ANNOUNCE_INTERVAL_S
                 if self._registry.ended:
                     self.ended.set()
         finally:
-            for peer in self._peers:
+            for peer in self._peers.values():
                 peer.connection.close()
             self._selector.close()
             self._woken.close()
@@ -180,13 +234,23 @@ class Coordinator:
                 request = frame.header
                 if not isinstance(request, dict):
                     raise Error("not a request")
-                if request.get("op") == "guest" and peer.session.identity is None and self._on_guest:
+                if request.get("op") == "guest" and not peer.session.has_joined and self._on_guest:
                     self._release(peer, descriptor)
                     self._on_guest(peer.connection, request)
                     return
-                self._registry.handle(peer.session, request)
+                if request.get("op") == "status":
+                    peer.session.answer(request.get("id"), self._status())
+                else:
+                    self._registry.handle(peer.session, request)
         except Error:
             self._drop(peer, descriptor)
+
+    def _status(self) -> Message:
+        return {
+            "generation": self.generation,
+            "members": self._registry.describe(),
+            "recoveries": self.recoveries,
+        }
 
     def _send(self, peer: _Peer, message: Message) -> None:
         if peer.dropped:
@@ -216,7 +280,7 @@ class Coordinator:
 
     def _release(self, peer: _Peer, descriptor: int) -> None:
         peer.dropped = True
-        self._peers.discard(peer)
+        del self._peers[peer.session]
         self._selector.unregister(descriptor)
 
     def _drop(self, peer: _Peer, descriptor: int | None = None) -> None:
@@ -226,8 +290,8 @@ class Coordinator:
         self._release(peer, peer.connection.fileno() if descriptor is None else descriptor)
         peer.connection.close()
         self._registry.disconnect(peer.session)
-        if peer.session.identity is not None:
-            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.session.identity))
+        if peer.session.has_joined:
+            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.session))
 
 
 def _allow_descriptors(count: int) -> None:

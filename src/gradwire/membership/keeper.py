@@ -6,6 +6,7 @@ lock, such as MPI_Init, while they wait for the coordinator.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from collections.abc import Mapping
 from gradwire.errors import Error
 from gradwire.job import Role
 from gradwire.membership.coordinator import Coordinator
+from gradwire.membership.status import advertised, withdraw
 from gradwire.wire import Endpoint
 
 _POLL_S = 0.2
@@ -37,6 +39,7 @@ class Keeper:
         with stdout, stderr:
             with stdin:
                 order = {"secret": secret.hex(), "counts": counts, "address": address, "parent": os.getpid()}
+                order["command"] = sys.orig_argv
                 stdin.write(json.dumps(order).encode())
             if not (answer := stdout.readline()):
                 raise Error(f"the coordinator did not start:\n{stderr.read().decode(errors='replace')}")
@@ -45,12 +48,19 @@ class Keeper:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        withdraw(self._process.pid)
 
 
 def main() -> None:
     order = json.load(sys.stdin)
     counts = {Role(role): count for role, count in order["counts"].items()}
-    with Coordinator(bytes.fromhex(order["secret"]), counts, address=order["address"]) as coordinator:
+    secret = bytes.fromhex(order["secret"])
+    # Engines signal every process, and the workers need the coordinator for their last checkpoint.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with (
+        Coordinator(secret, counts, address=order["address"]) as coordinator,
+        advertised(coordinator.endpoint, secret, order["command"]),
+    ):
         print(json.dumps(coordinator.endpoint), flush=True)
         while os.getppid() == order["parent"] or (
             coordinator.silences_s() and not coordinator.ended.is_set()

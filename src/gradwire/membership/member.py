@@ -1,37 +1,34 @@
 """A process's link to the coordinator."""
 
 import contextlib
-import itertools
-import logging
 import os
-import queue
+import signal
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
-import msgpack
-
-from gradwire import errors
 from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.membership.channels import Channel, DirectChannel, WireChannel
+from gradwire.membership.generations import CHECKPOINTED_STATUS, Generation
+from gradwire.membership.notifier import Notifier
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
-from gradwire.membership.registry import Identity, Message
+from gradwire.membership.requests import CANCEL_TIMEOUT_S, Requests, check_value
+from gradwire.membership.session import Identity, Message
+from gradwire.membership.termination import Termination
 
-MAX_VALUE_BYTES = 8 << 20
-_CANCEL_TIMEOUT_S = 10.0
+_MAX_REPORT_BYTES = 64 << 10
 _LEAVE_TIMEOUT_S = 5.0
-
-Subscriber = Callable[[MemberRecord], None]
-_log = logging.getLogger("gradwire")
 
 
 class Member:
     """Joins on construction; use `membership.join` for the process's own. Thread-safe.
 
-    Every call but `departure` is a round trip, and raises `PeerError` once the coordinator is gone.
+    One member lasts through all generations, and `settings` is replaced at each. A call is a round trip
+    unless it says otherwise, and raises `PeerError` once the coordinator is gone. Attributes are local.
     Values are msgpack data of at most 8 MB; tuples come back as lists.
     """
 
@@ -39,18 +36,30 @@ class Member:
         self.settings = settings
         # Set when the job is over or the coordinator is gone.
         self.ended = threading.Event()
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._request_ids = itertools.count()
-        self._pending: dict[int, queue.SimpleQueue[Message | None]] = {}
-        self._disconnected = False
-        self._left = False
+        # The training loop's own count. Heartbeats, `regroup` and a crash carry it.
+        self.step: int | None = None
+        # A replacement or a late joiner, until a generation includes it. Its place is provisional.
+        self.is_newcomer = settings.is_newcomer
+        # Why this generation cannot go on. Every wait for a peer must look at this.
+        self.disruption: str | None = None
+        # Stays set until the next generation. Workers agree on it at a commit, and all call `regroup`.
+        self.resize_wanted = False
         self.has_crashed = False
+        self.termination = Termination(self._can_stop_at_a_commit)
+        self._pid = os.getpid()
+        self._left = self._is_subscribed = self._is_in_loop = False
+        self._dismissal: str | None = None
+        self._flags: Message = {}
         self._departures: dict[Identity, str] = {}
-        self._notifier: _Notifier | None = None
-        _check_value("info", info)
-        channel = DirectChannel if settings.coordinator is None else WireChannel
-        self._channel: Channel = channel(settings, self._deliver)
+        self._latest: Generation | None = None
+        self._notifier = Notifier()
+        self._requests = Requests(self._send, lambda: self.settings.label, self._lost)
+        check_value("info", info)
+        self._channel: Channel = (
+            DirectChannel(settings, self._deliver)
+            if settings.coordinator is None
+            else WireChannel(settings, self._deliver, self._heartbeat)
+        )
         try:
             self._join(info)
         except BaseException:
@@ -59,7 +68,7 @@ class Member:
 
     def _join(self, info: Any) -> None:
         settings = self.settings
-        welcome = self._request(
+        self._request(
             "join",
             settings.start_timeout_s,
             version=__version__,
@@ -70,16 +79,12 @@ class Member:
             host=settings.host,
             node=settings.engine.node if settings.engine else "",
             pid=self._pid,
+            process_id=settings.process_id,
+            is_newcomer=settings.is_newcomer,
             info=info,
             address=settings.bind_address,
             dialled=settings.coordinator[0] if settings.coordinator else settings.bind_address,
         )
-        _, servers, feeders = welcome["counts"]
-        self.settings = replace(settings, rank=welcome["rank"], servers=servers, feeders=feeders)
-        for role, rank, how in welcome["departures"]:
-            self._departures.setdefault((Role(role), rank), how)
-        if welcome["ended"]:
-            self.ended.set()
 
     @property
     def generation(self) -> int:
@@ -92,28 +97,28 @@ class Member:
 
     def put(self, key: str, value: Any) -> None:
         """Returns once the value is stored, so it outlives this process."""
-        _check_value(key, value)
-        self._request("put", key=key, value=value)
+        check_value(key, value)
+        self._use_store("put", key=key, value=value)
 
     def get(self, key: str, timeout_s: float | None = None, owner: Identity | None = None) -> Any:
         """Waits for the key. Raises `PeerError` if `owner`, who is to put it, ends without doing so."""
         packed_owner = owner and [Role(owner[0]).value, owner[1]]
         try:
-            return self._request("get", timeout_s, key=key, owner=packed_owner)
+            return self._use_store("get", timeout_s, key=key, owner=packed_owner)
         except DeadlineError:
             source = f" from {owner[0]} {owner[1]}" if owner else ""
             raise DeadlineError(f"{self.settings.label} waited {timeout_s:g} s for {key!r}{source}") from None
 
     def delete(self, key: str) -> None:
-        self._request("delete", key=key)
+        self._use_store("delete", key=key)
 
     def add(self, key: str, amount: int) -> int:
         """Adds to a counter that starts at 0, atomically, and returns the sum."""
-        return self._request("add", key=key, amount=amount)
+        return self._use_store("add", key=key, amount=amount)
 
     def describe(self, info: Any) -> None:
         """Replaces this member's `info`. Subscribers get its record again."""
-        _check_value("info", info)
+        check_value("info", info)
         self._request("describe", info=info)
 
     def members(self, role: Role) -> list[MemberRecord]:
@@ -136,18 +141,80 @@ class Member:
         """
         return self._departures.get((role, rank))
 
-    def subscribe(self, callback: Subscriber) -> Callable[[], None]:
+    def expects_replacement(self, role: Role, rank: int) -> bool:
+        """Whether a process that has ended may yet be replaced. A local read."""
+        is_given_up = role is Role.FEEDER and rank in self._flags["lost_feeders"]
+        return self.settings.elastic and not is_given_up and not self.ended.is_set()
+
+    def subscribe(self, callback: Callable[[MemberRecord], None]) -> Callable[[], None]:
         """Calls back with a record for each join and departure, past ones first. Returns the undo.
 
         A departure's record has `departure` set. Callbacks share one thread, and may use this member.
         """
-        with self._lock:
-            first = self._notifier is None
-            notifier = self._notifier = self._notifier or _Notifier()
-        notifier.add(callback)
-        if first:
+        undo = self._notifier.subscribe("records", callback)
+        if not self._is_subscribed:
+            self._is_subscribed = True
             self._request("subscribe")
-        return lambda: notifier.remove(callback)
+        return undo
+
+    def on_generation(self, callback: Callable[[Generation], None]) -> Callable[[], None]:
+        """Like `subscribe`, for each new generation and the latest past one. `settings` has changed by then.
+
+        No worker's `regroup` returns before every server's callbacks have.
+        """
+        return self._notifier.subscribe("generations", callback)
+
+    def enter_elastic(self, *, take_sigterm: bool = True) -> None:
+        """From here on the job can recover from this worker's loss. May be repeated.
+
+        With `take_sigterm`, that signal sets `stop_requested`, and the caller stops at its next commit.
+        """
+        self._is_in_loop = True
+        if take_sigterm:
+            self.termination.take_over()
+        self._request("enter", step=self.step, stops_at_commit=take_sigterm)
+
+    def leave_elastic(self) -> None:
+        """Waits until all workers leave the loop together. After a `PeerError` none has left."""
+        self._request("finish", step=self.step)
+        self._is_in_loop = False
+        self.termination.hand_back()
+
+    def give_up(self) -> None:
+        """Leaves the loop alone and at once, so that the error which follows ends the job. Never raises."""
+        self._is_in_loop = False
+        self.termination.hand_back()
+        with contextlib.suppress(Error):
+            self._request("give_up", _LEAVE_TIMEOUT_S)
+
+    def regroup(self, report: Any, error: BaseException | None = None) -> Generation:
+        """Waits for the next generation, in which every worker sees every `report`.
+
+        `error` is what broke this one; None stands for a change of size, or for a newcomer. The launcher
+        bounds the wait. Raises `SystemExit(0)` if the job goes on without this worker, and `PeerError` if
+        it cannot go on.
+        """
+        if not self.settings.elastic:
+            raise PeerError(
+                f"{self.settings.label} cannot recover: start the job with `gradwire run --max-restarts R`"
+            )
+        check_value("report", report, _MAX_REPORT_BYTES)
+        crash = None if error is None else Crash.of(error)
+        if not self._request("regroup", report=report, crash=crash, step=self.step):
+            raise SystemExit(0)
+        assert self._latest is not None, "the generation is announced before the reply"
+        return self._latest
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether SIGTERM has reached this or another process of the job."""
+        return self.termination.was_received or self._flags["stop_requested"]
+
+    def exit_stopped(self, saved: bool) -> NoReturn:
+        """Ends this worker after a requested stop, with the status that says whether it can resume."""
+        with contextlib.suppress(Error):
+            self._request("heartbeat", _LEAVE_TIMEOUT_S, step=self.step, was_terminated=True)
+        raise SystemExit(CHECKPOINTED_STATUS if saved else 128 + signal.SIGTERM)
 
     def report_exit(self, role: Role, rank: int, how: str) -> None:
         """Says how a child process ended, which the coordinator cannot see if it never joined."""
@@ -158,7 +225,7 @@ class Member:
         if not self._left and not self.is_inherited:
             self._left, self.has_crashed = True, crash is not None
             with contextlib.suppress(Error):
-                self._request("leave", _LEAVE_TIMEOUT_S, crash=crash)
+                self._request("leave", _LEAVE_TIMEOUT_S, crash=crash, step=self.step)
 
     def close(self) -> None:
         self._channel.close()
@@ -167,7 +234,7 @@ class Member:
         try:
             return self._request("wait_for", timeout_s, role=Role(role).value, count=count, answer=answer)
         except DeadlineError:
-            joined = self._request("members", _CANCEL_TIMEOUT_S, role=Role(role).value)
+            joined = self._request("members", CANCEL_TIMEOUT_S, role=Role(role).value)
         missing = sorted(set(range(self.settings.counts[role])) - {packed[1] for packed in joined})
         raise DeadlineError(
             f"{self.settings.label} waited {timeout_s:g} s for {list_ranks(role, missing)} to join the job. "
@@ -177,118 +244,114 @@ class Member:
     def _request(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
         if self.is_inherited:
             raise UsageError(f"a forked child of {self.settings.label} cannot take part in the job")
-        request_id, replies = next(self._request_ids), queue.SimpleQueue[Message | None]()
-        with self._lock:
-            if self._disconnected:
-                raise self._lost()
-            self._pending[request_id] = replies
-        try:
-            self._channel.send({"op": operation, "id": request_id, **fields})
-            try:
-                reply = replies.get(timeout=None if timeout_s is None else max(timeout_s, 0))
-            except queue.Empty:
-                reply = self._cancel(operation, request_id, fields.get("key"), replies)
-        except PeerError:
-            raise self._lost() from None
-        finally:
-            self._pending.pop(request_id, None)
-        if reply is None:
-            raise self._lost()
-        if "error" in reply:
-            kind, message = reply["error"]
-            raise getattr(errors, kind, Error)(f"{self.settings.label}: {message}")
-        return reply["value"]
+        return self._requests.ask({"op": operation, **fields}, timeout_s)
 
-    def _cancel(
-        self, operation: str, request_id: int, key: str | None, replies: "queue.SimpleQueue[Message | None]"
-    ) -> Message | None:
-        """The coordinator decides whether a wait ran out, so a short one still finds what is there."""
-        if operation in ("get", "wait_for"):
-            self._channel.send({"op": "cancel", "request": request_id, "key": key})
-            with contextlib.suppress(queue.Empty):
-                return replies.get(timeout=_CANCEL_TIMEOUT_S)
-        raise DeadlineError(f"{self.settings.label}: the coordinator did not answer {operation!r} in time")
+    def _use_store(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
+        return self._request(operation, timeout_s, generation=self.generation, **fields)
+
+    def _send(self, request: Message) -> None:
+        self._channel.send(request)
+
+    def _heartbeat(self) -> Message:
+        return {"op": "heartbeat", "step": self.step, "was_terminated": self.termination.was_received}
+
+    def _can_stop_at_a_commit(self) -> bool:
+        is_looping = self._is_in_loop if self.settings.role is Role.WORKER else self._flags["is_looping"]
+        return is_looping and not self.is_inherited
 
     def _lost(self) -> PeerError:
-        engine = self.settings.engine
+        label, engine = self.settings.label, self.settings.engine
+        if self._dismissal is not None:
+            return PeerError(f"{label} {self._dismissal}, and generation {self.generation} is closed to it")
         host = "the launcher" if engine is None else "the scheduler" if engine.name == "dmlc" else "worker 0"
-        return PeerError(
-            f"{self.settings.label} lost the coordinator: {host}, which runs it, has ended or is cut off"
-        )
+        return PeerError(f"{label} lost the coordinator: {host}, which runs it, has ended or is cut off")
 
     def _deliver(self, message: Message | None) -> None:
+        """All that changes the member's state runs here, on one thread, in the coordinator's order."""
         if message is None:
             self._disconnect()
         elif "id" in message:
-            if (replies := self._pending.get(message["id"])) is not None:
-                replies.put(message)
-        elif message["event"] == "ended":
-            self.ended.set()
+            self._requests.answer(message)
         else:
-            self._learn([MemberRecord.unpack(packed) for packed in message["records"]])
+            getattr(self, f"_on_{message['event']}")(message)
 
-    def _learn(self, records: list[MemberRecord]) -> None:
-        for record in records:
-            if record.departure is not None:
-                self._departures.setdefault((record.role, record.rank), record.departure)
-        if self._notifier is not None:
-            self._notifier.publish(records)
+    def _on_welcome(self, event: Message) -> None:
+        workers, servers, feeders = event["counts"]
+        self.is_newcomer = not event["is_member"]
+        self.settings = replace(
+            self.settings,
+            rank=event["rank"],
+            generation=event["generation"],
+            workers=self.settings.workers if self._is_waiting_worker else workers,
+            servers=servers,
+            feeders=feeders,
+        )
+        for role, rank, how in event["departures"]:
+            if role == Role.FEEDER or not self.is_newcomer:
+                self._departures[Role(role), rank] = how
+        self._on_flags(event)
+        if event["ended"]:
+            self.ended.set()
+
+    @property
+    def _is_waiting_worker(self) -> bool:
+        return self.is_newcomer and self.settings.role is Role.WORKER
+
+    def _on_flags(self, event: Message) -> None:
+        self._flags = event["flags"]
+        if not self.is_newcomer:
+            self.disruption, self.resize_wanted = self._flags["disruption"], self._flags["resize_wanted"]
+
+    def _on_ended(self, event: Message) -> None:
+        self.ended.set()
+
+    def _on_dismissed(self, event: Message) -> None:
+        self._dismissal = event["how"]
+
+    def _on_records(self, event: Message) -> None:
+        for packed in event["records"]:
+            self._learn(MemberRecord.unpack(packed))
+
+    def _on_generation(self, event: Message) -> None:
+        generation, settings = Generation.unpack(event["generation"]), self.settings
+        place = event["places"].get(settings.process_id)
+        if settings.role is Role.WORKER and place is None:  # retired, or still to join
+            if self.is_newcomer:
+                self.settings = replace(settings, generation=generation.number)
+            return
+        self.is_newcomer = self.is_newcomer and place is None
+        self.settings = replace(
+            settings, generation=generation.number, workers=len(generation.workers), **(place or {})
+        )
+        self._departures = {who: how for who, how in self._departures.items() if who[0] is Role.FEEDER}
+        outdated = [(Role.WORKER, rank) for rank in range(generation.previous_size)]
+        self._notifier.forget("records", outdated + [(Role.SERVER, r) for r in generation.replaced_servers])
+        self._on_flags(event)
+        self._latest = generation
+        self._notifier.publish("generations", None, generation)
+        if settings.role is Role.SERVER:
+            self._notifier.then(partial(self._confirm, generation.number))
+
+    def _confirm(self, number: int) -> None:
+        with contextlib.suppress(Error):
+            self._send({"op": "switched", "number": number})
+
+    def _learn(self, record: MemberRecord) -> None:
+        identity = (record.role, record.rank)
+        if record.departure is None and record.role is Role.FEEDER:
+            self._departures.pop(identity, None)
+        elif record.departure is not None:
+            if self.is_newcomer and record.role is not Role.FEEDER:
+                return  # of a generation that this process is not in
+            self._departures.setdefault(identity, record.departure)
+        self._notifier.publish("records", identity, record)
 
     def _disconnect(self) -> None:
         engine = self.settings.engine
         if engine and engine.name != "dmlc" and self.departure(Role.WORKER, 0) is None:
             # The coordinator runs beside worker 0, so nobody is left to tell us.
-            self._learn([MemberRecord(Role.WORKER, 0, "", 0, departure="ended without notice")])
-        with self._lock:
-            self._disconnected = True
-            waiting = list(self._pending.values())
-        for replies in waiting:
-            replies.put(None)
+            self._learn(MemberRecord(Role.WORKER, 0, "", 0, departure="ended without notice"))
+        if self.settings.elastic:
+            self.disruption = self.disruption or str(self._lost())
+        self._requests.disconnect()
         self.ended.set()
-
-
-class _Notifier:
-    """Runs callbacks in order, off the receiving thread. Its queue is bounded by the size of the job."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Subscriber, MemberRecord]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._callbacks: list[Subscriber] = []
-        self._latest: dict[Identity, MemberRecord] = {}
-        threading.Thread(target=self._run, name="gradwire-subscribers", daemon=True).start()
-
-    def add(self, callback: Subscriber) -> None:
-        with self._lock:
-            self._callbacks.append(callback)
-            for record in self._latest.values():
-                self._calls.put((callback, record))
-
-    def remove(self, callback: Subscriber) -> None:
-        with self._lock, contextlib.suppress(ValueError):
-            self._callbacks.remove(callback)
-
-    def publish(self, records: list[MemberRecord]) -> None:
-        with self._lock:
-            for record in records:
-                if self._latest.get((record.role, record.rank)) != record:
-                    self._latest[record.role, record.rank] = record
-                    for callback in self._callbacks:
-                        self._calls.put((callback, record))
-
-    def _run(self) -> None:
-        while True:
-            callback, record = self._calls.get()
-            try:
-                if callback in self._callbacks:
-                    callback(record)
-            except Exception:
-                _log.exception("a subscriber failed on news of %s", record.label)
-
-
-def _check_value(name: str, value: Any) -> None:
-    try:
-        size = len(msgpack.packb(value))
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"the value for {name!r} is not plain data: {error}") from None
-    if size > MAX_VALUE_BYTES:
-        raise UsageError(f"the value for {name!r} has {size} bytes; the limit is {MAX_VALUE_BYTES}")

@@ -10,7 +10,7 @@ from gradwire.errors import Error, PeerError, UsageError
 from gradwire.wire import Connection, Endpoint, connect
 
 ALL_INTERFACES = "0.0.0.0"
-_UNACKNOWLEDGED_LIMIT_MS = 30_000
+_UNACKNOWLEDGED_LIMIT_S = 30.0
 _FIRST_ATTEMPT_S = 2.0
 
 
@@ -87,9 +87,10 @@ def reach(
         attempt_s = min(2 * attempt_s, 16)
 
 
-def limit_unacknowledged_time(connection: Connection) -> None:
+def limit_unacknowledged_time(connection: Connection, at_least_s: float | None = None) -> None:
     """Keepalive probes stop while sent data is unacknowledged, which heartbeats would make the rule."""
     if not connection.is_local and hasattr(socket, "TCP_USER_TIMEOUT"):
         with socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
             duplicate.setblocking(False)  # the flag is shared, and a default timeout must not change it
-            duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_LIMIT_MS)
+            limit_ms = int(1000 * min(max(_UNACKNOWLEDGED_LIMIT_S, at_least_s or 0), 1e6))
+            duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from gradwire.job import Settings
+from gradwire.job import Role, Settings
 from gradwire.membership.member import Member
 from gradwire.membership.records import Crash
 
@@ -36,6 +36,9 @@ def join(settings: Settings, info: Any = None) -> Member:
             _member, farewell = meet(settings, info)
         if _member.settings.coordinator is not None:
             _leave_at_exit(_member, farewell)
+        if settings.role is not Role.WORKER:
+            # Engines signal every process, and the workers need this one for their last checkpoint.
+            _member.termination.take_over()
         return _member
 
 

@@ -73,6 +73,8 @@ def assign_roles(
 
 
 class _SageMakerCluster(Cluster):
+    can_reopen = False
+
     def __init__(
         self, slots: list[Slot], environment: Environment, address: str, followers: Mapping[str, Connection]
     ) -> None:

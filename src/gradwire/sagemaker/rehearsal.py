@@ -19,7 +19,7 @@ from gradwire.errors import UsageError
 from gradwire.job.hosts import Slot
 from gradwire.job.sagemaker import DEFAULT_GROUP, decode_hyperparameters, read_environment
 from gradwire.launch.failure import JobError
-from gradwire.launch.spec import JobSpec
+from gradwire.launch.spec import STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.supervisor import run_job
 
 _MAX_HOSTS = 250
@@ -87,7 +87,7 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
             environment_for=lambda slot, _: {**shared, **toolkit_variables(bases[slot.rank])},
             prefix=prefix,
             output_file=None,
-            stop_timeout_s=2 * spec.stop_timeout_s,
+            stop_timeout_s=2 * (spec.stop_timeout_s or STOP_TIMEOUT_S),
         )
         try:
             run_job(machine, handle_signals=True)
