@@ -79,6 +79,10 @@ class Meter:
         recovery = Recovery(started + self._epoch_s, 0.0, self.step, str(cause))
         self.cut()
         self._update = None
+        if self._latest is not None:  # since the last step, the wait was for a peer that had failed
+            waited_s = dict(zip(_CLAIMED, self._latest[-len(_CLAIMED) :], strict=True))["communication"]
+            self._seconds["recovery"] += self._seconds["communication"] - waited_s
+            self._seconds["communication"] = waited_s
         try:
             with self.span("recovery"):
                 yield recovery

@@ -107,7 +107,8 @@ class Recorder:
             if shown in progress.metrics or len(progress.metrics) < _SHOWN_METRICS:
                 progress.metrics[shown] = points[-1].value
         self._append(records)
-        progress.folder = self._file and os.fsencode(self._file.path.parent).decode(errors="replace")
+        file = self._file
+        progress.folder = None if file is None else os.fsencode(file.path.parent).decode(errors="replace")
         if self._member.settings.coordinator is not None:
             with contextlib.suppress(Error):
                 self._member.put(f"{KEY_PREFIX}{progress.rank}", progress.pack())

@@ -156,5 +156,5 @@ def _compute(share: float, facts: Mapping[str, Any]) -> Verdict:
     if facts.get("gpu"):
         remedy = "that includes waiting for the GPU and for NCCL, which torch.profiler tells apart"
     else:
-        remedy = "nothing else holds the job back, so only more workers or a faster model would help"
+        remedy = "more workers or a faster model would help most"
     return Verdict("compute", f"compute takes {share:.0%} of each step", remedy)
