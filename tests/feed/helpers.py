@@ -37,10 +37,12 @@ def feeds_of(workers, source, **options):
     """Every worker's feed, in this one process. That is faithful because feeds never confer on a batch."""
     feeds = []
     for rank in range(workers):
-        runtime = SimpleNamespace(member=None, settings=Settings(rank=rank, workers=workers))
+        settings = Settings(rank=rank, workers=workers)
+        member = SimpleNamespace(settings=settings, is_newcomer=False)
+        runtime = SimpleNamespace(member=member, settings=settings, follow=lambda feed: None)
         with (
             mock.patch("gradwire.collectives.runtime.current", return_value=runtime),
-            mock.patch("gradwire.feed.feed.name_by_caller", return_value=None),
+            mock.patch("gradwire.feed.feed.Agreement", return_value=None),
         ):
             feeds.append(gw.Feed(source, **options))
     return feeds

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from gradwire import membership
+from gradwire.collectives import runtime
 from gradwire.errors import UsageError
 from gradwire.export import repository as versions
 from gradwire.export import signature
@@ -56,7 +58,7 @@ def triton(
         raise UsageError(f"tolerance must be zero or more, not {tolerance!r}")
     _check_name(name)
     folder = locate(repository, client) / name
-    if Settings.from_environment().rank != 0:
+    if _rank() != 0:
         return None
 
     file_format = FORMATS[format]()
@@ -76,6 +78,16 @@ def triton(
         path = Path(scratch, file_format.file_name)
         _convert_and_compare(wrapper, samples, config, path, tolerance)
         return versions.publish(folder, config, path)
+
+
+def _rank() -> int:
+    """Waits for no other worker, as `gw.init()` might."""
+    settings = runtime.current().settings if runtime.is_initialized() else Settings.from_environment()
+    if settings.elastic:  # the environment holds the rank that this process started with
+        return membership.join(settings).settings.rank
+    if settings.workers == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return settings.rank
 
 
 def _check_name(name: object) -> None:

@@ -1,41 +1,47 @@
 """Catches workers that would read one feed differently, and so lose and repeat samples in silence."""
 
 import os
-import sys
 from collections import Counter
-from functools import cache
+from functools import lru_cache
+from types import FrameType
 
 from gradwire.errors import DeadlineError, MismatchError
 from gradwire.membership import Member
 
 
-@cache
-def _feeds_by_site() -> Counter[str]:
+@lru_cache(maxsize=1)
+def _feeds_by_site(generation: int) -> Counter[str]:
+    """Each generation counts afresh, since a newcomer has not built the feeds that the others have."""
     return Counter()
 
 
-def name_by_caller(depth: int) -> str:
-    """A name that workers share without talking: the line that builds the feed, and how often it has."""
-    frame = sys._getframe(depth + 1)
-    site = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    _feeds_by_site()[site] += 1
-    return f"{site}#{_feeds_by_site()[site]}"
+class Agreement:
+    """Workers know a feed without talking, by the line that builds it and how often that has run."""
 
+    def __init__(self, member: Member, caller: FrameType) -> None:
+        self._member = member
+        self._generation = member.generation
+        self._site = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        counts = _feeds_by_site(self._generation)
+        counts[self._site] += 1
+        self._key = f"feed/{self._generation}/{self._site}#{counts[self._site]}"
 
-def check_agreement(member: Member, name: str, terms: dict[str, int]) -> None:
-    """Waits for nobody. Each worker writes before it reads, so the later of two neighbours sees the other."""
-    settings = member.settings
-    member.put(f"feed/{name}/{settings.rank}", terms)
-    for rank in (settings.rank - 1, settings.rank + 1):
-        if not 0 <= rank < settings.workers:
-            continue
-        try:
-            theirs = member.get(f"feed/{name}/{rank}", timeout_s=0)
-        except DeadlineError:
-            continue
-        if differing := [key for key in terms if terms[key] != theirs.get(key)]:
-            key = differing[0]
-            raise MismatchError(
-                f"the feed built at {name.partition('#')[0]} has {key} {terms[key]} in {settings.label}, "
-                f"but {theirs.get(key)} in worker {rank}; all need the same source, options and state"
-            )
+    def check(self, terms: dict[str, int]) -> None:
+        """Waits for nobody. Each worker writes before it reads, so the later of two neighbours sees both."""
+        member, settings = self._member, self._member.settings
+        if member.generation != self._generation:
+            return
+        member.put(f"{self._key}/{settings.rank}", terms)
+        for rank in (settings.rank - 1, settings.rank + 1):
+            if not 0 <= rank < settings.workers:
+                continue
+            try:
+                theirs = member.get(f"{self._key}/{rank}", timeout_s=0)
+            except DeadlineError:
+                continue
+            if differing := [key for key in terms if terms[key] != theirs.get(key)]:
+                key = differing[0]
+                raise MismatchError(
+                    f"the feed built at {self._site} has {key} {terms[key]} in {settings.label}, "
+                    f"but {theirs.get(key)} in worker {rank}; all need the same source, options and state"
+                )

@@ -58,7 +58,6 @@ class JobDirectory:
         return connect(
             posting.endpoint,
             self._member.settings.secret,
-            generation=self._member.generation,
             peer=name,
             force_tcp=not self.shares_memory,
             limits=READER_LIMITS,
@@ -69,7 +68,8 @@ class JobDirectory:
             return "the job has ended"
         last = None
         for rank in self._ranks:
-            if (how := self._member.departure(Role.FEEDER, rank)) is None:
+            how = self._member.departure(Role.FEEDER, rank)
+            if how is None or self._member.expects_replacement(Role.FEEDER, rank):
                 return None
             last = f"feeder {rank} {how}"
         return f"no feeder is left ({last})"

@@ -19,6 +19,7 @@ from gradwire.feed.link import Link, Reply
 from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Crash, Posting
 from gradwire.feed.schedule import Lane, Schedule
+from gradwire.feed.seat import Seat
 from gradwire.feed.segments import Loans
 from gradwire.feed.trail import NO_SAMPLE, OPENING
 
@@ -35,11 +36,15 @@ class FeedersGoneError(PeerError):
 
 @dataclass(frozen=True)
 class Patience:
-    """How long `label` waits for a batch before it says so, and before it gives up."""
+    """How long a reader waits for a batch before it says so, and before it gives up."""
 
-    label: str
+    seat: Seat | None  # None for a service, which reads from its own feeders
     warning_s: float
     timeout_s: float | None
+
+    @property
+    def label(self) -> str:
+        return "the service" if self.seat is None else self.seat.label
 
 
 class Dispatcher:
@@ -213,6 +218,8 @@ class Dispatcher:
             self._changed.wait(_CHECK_INTERVAL_S)
             if ready():
                 continue
+            if self._patience.seat is not None:
+                self._patience.seat.check_generation()
             now = time.monotonic()
             self._schedule.find_stalled(now)
             self._dispatch()

@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+import sys
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ import torch
 
 from gradwire.collectives import runtime
 from gradwire.errors import DeadlineError, UsageError
-from gradwire.feed.agreement import check_agreement, name_by_caller
+from gradwire.feed.agreement import Agreement
 from gradwire.feed.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.directory import JobDirectory
 from gradwire.feed.dispatcher import Dispatcher, FeedersGoneError, Patience
@@ -23,6 +24,7 @@ from gradwire.feed.parcel import wrap
 from gradwire.feed.placement import Placed, Placement
 from gradwire.feed.plan import Plan
 from gradwire.feed.randomness import generators_preserved
+from gradwire.feed.seat import Seat
 from gradwire.feed.service import Service
 from gradwire.trace.meter import meter
 
@@ -36,9 +38,9 @@ class Feed:
     builds the feed with the same arguments; doing so waits for no other process. One iteration gives the rest
     of the current epoch. Use a feed from one thread.
 
-    `batch_size` is per worker, and `global_batch_size` is divided among workers: give one. A share of a short
-    global batch may be empty. `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s`
-    the wait for one of them.
+    `batch_size` is per worker that the job starts with, and `global_batch_size` for all together: give one.
+    The global batch stays the same when an elastic job changes size. A share of a short global batch may be
+    empty. `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s` the wait for one.
     """
 
     def __init__(
@@ -68,16 +70,15 @@ class Feed:
         if timeout_s is not None and not (isinstance(timeout_s, (int, float)) and timeout_s > 0):
             raise UsageError(f"gw.Feed needs a timeout_s above 0, or None, not {timeout_s!r}")
 
-        self._member, settings = runtime.current().member, runtime.current().settings
-        rank, workers = settings.rank, settings.workers
-        if workers == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
-            # A plain DDP job that no launcher of ours, nor any that we know, has started.
-            rank, workers = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        self._label = f"worker {rank}"
-        self._unchecked_name = name_by_caller(1) if settings.workers > 1 else None
+        current = runtime.current()
+        member, settings = current.member, current.settings
+        self._seat = Seat(member)
+        rank, workers = self._seat.place
+        has_peers = settings.workers > 1 and not member.is_newcomer
+        self._agreement = Agreement(member, sys._getframe(1)) if has_peers else None
         self._plan = Plan(
             size=len(source) if is_map_style(source) else UNKNOWN_SIZE,
-            global_batch_size=samples * workers if per_worker else samples,
+            global_batch_size=samples * self._seat.initial_workers if per_worker else samples,
             drop_last=bool(drop_last),
             shuffle=bool(shuffle),
             seed=seed,
@@ -89,25 +90,27 @@ class Feed:
         self._last_share: tuple[int, int] | None = None
         self._waiting_s = 0.0
         self._closed = False
+        self._is_for_training = self._lost_its_place = False
 
         self._source, self._collate_fn = source, collate_fn
         self._maker: BatchMaker | None = None
         self._placement = Placement(pin_memory, _device(device))
         self._dispatcher: Dispatcher | None = None
-        # The (seed, epoch, position) of the batch that the dispatcher would give next.
-        self._prefetching: tuple[int, int, int] | None = None
+        # The (plan, epoch, position) of the batch that the dispatcher would give next.
+        self._prefetching: tuple[Plan, int, int] | None = None
         if isinstance(source, Service) or settings.feeders:
             directories = (
                 source._directories(settings.force_tcp)
                 if isinstance(source, Service)
-                else [JobDirectory(self._member, wrap(source, collate_fn), settings.force_tcp)]
+                else [JobDirectory(member, wrap(source, collate_fn), settings.force_tcp)]
             )
-            patience = Patience(self._label, settings.stall_warning_s, timeout_s)
+            patience = Patience(self._seat, settings.stall_warning_s, timeout_s)
             self._dispatcher = Dispatcher(directories, prefetch_bytes, patience, self._placement.prepare)
             weakref.finalize(self, self._dispatcher.close_soon).atexit = False
         self._origin = (
             "service" if isinstance(source, Service) else "feeders" if self._dispatcher else "local"
         )
+        current.follow(self)
 
     @property
     def epoch(self) -> int:
@@ -125,6 +128,13 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_agreement()
+        if self._lost_its_place:
+            self._lost_its_place = False
+            _log.warning(
+                "%s reads a feed that is no part of the elastic State, so after the recovery it starts at "
+                "epoch 0; add it to gw.State to have it go on from the last commit",
+                self._seat.label,
+            )
         while count := (plan := self._sized_plan()).samples_at(self._position):
             started = time.perf_counter()
             task = plan.task_at(self._epoch, self._position)
@@ -133,7 +143,7 @@ class Feed:
                 held = [self._placement.hand_over(self._next_batch(plan, count))]
             if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
                 meter.samples += task.stop - task.start
-                meter.facts["feed"] = self._origin
+                meter.facts["feed"], self._is_for_training = self._origin, True
             self._position += count
             self._last_share = task.stop - task.start, count
             self._waiting_s += time.perf_counter() - started
@@ -161,7 +171,7 @@ class Feed:
         _check_size(saved_size, self._plan.size)
         self._plan = replace(self._plan, seed=cursor.seed)
         self._epoch, self._position, self._saved_size = cursor.epoch, cursor.position, saved_size
-        self._last_share = None
+        self._last_share, self._lost_its_place = None, False
 
     def status(self) -> dict[str, Any]:
         """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
@@ -174,9 +184,24 @@ class Feed:
         if self._dispatcher is not None:
             self._dispatcher.close()
 
+    def _leave_generation(self) -> None:
+        """Feeders belong to no generation, so the links to them stay."""
+
+    def _enter_generation(self) -> None:
+        """Returns to where a newcomer's copy is. The State's feeds then move on to the last commit.
+
+        Any other, such as one for validation, was stopped at different steps on different workers.
+        """
+        self._lost_its_place = self._is_for_training
+        self._epoch = self._position = 0
+        self._saved_size, self._last_share = UNKNOWN_SIZE, None
+
     def _sized_plan(self) -> Plan:
         if self._closed:
-            raise UsageError(f"{self._label} read from a feed that is closed")
+            raise UsageError(f"{self._seat.label} read from a feed that is closed")
+        rank, workers = self._seat.place
+        if (rank, workers) != (self._plan.rank, self._plan.workers):
+            self._plan = replace(self._plan, rank=rank, workers=workers)
         if self._plan.size == UNKNOWN_SIZE:
             size = self._find_size()
             _check_size(self._saved_size, size)
@@ -195,14 +220,14 @@ class Feed:
     def _next_batch(self, plan: Plan, count: int) -> Placed:
         if self._dispatcher is not None:
             prefetching, self._prefetching = self._prefetching, None
-            if prefetching != (plan.seed, self._epoch, self._position):
+            if prefetching != (plan, self._epoch, self._position):
                 self._dispatcher.restart(plan.tasks_from(self._epoch, self._position))
             try:
                 placed: Placed = self._dispatcher.take()
-                self._prefetching = plan.seed, self._epoch, self._position + count
+                self._prefetching = plan, self._epoch, self._position + count
                 return placed
             except DeadlineError:
-                self._prefetching = plan.seed, self._epoch, self._position  # a retry waits for the same work
+                self._prefetching = plan, self._epoch, self._position  # a retry waits for the same work
                 raise
             except FeedersGoneError as error:
                 self._fall_back(error)
@@ -232,11 +257,11 @@ class Feed:
             with generators_preserved(), plain:
                 yield
         except DatasetError as error:
-            raise DatasetError(f"in {self._label}, {error}", error.index) from None
+            raise DatasetError(f"in {self._seat.label}, {error}", error.index) from None
 
     def _check_agreement(self) -> None:
         plan = self._sized_plan()
-        if self._unchecked_name is not None:
+        if self._agreement is not None:
             terms = {
                 "length": plan.size,
                 "global batch size": plan.global_batch_size,
@@ -246,8 +271,8 @@ class Feed:
                 "epoch": self._epoch,
                 "position": self._position,
             }
-            check_agreement(self._member, self._unchecked_name, terms)
-            self._unchecked_name = None
+            self._agreement.check(terms)
+            self._agreement = None
 
 
 def _check_source(source: Any, collate_fn: Collate | None) -> None:

@@ -16,11 +16,15 @@ def main(settings: Settings | None = None) -> None:
     member = membership.join(settings or Settings.from_environment())
     settings = member.settings
     logging.getLogger("gradwire").setLevel(settings.log_level)
-    options = FeederOptions(
-        JobCatalog(), settings.bind_address, JOB_FEEDER_LIMITS, settings.secret, member.generation
-    )
+    options = FeederOptions(JobCatalog(), settings.bind_address, JOB_FEEDER_LIMITS, settings.secret)
     try:
-        supervise([settings.label], options, lambda _, posting: member.describe(posting), member.ended.is_set)
+        supervise(
+            [settings.label],
+            options,
+            lambda _, posting: member.describe(posting),
+            member.ended.is_set,
+            settings.evict_after_s,
+        )
     except PeerError:
         if not member.ended.is_set():
             raise

@@ -112,7 +112,7 @@ def _aws_server(
     plan = Plan(size, options.batch_size, drop_last=True, shuffle=options.shuffle, seed=options.seed)
     if not plan.steps:
         raise UsageError(f"{name} has {size} samples, and so no full batch of {options.batch_size}")
-    patience = Patience("the service", warning_s=60.0, timeout_s=1800.0)
+    patience = Patience(None, warning_s=60.0, timeout_s=1800.0)
     dispatcher = Dispatcher([RosterDirectory(roster, name)], _AWS_PREFETCH_BYTES, patience)
     stack.callback(dispatcher.close)
     return AwsServer(dispatcher, plan, options.epochs, stop)

@@ -24,7 +24,6 @@ class FeederOptions:
     address: str
     limits: Limits
     secret: bytes = field(repr=False)
-    generation: int = 0
 
 
 class FeederServer:
@@ -41,7 +40,7 @@ class FeederServer:
         self._listener = Listener(
             options.secret,
             address=options.address,
-            generation=options.generation,
+            generation=None,  # a task names its batch completely, so a stale request can do no harm
             limits=options.limits,
             on_connection=self._accept,
         )

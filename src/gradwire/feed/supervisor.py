@@ -7,9 +7,11 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import psutil
 import torch
 
 from gradwire.errors import Error
@@ -31,8 +33,12 @@ def supervise(
     options: FeederOptions,
     announce: Callable[[int, Posting], None],
     stopped: Callable[[], bool],
+    evict_after_s: float | None = None,
 ) -> None:
-    """Keeps one feeder alive for each name until `stopped()`. Each start is announced, by its number."""
+    """Keeps one feeder alive for each name until `stopped()`. Each start is announced, by its number.
+
+    One that has been stopped by a signal for `evict_after_s` is replaced. One that is merely busy never is.
+    """
     feeders = [_Feeder(name, options) for name in names]
     try:
         for number, feeder in enumerate(feeders):
@@ -40,6 +46,9 @@ def supervise(
         while not stopped():
             multiprocessing.connection.wait([feeder.process.sentinel for feeder in feeders], _POLL_S)
             for number, feeder in enumerate(feeders):
+                if evict_after_s is not None and feeder.frozen_s() > evict_after_s:
+                    _log.warning("%s has been frozen for %g s; evicting it", names[number], evict_after_s)
+                    feeder.stop()
                 if not feeder.process.is_alive() and not stopped():
                     feeder.record_crash()
                     announce(number, feeder.start())
@@ -63,11 +72,12 @@ class _Feeder:
         self._options = options
         self._trail = Trail()
         self._crashes: deque[Crash] = deque(maxlen=_CRASHES_KEPT)
+        self._frozen_since: float | None = None
         self.process = multiprocessing.get_context("fork").Process()
 
     def start(self) -> Posting:
         receiver, sender = multiprocessing.Pipe(duplex=False)
-        self._trail = Trail()
+        self._trail, self._frozen_since = Trail(), None
         self.process = multiprocessing.get_context("fork").Process(
             target=self._serve, args=(os.getpid(), sender), name=self._name
         )
@@ -81,6 +91,15 @@ class _Feeder:
         if isinstance(outcome, str):
             raise Error(f"{self._name} could not start: {outcome}")
         return Posting(outcome, tuple(self._crashes))
+
+    def frozen_s(self) -> float:
+        """For how long each call has found it stopped."""
+        now = time.monotonic()
+        is_frozen = (
+            self.process.is_alive() and psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        )
+        self._frozen_since = (self._frozen_since or now) if is_frozen else None
+        return now - (self._frozen_since or now)
 
     def record_crash(self) -> None:
         code = self.process.exitcode or 0
