@@ -18,6 +18,10 @@ class Group:
     """
 
     def __init__(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+        self._bind(ranks, own_rank, engine)
+
+    def _bind(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+        """A script's groups last through a recovery, and get new engines."""
         self.ranks = tuple(ranks)
         self._size = len(self.ranks)
         self._own_rank = own_rank

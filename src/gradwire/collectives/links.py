@@ -97,17 +97,22 @@ class Links:
         for peer, ending in self._endings.items():
             if peer in missing or (not ending.orderly and now - ending.noticed_at > _GRACE_S):
                 raise self._blame(peer)
+        if disruption := self.directory.member.disruption:  # a frozen peer's connection never ends
+            raise PeerError(disruption)
         self._on_wait(missing)
 
     def explain(self, error: Exception) -> Error:
         """Our error for a failure that Gloo or NCCL reported, with the lost peer if there is one."""
         deadline = time.monotonic() + _GRACE_S
-        while not self._endings and time.monotonic() < deadline:
+        member = self.directory.member
+        while not (self._endings or member.disruption) and time.monotonic() < deadline:
             time.sleep(0.02)
             for peer in self._connections:
                 self._read(peer)
         if self._endings:
             return self._blame(next(iter(self._endings)))
+        if member.disruption:
+            return PeerError(member.disruption)
         return PeerError(f"the transport failed, though all peers are alive; check the network: {error}")
 
     def close(self, cause: str | None) -> None:

@@ -7,11 +7,13 @@ import operator
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import count
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -22,9 +24,31 @@ from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.group import Group
 from gradwire.collectives.links import Links
 from gradwire.collectives.routes import Routes
-from gradwire.errors import UsageError
+from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.trace import recorder
+
+_NEWCOMER_REFUSAL = (
+    "this worker joined a running job, and the others wait for it inside gw.elastic. Before that point it "
+    "can make no collective call: move this one into the elastic function, or after it"
+)
+
+
+class Follower(Protocol):
+    """Something that outlives a generation, but holds things that do not."""
+
+    def _leave_generation(self) -> None:
+        """Local, and may be repeated."""
+
+    def _enter_generation(self) -> None:
+        """Called on every worker, once collectives work again."""
+
+
+class Mark(NamedTuple):
+    """What a script had made by some point."""
+
+    groups: int
+    serials: Counter[str]
 
 
 class Runtime:
@@ -42,10 +66,54 @@ class Runtime:
             Routes, choice=settings.transport, order=LaunchOrder(), announced=announced
         )
         self._callbacks: list[Callable[[], object]] = []
-        self._groups: list[Group] = []
+        self._followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
+        self._groups: dict[Group, str] = {}  # with the key by which their members meet
         self._groups_by_ranks: dict[tuple[int, ...], Group] = {}
         self._serials: Counter[str] = Counter()
-        self.world = self.group_of(range(settings.workers))
+        self.world = self._add_group(tuple(range(settings.workers)), "world")
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this worker was started into a running job and has yet to join it, so must act locally."""
+        return self.member.is_newcomer
+
+    def follow(self, follower: Follower) -> None:
+        """Followers are held weakly, and called in the order in which they came."""
+        self._followers[follower] = None
+
+    def mark(self) -> Mark:
+        return Mark(len(self._groups), self._serials.copy())
+
+    def leave_generation(self) -> None:
+        """Ends all operations and connections without waiting for a peer. `member.regroup` comes next."""
+        self._close_groups(drain=False)
+        directory, self._directory = self._directory, None
+        if directory is not None:
+            directory.close()
+        for follower in list(self._followers):
+            follower._leave_generation()
+
+    def enter_generation(self, mark: Mark) -> None:
+        """Reconnects the groups made before `mark`, which a new worker has made too, and forgets the rest."""
+        global _init_counts
+        _init_counts = count()
+        self.settings = settings = self.member.settings.with_options_of(self.settings)
+        self._serials = mark.serials.copy()
+        self._groups = dict(list(self._groups.items())[: mark.groups])
+        self._groups_by_ranks = {
+            ranks: group for ranks, group in self._groups_by_ranks.items() if group in self._groups
+        }
+        init_count = next(_init_counts)
+        self._directory = Directory(self.member, init_count) if settings.workers > 1 else None
+        self._make_routes = partial(self._make_routes, order=LaunchOrder())
+        for group, key in self._groups.items():
+            members = tuple(range(settings.workers)) if group is self.world else group.ranks
+            if members[-1] < settings.workers:
+                group._bind(members, settings.rank, self._engine(members, key))
+            elif group._engine is not None:
+                group._engine.refuse(f"the job has shrunk to {settings.workers} workers, which ends {group}")
+        for follower in list(self._followers):
+            follower._enter_generation()
 
     def on_shutdown(self, callback: Callable[[], object]) -> None:
         """Callbacks run last to first, while collectives still work. If one raises, the rest still run."""
@@ -59,18 +127,15 @@ class Runtime:
     def new_group(self, ranks: Iterable[int], purpose: str = "") -> Group:
         """Pairs with the other members' n-th group of the same ranks and purpose."""
         members = self._checked(ranks)
-        settings, engine = self.settings, None
-        if self._directory is not None and settings.rank in members and len(members) > 1:
-            identity = repr((members, purpose))
-            key = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.{self.next_serial(identity)}"
-            make_links = partial(Links, self._directory, key, members, members.index(settings.rank))
-            engine = Engine(settings, members, make_links, self._make_routes)
-        self._groups.append(Group(members, settings.rank, engine))
-        return self._groups[-1]
+        identity = repr((members, purpose))
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return self._add_group(members, f"{digest}.{self.next_serial(identity)}")
 
     def group_of(self, ranks: Iterable[int]) -> Group:
         """The one group that a plain list of ranks stands for."""
         members = self._checked(ranks)
+        if members == self.world.ranks:
+            return self.world
         if members not in self._groups_by_ranks:
             self._groups_by_ranks[members] = self.new_group(members, "by ranks")
         return self._groups_by_ranks[members]
@@ -87,6 +152,21 @@ class Runtime:
         for group in self._groups:
             if group._engine is not None:
                 group._engine.disown()
+
+    def _add_group(self, members: tuple[int, ...], key: str) -> Group:
+        group = Group(members, self.settings.rank, self._engine(members, key))
+        self._groups[group] = key
+        return group
+
+    def _engine(self, members: tuple[int, ...], key: str) -> Engine | None:
+        settings = self.settings
+        if self._directory is None or settings.rank not in members or len(members) == 1:
+            return None
+        make_links = partial(Links, self._directory, key, members, members.index(settings.rank))
+        engine = Engine(settings, members, make_links, self._make_routes)
+        if self.is_newcomer:
+            engine.refuse(_NEWCOMER_REFUSAL)
+        return engine
 
     def _close_groups(self, drain: bool) -> None:
         for group in self._groups:
@@ -134,6 +214,28 @@ def start(settings: Settings | None) -> Runtime:
         return _current
 
 
+def renew(error: BaseException | None = None, report: Any = None) -> membership.Generation:
+    """`shutdown`, `member.regroup` and `init`: for callers that make all their groups again."""
+    global _init_counts
+    member, settings = current().member, current().settings
+    _stop(drain=False)
+    generation = member.regroup(report, error)
+    _init_counts = count()
+    start(member.settings.with_options_of(settings))
+    return generation
+
+
+def find_loss(error: BaseException | None) -> PeerError | None:
+    """The loss of a peer from which this error follows, if any."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, PeerError):
+            return error
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return None
+
+
 def init() -> None:
     """Joins the job that started this process; alone, that is a job of one worker. May be repeated."""
     current()
@@ -168,7 +270,7 @@ def device() -> torch.device:
     """This worker's GPU, or the CPU where there is none. Workers share GPUs when they outnumber them."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", local_rank() % torch.cuda.device_count())
+    return torch.device("cuda", current().settings.device_index % torch.cuda.device_count())
 
 
 def new_group(ranks: Iterable[int]) -> Group:

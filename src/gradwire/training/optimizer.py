@@ -221,6 +221,16 @@ class DistributedOptimizer(Optimizer):
             groups.append({**group, "params": list(range(first, first := first + len(group["params"])))})
         optimizer_state.load_pieces(self, groups, pieces)
 
+    def _leave_generation(self) -> None:
+        self._gradwire_reducer.forget_pass()
+        self._gradwire_update.own_steps, self._gradwire_update.may_be_uneven = 0, False
+
+    def _enter_generation(self) -> None:
+        """The slices depend on the rank and size. Their state comes back with the rollback that follows."""
+        if (shards := self._gradwire_shards) is not None:
+            self.state.clear()
+            shards.deal_again(self.param_groups)
+
     def _gradwire_load_shards(self, shards: Shards, sliced: dict[str, Any]) -> None:
         groups = self.param_groups
         with shards.showing(groups, "tensor"):
@@ -310,6 +320,7 @@ def _wrap(
         model,
     )
     optimizer._gradwire_consolidated = None
+    runtime.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
     if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):

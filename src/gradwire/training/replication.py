@@ -1,4 +1,7 @@
-"""Copies a model's tensors and an optimizer's state from one rank to the others."""
+"""Copies a model's tensors and an optimizer's state from one rank to the others.
+
+A worker that joins a running job skips the checks and copies: it gets a survivor's state in `gw.elastic`.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -36,6 +39,8 @@ def named_tensors(model: nn.Module, extra: Iterable[Tensor]) -> dict[str, Tensor
 
 def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> None:
     """Raises on every rank unless all have the same tensors and options, and names the first difference."""
+    if runtime.current().is_newcomer:
+        return
     own = [
         f"{name}: {tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}, "
         f"requires_grad={tensor.requires_grad}"
@@ -56,6 +61,8 @@ def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> No
 
 
 def copy_tensors(tensors: Iterable[Tensor], root: int, group: Group) -> None:
+    if runtime.current().is_newcomer:
+        return
     futures = []
     for tensor in tensors:
         operation = operations.broadcast(tensor, root, _NAME, group, in_place=True)
@@ -102,6 +109,8 @@ def copy_nest(nest: Any, root: int, group: Group) -> Any:
 
 def copy_optimizer(optimizer: Optimizer, root: int, group: Group) -> None:
     """The state and group options of an optimizer that is not sharded. The root's stay untouched."""
+    if runtime.current().is_newcomer:
+        return
     sends = root == runtime.rank()
     state_dict = copy_nest(optimizer.state_dict() if sends else None, root, group)
     if sends:

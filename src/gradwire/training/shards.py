@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.transports import gloo
 from gradwire.collectives.transports.base import Transport
 from gradwire.training.slicing import TENSORS, deal
 from gradwire.training.team import Team
@@ -95,6 +96,19 @@ class Shards:
         self.by_group.append(shards)
         self.all += shards
         self._of.update((id(shard.parameter), shard) for shard in shards)
+
+    def deal_again(self, groups: list[dict[str, Any]]) -> None:
+        """For a new generation. All gradients are dropped."""
+        for group, shards in zip(groups, self.by_group, strict=True):
+            group["params"] = [shard.parameter for shard in shards]
+        if gloo.has_abandoned_calls():
+            # Gloo cannot abort, so a lost peer's slice may still arrive. Let it land in the old memory.
+            for shard in self.all:
+                if shard.parameter.is_cpu:
+                    shard.parameter.data = shard.parameter.data.clone()
+        self.by_group, self.all, self._of, self._sums, self.probe.grad = [], [], {}, [], None
+        for group in groups:
+            self.add_group(group)
 
     @contextmanager
     def showing(self, groups: list[dict[str, Any]], attribute: str) -> Iterator[None]:

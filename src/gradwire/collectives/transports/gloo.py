@@ -1,6 +1,8 @@
 """Collectives over TCP, for CPU tensors."""
 
 import ctypes
+import threading
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -19,6 +21,13 @@ from gradwire.collectives.transports.store import CoordinatorStore
 
 _WAIT_SLICE = timedelta(seconds=CHECK_INTERVAL_S)
 
+_abandoned: set[int] = set()  # the ids of closed backends whose last call has not ended
+
+
+def has_abandoned_calls() -> bool:
+    """Whether a closed transport may still write to the tensors of its last call."""
+    return bool(_abandoned)
+
 
 class GlooTransport(ProcessGroupTransport):
     """Among the group positions in `team`, which all construct it together.
@@ -34,7 +43,7 @@ class GlooTransport(ProcessGroupTransport):
         self._exchange = SocketExchange(links, team)
         self._small_bytes = PIECE_BYTES // len(team)
         self._store = CoordinatorStore(links, f"gloo/{purpose}")
-        self._busy = False
+        self._unfinished: Sequence[Any] = ()
         settings = links.directory.member.settings
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=settings.bind_address)]
@@ -75,9 +84,15 @@ class GlooTransport(ProcessGroupTransport):
             super().broadcast(tensor, root)
 
     def close(self) -> None:
-        if self._busy:
-            # Gloo cannot abort, and its destructor would wait for the abandoned call. Never run it.
+        works, self._unfinished = self._unfinished, ()
+        if not all(work.is_completed() for work in works):
+            # Gloo cannot abort, and its destructor would wait for the abandoned call, even at exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
+            _abandoned.add(id(self._backend))
+            arguments = (self._backend, works)
+            threading.Thread(
+                target=_free_when_done, args=arguments, name="gradwire-gloo", daemon=True
+            ).start()
         self._backend = None
 
     def _everyones(self, tensor: Tensor) -> list[Tensor]:
@@ -85,7 +100,7 @@ class GlooTransport(ProcessGroupTransport):
         return [torch.frombuffer(bytearray(message), dtype=tensor.dtype) for message in messages]
 
     def _finish(self, works: Sequence[Any]) -> None:
-        self._busy = True
+        self._unfinished = works
         for work in works:
             try:
                 while not _completes_soon(work):
@@ -93,7 +108,15 @@ class GlooTransport(ProcessGroupTransport):
                 work.wait()
             except RuntimeError as error:
                 raise self._links.explain(error) from error
-        self._busy = False
+        self._unfinished = ()
+
+
+def _free_when_done(backend: Any, works: Sequence[Any]) -> None:
+    """The calls fail once a peer's sockets close, or else at the backend's own timeout."""
+    while not all(work.is_completed() for work in works):
+        time.sleep(CHECK_INTERVAL_S)
+    _abandoned.discard(id(backend))
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(backend))
 
 
 def _completes_soon(work: Any) -> bool:

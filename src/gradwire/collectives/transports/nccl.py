@@ -60,7 +60,9 @@ class NcclTransport(ProcessGroupTransport):
 
     def peer_is_gone(self) -> bool:
         member = self._links.directory.member
-        return member.ended.is_set() or any(member.departure(Role.WORKER, rank) for rank in self._links.ranks)
+        if member.ended.is_set() or member.disruption:
+            return True
+        return any(member.departure(Role.WORKER, rank) for rank in self._links.ranks)
 
     def abort(self) -> None:
         """Ends kernels that wait for a lost peer, and with them any wait of the script for the GPU."""

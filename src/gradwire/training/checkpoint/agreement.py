@@ -74,11 +74,6 @@ def together(operation: str, action: Callable[[], Any]) -> list[Any]:
     return [outcome.result(own) for outcome in outcomes]
 
 
-def on_rank_0(operation: str, action: Callable[[], Any]) -> Any:
-    """`together`, for an action that only rank 0 runs."""
-    return together(operation, action if runtime.rank() == 0 else lambda: None)[0]
-
-
 def folder_of(place: Location) -> list[str]:
     """For `require_one_folder`. Hosts may mount one folder under different paths."""
     return [runtime.current().settings.host if isinstance(place, LocalPath) else "", place.url]

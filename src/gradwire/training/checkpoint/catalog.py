@@ -21,7 +21,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradwire.errors import Error, UsageError
 from gradwire.job import sagemaker
@@ -30,6 +30,7 @@ from gradwire.storage.location import Location
 from gradwire.training.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
 
 _PREFIX = "checkpoint-"
+_MAX_VISITS = 8
 FOLDER_NAME = re.compile(_PREFIX + r"([0-9]{8,})-[0-9a-f]{8}")
 
 logger = logging.getLogger("gradwire")
@@ -60,11 +61,43 @@ class Seen:
 _latest_seen_by_url: dict[str, Seen] = {}
 
 
+class Visit(NamedTuple):
+    """A State's latest save to a place, or load from it."""
+
+    url: str
+    client: Any
+    is_save: bool
+    has_checkpoint: bool
+    keep: int | None
+    steps: tuple[int, int]  # calls of `state.commit()` so far, and of an optimizer's `step()`
+
+
 class History:
     """What one State knows. For a folder that is new to it, it starts from what its process knows."""
 
     def __init__(self) -> None:
         self._seen_by_url: dict[str, Seen] = {}
+        self.visits: list[Visit] = []  # latest last
+
+    def visit(self, visit: Visit) -> None:
+        others = [old for old in self.visits if (old.url, old.is_save) != (visit.url, visit.is_save)]
+        self.visits = [*others[-_MAX_VISITS:], visit]
+
+    def place_to_resume_from(self) -> Visit | None:
+        """Where a checkpoint belongs that the script did not ask for: where it saves, or else loads."""
+        folders = [visit for visit in self.visits if not FOLDER_NAME.fullmatch(visit.url.rpartition("/")[2])]
+        return max(reversed(folders), key=lambda visit: visit.is_save, default=None)
+
+    def summary(self) -> tuple[dict[str, Seen], list[Visit]]:
+        """For `adopt` on other workers. Clients cannot be sent."""
+        return self._seen_by_url, [visit._replace(client=None) for visit in self.visits]
+
+    def adopt(self, summary: tuple[dict[str, Seen], list[Visit]]) -> None:
+        """After a recovery, any worker may be rank 0, and all must return to the same checkpoint."""
+        clients = {visit.url: visit.client for visit in self.visits}
+        self._seen_by_url, visits = summary
+        self.visits = [visit._replace(client=clients.get(visit.url)) for visit in visits]
+        _latest_seen_by_url.update(self._seen_by_url)
 
     def catalog(self, place: Location) -> Catalog:
         if place.url not in self._seen_by_url:
@@ -97,6 +130,10 @@ class Catalog:
         """Record that this job continues from these checkpoints, and may prune them."""
         self._seen.names, self._seen.damaged = names, (self._seen.damaged | damaged) & names
         _latest_seen_by_url[self.place.url] = self._seen
+
+    def witness(self, name: str) -> None:
+        """Record that rank 0 has begun this checkpoint."""
+        self.acknowledge({name, *self._seen.names}, set())
 
     def begin(self) -> str:
         """Make the next checkpoint's folder, and return its name."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,13 +20,11 @@ from gradwire.storage.progress import Progress
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tasks import parallel_map
 from gradwire.storage.urls import Url, locate
-from gradwire.training.checkpoint import background, codec, manifest, parts, tensors
+from gradwire.training.checkpoint import agreement, background, codec, manifest, parts, tensors
 from gradwire.training.checkpoint.agreement import (
     folder_of,
-    on_rank_0,
     require_one_folder,
     require_same,
-    together,
 )
 from gradwire.training.checkpoint.catalog import FOLDER_NAME, Catalog, History
 
@@ -39,12 +37,12 @@ logger = logging.getLogger("gradwire")
 
 def load(named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> bool:
     def prepare() -> Any:
-        for store in parts.find_stores(named_parts):
+        for store in _stores_to_load(named_parts):
             store.checkpoint.settle()
-        names = [store.names for store in parts.find_stores(named_parts)]
+        names = [store.names for store in _stores_to_load(named_parts)]
         return folder_of(locate(url, client).absolute()), names
 
-    folders, stores = zip(*together(_OPERATION, prepare), strict=True)
+    folders, stores = zip(*_together(prepare), strict=True)
     require_one_folder(list(folders))
     require_same("list of stores", list(stores))
     background.snapshots.release()  # so that the two never add up to more than one copy
@@ -59,15 +57,15 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
     for folder in _candidates(place, catalog, present):
         attempt = _Load(named_parts, folder)
         try:
-            together(_OPERATION, attempt.read)
+            _together(attempt.read)
         except DamagedError as error:
             damage[folder.name] = str(error)
             continue
         if runtime.rank() == 0:
             for reason in damage.values():
                 logger.warning("gradwire: %s. Resuming from %s instead.", reason, folder.name)
-        on_rank_0(_OPERATION, attempt.restore_shards)
-        together(_OPERATION, attempt.restore)
+        _on_rank_0(attempt.restore_shards)
+        _together(attempt.restore)
         catalog.acknowledge(present, set(damage))
         return True
     if damage:
@@ -76,6 +74,19 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
             + "\n".join(damage.values())
         )
     return False
+
+
+def _together(action: Callable[[], Any]) -> list[Any]:
+    """A worker that joins a running job loads by itself, and leaves the job's stores as they are."""
+    return [action()] if runtime.current().is_newcomer else agreement.together(_OPERATION, action)
+
+
+def _on_rank_0(action: Callable[[], Any]) -> Any:
+    return _together(action if runtime.rank() == 0 or runtime.current().is_newcomer else lambda: None)[0]
+
+
+def _stores_to_load(named_parts: Mapping[str, Any]) -> list[parts.Store]:
+    return [] if runtime.current().is_newcomer else parts.find_stores(named_parts)
 
 
 def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterator[Location]:
@@ -90,7 +101,7 @@ def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterato
         return names, bool(is_one)
 
     for _ in range(_MAX_LISTINGS):
-        names, is_one_checkpoint = on_rank_0(_OPERATION, look)
+        names, is_one_checkpoint = _on_rank_0(look)
         fresh = [name for name in names if name not in present]
         present.update(names)
         if is_one_checkpoint:
@@ -111,7 +122,7 @@ class _Load:
         self._manifest = manifest.Manifest.read(self._folder)
         is_new = self._rank >= self._manifest.workers
         record = self._record(0 if is_new else self._rank)
-        self._stores = [(store, self._saved_index(store)) for store in parts.find_stores(self._parts)]
+        self._stores = [(store, self._saved_index(store)) for store in _stores_to_load(self._parts)]
         # A new rank keeps its own random state: a copy of rank 0's would repeat that rank's dropout.
         wanted = {*self._parts, *(manifest.store_name(index) for _, index in self._stores)}
         wanted |= set() if is_new else {manifest.RANDOM_STATE}

@@ -1,0 +1,216 @@
+"""Takes every worker of a new generation back to one commit, or else to the last checkpoint.
+
+All decisions follow from the reports that the workers gave to `regroup`, so all decide alike. Any step may
+meet another loss. The recovery then starts over, which is safe: it changes no commit that it may need again.
+"""
+
+import gc
+import logging
+from collections.abc import MutableMapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from gradwire.collectives import api, runtime
+from gradwire.collectives.objects import allgather_object, broadcast_object
+from gradwire.errors import Error, PeerError, UsageError
+from gradwire.job import Role
+from gradwire.membership.records import list_ranks
+from gradwire.trace.meter import meter
+from gradwire.training import replication
+from gradwire.training.checkpoint import background, loading, parts
+from gradwire.training.checkpoint.catalog import History
+from gradwire.training.elastic import contents
+from gradwire.training.elastic.commits import Commit, Commits
+
+_NAME = "gw.elastic"
+
+logger = logging.getLogger("gradwire")
+
+
+class _Held(NamedTuple):
+    """A `Commit` without its tensors."""
+
+    number: int
+    step: int
+    workers: int
+    rank: int | None
+    is_divided: bool
+    parcels: list[int]
+
+
+class _Report(NamedTuple):
+    is_veteran: bool
+    call: int
+    next_number: int
+    held: list[_Held]
+    store_facts: list[Any]
+
+
+class Census(NamedTuple):
+    reports: list[_Report]  # by new rank
+    cause: str
+
+
+class _Plan(NamedTuple):
+    """The commit to return to. Lists are by new rank."""
+
+    commit: _Held
+    holdings: list[_Held | None]
+    heirs_of: list[int]  # the earlier rank whose private state each worker takes
+    needs_all: bool
+
+    def wanted(self, rank: int) -> set[int]:
+        return set(range(self.commit.workers)) if self.needs_all else {self.heirs_of[rank]}
+
+    def holders_of(self, earlier: int) -> list[int]:
+        return [rank for rank, held in enumerate(self.holdings) if held and earlier in held.parcels]
+
+    def lost(self) -> list[int]:
+        wanted = set().union(*map(self.wanted, range(len(self.holdings))))
+        return [earlier for earlier in sorted(wanted) if not self.holders_of(earlier)]
+
+
+class Recovery:
+    """Made on entering `gw.elastic`. It notes how things stand then, as they do in a script that is rerun.
+
+    `call` counts this process's calls of elastic functions.
+    """
+
+    def __init__(
+        self, named_parts: MutableMapping[str, Any], history: History, commits: Commits, call: int
+    ) -> None:
+        self._parts, self._history, self._commits, self._call = named_parts, history, commits, call
+        self._runtime = runtime.current()
+        self._first_mark = self._runtime.mark()
+        self._first_names = frozenset(named_parts)
+        self._first_modes = contents.capture_modes(named_parts)
+        # Whether this worker knows the job's stores and checkpoints.
+        self._is_veteran = not self._runtime.is_newcomer
+
+    def regroup(self, loss: PeerError | None) -> Census:
+        """Leaves this generation, and waits for the next."""
+        if loss is None:
+            background.wait()
+        facts = [store.checkpoint.suspend() for store in parts.find_stores(self._parts)]
+        self._runtime.leave_generation()
+        try:
+            background.wait()
+        except Error as error:  # a save that the loss cut short has been logged, and harms no earlier one
+            if runtime.find_loss(error) is None:
+                raise
+        gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
+        held = [
+            _Held(
+                commit.number, commit.step, commit.workers, commit.rank, commit.is_divided, [*commit.parcels]
+            )
+            for commit in self._commits.held
+        ]
+        own = _Report(self._is_veteran, self._call, self._commits.next_number, held, facts)
+        generation = self._runtime.member.regroup(own, loss)
+        reports = [_Report(*peer.report) for peer in generation.workers]
+        reports = [report._replace(held=[_Held(*fields) for fields in report.held]) for report in reports]
+        return Census(reports, generation.cause)
+
+    def restore(self, census: Census) -> int:
+        """Enters the new generation and restores the parts. Gives the step that they are at."""
+        reports = census.reports
+        plan = _agree(reports, self._commits)
+        self._runtime.enter_generation(self._first_mark)
+        if len({report.call for report in reports}) > 1:
+            _give_up(
+                UsageError,
+                f"{census.cause}. A new worker reruns the script, so it can join only the first call of an "
+                "elastic function: put all training in one call",
+            )
+        shards_are_intact = self._rejoin(reports, None if plan is None else plan.commit.number)
+        contents.forget_step(self._parts)
+        if plan is None:
+            obstacle = "No worker holds a commit"
+        elif not shards_are_intact:
+            obstacle = "A KVStore shard is gone"
+        elif lost := plan.lost():
+            obstacle = f"The private state of {list_ranks(Role.WORKER, lost)} is gone, and so is its copy"
+        else:
+            _restore(self._parts, _hand_over(plan, self._commits), plan)
+            return plan.commit.step
+        self._commits.settle_on(None, self._commits.next_number)
+        return self._return_to_checkpoint(f"{census.cause}. {obstacle}")
+
+    def _rejoin(self, reports: Sequence[_Report], number: int | None) -> bool:
+        """Rolls the stores back, and tells new workers of the checkpoints. False if a shard is gone."""
+        witness = next((rank for rank, report in enumerate(reports) if report.is_veteran), 0)
+        stores = zip(parts.find_stores(self._parts), reports[witness].store_facts, strict=True)
+        intact = [store.checkpoint.resume(facts, number) for store, facts in stores]
+        self._history.adopt(broadcast_object(self._history.summary(), witness, name=_NAME))
+        self._is_veteran = True
+        # This is also the barrier that lets every worker resume a store before anybody uses it.
+        return all(allgather_object(all(intact), name=_NAME))
+
+    def _return_to_checkpoint(self, reason: str) -> int:
+        for name in self._parts.keys() - self._first_names:
+            if parts.kind_of(self._parts[name]) == parts.VALUE:
+                del self._parts[name]  # the load brings back those that were saved
+        contents.restore_modes(self._parts, self._first_modes)
+        for visit in reversed(self._history.visits):
+            if visit.has_checkpoint and loading.load(self._parts, self._history, visit.url, visit.client):
+                if runtime.rank() == 0:
+                    logger.warning("gradwire: %s; returning to the last checkpoint in %s.", reason, visit.url)
+                step, meter.step = visit.steps
+                return step
+        _give_up(Error, f"{reason}, and there is no checkpoint to return to. Call state.save() regularly")
+
+
+def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
+    """Chooses the commit that `commits.py` shows all survivors to hold, and forgets any other."""
+    if not any(report.held for report in reports):
+        commits.settle_on(None, max(report.next_number for report in reports) + 1)
+        return None
+    number = min(report.held[-1].number for report in reports if report.held)
+    commits.settle_on(next((commit for commit in commits.held if commit.number == number), None), number + 1)
+    holdings = [next((held for held in report.held if held.number == number), None) for report in reports]
+    commit = next(held for held in holdings if held)
+    if commit.workers == len(reports):
+        return _Plan(commit, holdings, list(range(len(reports))), needs_all=False)
+    heirs_of = [min(commit.parcels) if held is None or held.rank is None else held.rank for held in holdings]
+    return _Plan(commit, holdings, heirs_of, commit.is_divided)
+
+
+def _hand_over(plan: _Plan, commits: Commits) -> Commit:
+    """Sends each worker what it lacks of the commit. Parcels go to all, in case of another loss."""
+    rank, everyone = runtime.rank(), range(len(plan.holdings))
+    parcels = commits.held[0].parcels if commits.held else {}
+    for earlier in range(plan.commit.workers):
+        holders = plan.holders_of(earlier)
+        if any(earlier in plan.wanted(other) for other in everyone if other not in holders):
+            nbytes = broadcast_object(len(parcels.get(earlier, ())), holders[0], name=_NAME)
+            parcel = parcels[earlier] if rank == holders[0] else torch.empty(nbytes, dtype=torch.uint8)
+            parcels.setdefault(earlier, api.broadcast_(parcel, holders[0], name=_NAME))
+    lacking = [other for other in everyone if plan.holdings[other] is None]
+    source = next(other for other in everyone if other not in lacking)
+    if lacking and rank in (source, *lacking):
+        common = commits.held[0].common if commits.held else None
+        common = replication.copy_nest(common, source, runtime.resolve([source, *lacking]))
+        if rank != source:
+            number, step, workers, _, is_divided, _ = plan.commit
+            commits.settle_on(Commit(number, step, workers, None, is_divided, parcels, common), number + 1)
+    return commits.held[0]
+
+
+def _restore(named_parts: MutableMapping[str, Any], commit: Commit, plan: _Plan) -> None:
+    resized = commit.workers != runtime.size()
+    contents.restore(
+        named_parts,
+        commit.common,
+        commit.parcels[plan.heirs_of[runtime.rank()]],
+        [commit.parcels[earlier] for earlier in range(commit.workers)] if plan.needs_all else (),
+        resized=resized,
+        # A copy of another worker's random state would repeat that worker's dropout.
+        keeps_own_random=resized and commit.rank is None,
+    )
+
+
+def _give_up(kind: type[Error], reason: str) -> NoReturn:
+    member = runtime.current().member
+    member.give_up()
+    raise kind(f"{member.settings.label} cannot recover: {reason}") from None
