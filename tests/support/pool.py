@@ -52,7 +52,7 @@ class Pool:
             servers=servers,
             feeders=feeders,
             cwd=_ROOT,
-            environment={"OMP_NUM_THREADS": "1", **(env or {})},
+            environment={"OMP_NUM_THREADS": "1", "GRADWIRE_PROGRESS": "0", **(env or {})},
             import_path=[_ROOT],
             stop_on_failure=False,
             **options,
