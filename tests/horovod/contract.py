@@ -11,6 +11,7 @@ import copy
 import inspect
 import json
 import os
+import random
 import tempfile
 import time
 import warnings
@@ -798,6 +799,93 @@ def test_broadcasting_a_fresh_optimizer_leaves_zero_gradients():
 def test_sync_batch_norm_refuses_flat_input():
     with pytest.raises(ValueError):
         hvd.SyncBatchNorm(3)(torch.ones(3))
+
+
+def test_torch_state_syncs_commits_and_restores_in_place():
+    model = network(hvd.rank())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + hvd.rank(), momentum=0.9)
+    loss_of(model, hvd.rank()).backward()
+    optimizer.step()
+    state = hvd.elastic.TorchState(model, optimizer, batch=20 + hvd.rank())
+    roots = hvd.broadcast_object(copy.deepcopy(model), name="roots")
+    state.batch, state.untracked = -1, 1
+    state.sync()
+    same_weights(model, roots)
+    assert state.batch == 20 and optimizer.param_groups[0]["lr"] == 0.1
+    state.batch = 21
+    state.commit()
+    momenta = copy.deepcopy(optimizer.state_dict()["state"])
+    optimizer.step()
+    state.batch, state.untracked = 22, 2
+    state.restore()
+    same_weights(model, roots)
+    same(optimizer.state_dict()["state"], momenta)
+    assert state.model is model and state.optimizer is optimizer and (state.batch, state.untracked) == (21, 2)
+
+    state.model = network(7)
+    nn.init.zeros_(state.model[0].weight)
+    state.restore()
+    same_weights(state.model, network(7))
+    assert hvd.elastic.TorchState().model is None
+
+
+def test_state_handlers_callbacks_and_host_updates():
+    from horovod.common.exceptions import HostsUpdatedInterrupt
+    from horovod.torch.elastic import state as handlers
+
+    events = []
+
+    class Recorder(handlers.StateHandler):
+        def save(self):
+            events.append(f"save {self.value}")
+
+        def restore(self):
+            events.append("restore")
+
+        def sync(self):
+            events.append("sync")
+
+    registry = handlers.get_handler_registry()
+    handlers.set_handler_registry([*registry, (complex, Recorder)])
+    try:
+        state = hvd.elastic.TorchState(number=1j)
+    finally:
+        handlers.set_handler_registry(registry)
+    state.register_reset_callbacks([lambda: events.append("reset")])
+    state.number = 2j
+    state.restore()
+    state.sync()
+    state.on_reset()
+    assert events == ["save 2j", "restore", "sync", "reset"]
+    for timestamp, update in enumerate([1, 2], 1):
+        state.on_hosts_updated(timestamp, update)
+        with pytest.raises(HostsUpdatedInterrupt) as raised:
+            state.commit()
+        assert raised.value.skip_sync == (update == 1)
+    state.check_host_updates()
+
+
+def test_the_elastic_sampler_deals_out_what_remains():
+    def share(indices):
+        return (indices + indices[: -len(indices) % hvd.size()])[hvd.rank() :: hvd.size()]
+
+    assert list(hvd.elastic.ElasticSampler(range(7), shuffle=False)) == share(list(range(7)))
+    sampler, order = hvd.elastic.ElasticSampler(range(23), seed=5), list(range(23))
+    sampler.set_epoch(2)
+    random.Random(7).shuffle(order)
+    state = hvd.elastic.TorchState(sampler=sampler)
+    sampler.record_batch(99, 2)
+    assert list(sampler) == share(order)
+    state.commit()
+    sampler.record_batch(0, 2)
+    state.restore()
+    state.sync()
+    rest = order[2 * hvd.size() :]
+    assert sampler.state_dict() == {"epoch": 2, "processed_num": 2 * hvd.size()}
+    assert sampler.remaining_indices == rest and list(sampler) == share(rest)
+    assert len(sampler) == sampler.num_samples == sampler.total_size / hvd.size() == len(share(rest))
+    sampler.set_epoch(3)
+    assert sampler.processed_num == 0 and len(sampler.remaining_indices) == 23
 
 
 # Horovod numbers unnamed calls, and these leave the ranks' counts unequal. So they come last.

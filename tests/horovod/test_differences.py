@@ -437,26 +437,3 @@ def test_a_script_without_a_launcher_is_a_world_of_one(tmp_path):
 def test_other_frameworks_say_what_is_supported(module):
     with pytest.raises(ImportError, match="PyTorch only"):
         __import__(f"horovod.{module}")
-
-
-@on_ranks()
-def test_object_state_rolls_back_and_retries():
-    from horovod.common.elastic import ObjectState, run_fn
-
-    state, seen, resets = ObjectState(hvd.broadcast_object, hvd.rank, items=[hvd.rank()]), [], []
-    state.register_reset_callbacks([lambda: resets.append("callback")])
-
-    def train(state):
-        seen.append(list(state.items))
-        state.items.append(len(seen))
-        if len(seen) == 1:
-            state.commit()
-            state.items.append("lost")
-            hvd.allreduce(torch.ones(1 + hvd.rank()))
-        if len(seen) == 2 and hvd.rank() == 0:
-            state.on_hosts_updated(0, 1)
-        state.commit()
-        return "done"
-
-    assert run_fn(train, lambda: resets.append("reset"))(state) == "done"
-    assert seen == [[0], [0, 1], [0, 1, 2]] and resets == ["reset", "callback"] * 2

@@ -14,7 +14,7 @@ from tests.support.requirements import ROOT
 
 SHOW = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
 IDLE = (
-    "--disable-cache --mpi --mpi-args=-x --binding-args=none --min-np 1 --max-np 4 --slots-per-host 2 "
+    "--disable-cache --mpi --mpi-args=-x --binding-args=none --max-np 4 --slots-per-host 2 "
     "--elastic-timeout 5 --reset-limit 0 --blacklist-cooldown-range 10 100"
 )
 VARIABLES = {
@@ -65,7 +65,7 @@ def test_every_flag_is_accepted_with_one_note():
     (seen,) = environments(outcome)
     assert seen.items() >= {**EXPECTED, "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}.items()
     (note,) = outcome.stderr.splitlines()
-    assert all(flag in note for flag in ["--mpi,", "--reset-limit", "--cache-capacity", "not elastic"])
+    assert all(flag in note for flag in ["--mpi,", "--reset-limit", "--cache-capacity"])
     assert "--timeline" not in note and "--stall" not in note
 
 
@@ -140,6 +140,8 @@ def test_an_unknown_config_key_is_noted(tmp_path, capsys):
         ("true", "how many workers"),
         ("-np 2", "what to run"),
         ("-np 3 -H localhost:2 true", "slots for 2"),
+        ("-np 2 --min-np 2 --max-np 1 true", "--max-np 1 is less"),
+        ("-np 2 --min-np 1 --blacklist-cooldown-range 9 3 true", "in order"),
         ("-np 1 --hostfile {} true", "line 3"),
     ],
 )
@@ -149,14 +151,25 @@ def test_a_wrong_command_line_is_explained(tmp_path, capsys, line, message):
     assert message in capsys.readouterr().err
 
 
-def test_hosts_from_a_discovery_script_or_lsf(monkeypatch):
-    script = ["--host-discovery-script", "echo localhost; echo; echo 127.0.0.1:1", "--slots-per-host", 3]
-    assert spec_of("-np", 2, *script).workers == 4
-    assert spec_of("-np", 2, "--max-np", 3, *script).workers == 3
-    with pytest.raises(TimeoutError, match="lists 4 of the 5"):
-        spec_of("-np", 5, "--elastic-timeout", 0, *script)
+def test_the_elastic_flags(monkeypatch, capsys):
+    def sizes(line):
+        spec = spec_of(*line.split())
+        return spec.min_workers, spec.workers, spec.max_workers
+
+    assert sizes("-np 2 --host-discovery-script ./hosts") == (2, 2, None)
+    assert sizes("-np 4 --min-np 2 --max-np 8 --host-discovery-script ./hosts") == (2, 4, 8)
+    assert sizes("-np 2 --min-np 1 -H localhost:2,127.0.0.1:2") == (1, 4, 4)
+    assert sizes("-np 2 --min-np 1 --max-np 3 -H localhost:2,127.0.0.1:2") == (1, 3, 3)
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "45")
+    line = "-np 1 --host-discovery-script ./hosts --slots-per-host 3 --reset-limit 0"
+    spec = spec_of(*line.split(), "--blacklist-cooldown-range", 5, 50)
+    assert (spec.discovery_script, spec.slots_per_host, spec.elastic_timeout_s) == ("./hosts", 3, 45)
+    assert (spec.max_recoveries, spec.cooldown_range_s) == (0, (5, 50)) and not capsys.readouterr().err
     with pytest.raises(RuntimeError, match="status 3"):
-        spec_of("-np", 1, "--host-discovery-script", "exit 3")
+        horovod.run(print, host_discovery_script="exit 3")
+
+
+def test_hosts_from_lsf(monkeypatch):
     monkeypatch.setenv("LSB_JOBID", "7")
     monkeypatch.setenv("LSB_MCPU_HOSTS", "localhost 2 127.0.0.1 1 ")
     monkeypatch.setenv("HOROVOD_START_TIMEOUT", "45")

@@ -7,9 +7,9 @@ import torch
 
 from gradwire.collectives import runtime
 from gradwire.errors import UsageError
-from horovod.common import session
+from horovod.common import generations, session
 from horovod.common.options import Options
-from horovod.common.process_sets import ProcessSet, global_process_set, register, register_world
+from horovod.common.process_sets import ProcessSet, global_process_set, register
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -27,11 +27,9 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     options = Options.from_environment()
     current = session.active
     if current is None:
-        current = session.active = session.Session(options, comm)
-        register_world(current)
-        if options.timeline_path is not None:
-            current.start_timeline(options.timeline_path, options.mark_cycles)
-        register(current, declared)
+        current = generations.open_session(options, comm)
+        if declared or not current.is_late:
+            register(current, declared)
     elif any(each.process_set_id is None for each in declared):
         register(current, declared, may_exist=True)
     current.dynamic_process_sets |= dynamic or options.dynamic_process_sets

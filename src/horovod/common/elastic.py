@@ -1,13 +1,17 @@
-"""State that a training function can roll back, and the loop that retries the function. No torch in here."""
+"""State that a training function can roll back, and the loop that retries the function."""
 
 import copy
 import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any, TypeVar
 
+from gradwire.trace.meter import meter
+from horovod.common import generations
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
+from horovod.common.generations import Attendance
 
 Result = TypeVar("Result")
 
@@ -41,11 +45,14 @@ class State(ABC):
     def commit(self) -> None:
         """Collective: all ranks commit at the same point."""
         self.save()
+        generations.count_commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """Collective. Raises `HostsUpdatedInterrupt` on every rank if rank 0 has heard of a change."""
         updates = [self._host_updates.get() for _ in range(self._host_updates.qsize())]
+        if generations.resize_wanted():
+            updates.append(_ONLY_REMOVED)  # a newcomer asks for the sync itself
         if updates := self._bcast_object(updates):
             raise HostsUpdatedInterrupt(skip_sync=all(update == _ONLY_REMOVED for update in updates))
 
@@ -63,44 +70,107 @@ class State(ABC):
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute. Saved values are copies, so a change in place is rolled back too."""
+    """Each keyword becomes an attribute. A change in place is rolled back too."""
 
     def __init__(
         self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int], **kwargs: Any
     ) -> None:
         super().__init__(bcast_object, get_rank)
-        vars(self).update(kwargs)
-        self._saved_state = copy.deepcopy(kwargs)
+        self._adopt(kwargs)
 
     def save(self) -> None:
-        self._saved_state = copy.deepcopy({name: getattr(self, name) for name in self._saved_state})
+        self._adopt({name: getattr(self, name) for name in self._saved_state})
 
     def restore(self) -> None:
-        vars(self).update(copy.deepcopy(self._saved_state))
+        for name, saved in self._saved_state.items():
+            self._saved_state[name] = _refilled(saved, self._copy_of(self._copies[name]))
+            setattr(self, name, self._saved_state[name])
 
     def sync(self) -> None:
-        """Sends rank 0's last saved values, which replace uncommitted changes everywhere."""
-        self._saved_state = self._bcast_object(self._saved_state)
-        ObjectState.restore(self)
+        """Sends the objects that rank 0 saved last, which replace later assignments everywhere."""
+        self._adopt(self._bcast_object(self._saved_state))
+
+    def _adopt(self, values: dict[str, Any]) -> None:
+        # The objects themselves are kept too, since the script may hold them under other names.
+        self._saved_state = values
+        self._copies = {name: self._copy_of(value) for name, value in values.items()}
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def _copy_of(self, value: Any) -> Any:
+        try:
+            return copy.deepcopy(value, {id(each): each for each in self._restored_in_place()})
+        except (TypeError, RuntimeError):  # a lock, or a tensor in a graph: Horovod never copies
+            return value
+
+    def _restored_in_place(self) -> Iterable[Any]:
+        """Objects that a copy refers to, rather than duplicates."""
+        return ()
 
 
 def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable[..., Result]:
-    """Calls `func(state, ...)` until it returns. After a failure or new hosts, `reset` comes first."""
+    """Calls `func(state, ...)` until it returns.
+
+    After a failure or a change of hosts, the workers regroup, and then all of them call `reset`.
+    """
 
     @wraps(func)
     def run(state: State, *args: Any, **kwargs: Any) -> Result:
-        skip_sync = False
+        attendance = Attendance()
+        cause: HorovodInternalError | HostsUpdatedInterrupt | None = None
         while True:
             try:
-                if not skip_sync:
-                    state.sync()
-                return func(state, *args, **kwargs)
-            except HorovodInternalError:
+                with nullcontext() if cause is None else meter.recovering(cause):
+                    _resume(state, attendance, reset, cause)
+                cause = None  # its traceback holds the failed step's tensors
+                try:
+                    result = func(state, *args, **kwargs)
+                except SystemExit as request:
+                    if not request.code:
+                        attendance.quit()
+                    raise
+                attendance.leave()
+                return result
+            except HorovodInternalError as error:
+                if not attendance.can_recover(error):
+                    raise
                 state.restore()
-                skip_sync = False
+                cause = error
             except HostsUpdatedInterrupt as interrupt:
-                skip_sync = interrupt.skip_sync
-            reset()
-            state.on_reset()
+                # `check_host_updates` may come without a commit, and `sync` sends saved values.
+                state.save()
+                cause = interrupt
 
     return run
+
+
+def _resume(
+    state: State,
+    attendance: Attendance,
+    reset: Callable[[], object],
+    cause: HorovodInternalError | HostsUpdatedInterrupt | None,
+) -> None:
+    if cause is not None:
+        attendance.regroup(cause if isinstance(cause, HorovodInternalError) else None)
+    if cause is not None or attendance.is_newcomer:
+        reset()
+    root = attendance.agree(isinstance(cause, HostsUpdatedInterrupt) and cause.skip_sync)
+    if cause is not None:
+        state.on_reset()
+    if root is not None:
+        with attendance.syncing_from(root):
+            state.sync()
+            # Otherwise a newcomer's next rollback would go back to its untrained state.
+            state.save()
+
+
+def _refilled(target: Any, source: Any) -> Any:
+    """`target` with the contents of `source` if it is a container, and otherwise `source`."""
+    if target is source or not isinstance(target, list | dict | set):
+        return source
+    target.clear()
+    if isinstance(target, list):
+        target.extend(source)
+    else:
+        target.update(source)
+    return target

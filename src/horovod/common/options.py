@@ -1,9 +1,10 @@
-"""The `HOROVOD_*` variables that mean something to a worker. They are read by each `init`."""
+"""The `HOROVOD_*` variables that give a worker its place, and those that each `init` reads."""
 
 import os
 from dataclasses import dataclass, replace
 
 from gradwire.job import Settings
+from gradwire.job.hosts import Slot
 from gradwire.job.variables import Variables
 
 LOG_LEVELS = {
@@ -37,6 +38,13 @@ class Options:
             fusion_threshold_bytes=variables.count("HOROVOD_FUSION_THRESHOLD", 128 << 20),
             cycle_s=variables.seconds("HOROVOD_CYCLE_TIME", 1) / 1000,
         )
+
+
+def place_variables(slot: Slot, size: int) -> dict[str, str]:
+    names = ("rank", "local_rank", "local_size", "cross_rank", "cross_size")
+    return {"HOROVOD_SIZE": str(size)} | {
+        f"HOROVOD_{name.upper()}": str(getattr(slot, name)) for name in names
+    }
 
 
 def _adjusted(settings: Settings, variables: Variables) -> Settings:

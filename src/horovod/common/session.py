@@ -4,8 +4,10 @@ import operator
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 from gradwire.collectives import objects, runtime
 from gradwire.collectives.future import Future
@@ -22,6 +24,8 @@ from horovod.common.options import Options
 NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
 
 active: "Session | None" = None
+# Optimizers outlive a session. Each has a `forget`, for the reductions that end with it.
+reducers: WeakSet[Any] = WeakSet()
 
 
 class Session:
@@ -33,6 +37,10 @@ class Session:
     def __init__(self, options: Options, comm: Any) -> None:
         self.options = options
         self.dynamic_process_sets = False
+        # In a worker that joined a running job, until it reaches the elastic function where the others wait.
+        self.is_late = False
+        # The rank that a broadcast from rank 0 really comes from.
+        self.acting_root = 0
         self._runtime = runtime.start(options.settings)
         settings = self._runtime.settings
         everyone = range(settings.workers)
@@ -49,6 +57,9 @@ class Session:
         self._unnamed = count(1)
         hosts = self.gather(settings.host)
         self.slot = number(Role.WORKER, hosts)[self.job_ranks.index(settings.rank)]
+        if settings.elastic and comm is None:
+            # Scripts choose their GPU by it, so a newcomer must not get a number that a survivor began with.
+            self.slot = replace(self.slot, local_rank=settings.device_index)
         self.is_homogeneous = len(set(Counter(hosts).values())) == 1
 
         # By process set: its ranks, its group, and the objects that stand for it.
@@ -69,6 +80,8 @@ class Session:
         return _LentGroup(self, group)
 
     def run(self, group: Group, operation: Operation) -> Any:
+        if self.is_late:
+            raise self._too_early(operation)
         if self._timeline is not None:
             self._trace(self._timeline, operation, ())
         try:
@@ -86,6 +99,8 @@ class Session:
         in_background: bool = True,
     ) -> Future[Any]:
         """`rows` name the operation's tensors in the timeline, where its own name does not."""
+        if self.is_late:
+            raise self._too_early(operation)
         if self._timeline is not None:
             self._trace(self._timeline, operation, rows)
         try:
@@ -104,6 +119,12 @@ class Session:
         timeline, self._timeline = self._timeline, None
         if timeline is not None:
             timeline.close()
+
+    def _too_early(self, operation: Operation) -> UsageError:
+        return UsageError(
+            f"rank {self.slot.rank} joined a running job, whose other ranks are past this {operation}: "
+            "move the call into the function that hvd.elastic.run decorates, or keep its value in the state"
+        )
 
     def _trace(self, timeline: Timeline, operation: Operation, rows: Sequence[str]) -> None:
         kind, run, mark_cycles = operation.signature["kind"], operation.run, self._mark_cycles
@@ -126,6 +147,8 @@ class Session:
         global active
         if active is self:
             active = None
+            for reducer in list(reducers):
+                reducer.forget()
         self.stop_timeline()
         for set_id, (_, _, aliases) in self.process_sets.items():
             for process_set in aliases:

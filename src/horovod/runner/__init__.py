@@ -46,7 +46,7 @@ def run(
     """Calls `func(*args, **kwargs)` in each worker of a new job, and returns the results in rank order.
 
     The function travels by cloudpickle, and calls `hvd.init()` itself. A failed job raises a RuntimeError.
-    The options are `horovodrun`'s.
+    The options are `horovodrun`'s. An elastic job gives the results of its first `min_num_proc` workers.
     """
     if sum(source is not None for source in (hosts, hostfile, host_discovery_script)) > 1:
         raise UsageError("give only one of hosts, hostfile and host_discovery_script")
@@ -75,7 +75,7 @@ def run(
         interfaces=[interfaces] if isinstance(interfaces, str) else interfaces,
     )
     spec = replace(describe_job(options, [executable or sys.executable]), share_stdin=False)
-    return run_function(spec, func, args, kwargs)
+    return run_function(spec, func, args, kwargs)[: spec.min_workers]
 
 
 def _renamed(old_name: str, old: Any, name: str, value: Any) -> Any:

@@ -124,16 +124,8 @@ TUNABLES = (
 )
 
 # Accepted, and named in one note.
-_IDLE_FLAGS = (
-    "mpi",
-    "jsrun",
-    "mpi_args",
-    "binding_args",
-    "disable_cache",
-    "min_num_proc",
-    "reset_limit",
-    "blacklist_cooldown_range",
-)
+_IDLE_FLAGS = ("mpi", "jsrun", "mpi_args", "binding_args", "disable_cache")
+_ELASTIC_FLAGS = ("max_num_proc", "elastic_timeout", "reset_limit", "blacklist_cooldown_range")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -154,16 +146,27 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("hosts, one of").add_mutually_exclusive_group().add_argument
     add("-H", "--hosts", metavar="LIST", help="as in a:2,b:4; default: this machine")
     add("-hostfile", "--hostfile", metavar="FILE", help="a line for each host, as in `a slots=2`")
-    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; asked until the job starts")
+    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; asked once a second")
 
-    add = parser.add_argument_group("network and discovery").add_argument
+    add = parser.add_argument_group("network").add_argument
     add("-p", "--ssh-port", type=_number(int, 1, 65535), metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
     add("--network-interface", "--network-interfaces", dest="interfaces", action="append", metavar="NAMES")
     add("--tcp", action="store_true", help="keep NCCL off InfiniBand")
-    add("--max-np", "--max-num-proc", dest="max_num_proc", type=_POSITIVE, metavar="N")
+
+    add = parser.add_argument_group("elastic jobs, chosen by --min-np or a discovery script").add_argument
+    add("--min-np", "--min-num-proc", dest="min_num_proc", type=_POSITIVE, metavar="N", help="default: -np")
+    add("--max-np", "--max-num-proc", dest="max_num_proc", type=_POSITIVE, metavar="N", help="default: all")
     add("--slots-per-host", type=_POSITIVE, metavar="N", help="for a discovered host that names no count")
     add("--elastic-timeout", type=_AMOUNT, metavar="SECONDS", help="to wait for enough slots; default: 600")
+    add("--reset-limit", type=_COUNT, metavar="N", help="how often workers may regroup; default: no limit")
+    add(
+        "--blacklist-cooldown-range",
+        type=_number(int, 1, 3600),
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="seconds until a failed worker's slot is used again; default: never",
+    )
 
     workers = parser.add_argument_group("variables for the workers")
     idle = parser.add_argument_group("accepted, with no effect")
@@ -180,9 +183,6 @@ def build_parser() -> argparse.ArgumentParser:
     add("--disable-cache", action="store_true")
     add("--mpi-args", metavar="TEXT")
     add("--binding-args", metavar="TEXT")
-    add("--min-np", "--min-num-proc", dest="min_num_proc", type=_POSITIVE, metavar="N")
-    add("--reset-limit", type=_COUNT, metavar="N")
-    add("--blacklist-cooldown-range", type=_number(int, 1, 3600), nargs=2, metavar=("LOW", "HIGH"))
     controller = idle.add_mutually_exclusive_group()
     for name in ("gloo", "mpi", "jsrun"):
         controller.add_argument(f"--{name}", action="store_true")
@@ -208,11 +208,16 @@ def worker_variables(options: argparse.Namespace) -> dict[str, str]:
     return variables | ({"NCCL_IB_DISABLE": "1"} if options.tcp else {})
 
 
+def is_elastic(options: argparse.Namespace) -> bool:
+    return options.host_discovery_script is not None or options.min_num_proc is not None
+
+
 def without_effect(options: argparse.Namespace) -> list[str]:
     """What was given, and means nothing here."""
     names = [
         *_IDLE_FLAGS,
-        *(() if options.host_discovery_script else ("max_num_proc", "slots_per_host", "elastic_timeout")),
+        *(() if is_elastic(options) else _ELASTIC_FLAGS),
+        *(() if options.host_discovery_script else ("slots_per_host",)),
     ]
     given = [
         name for name in names if getattr(options, name) is not None and getattr(options, name) is not False

@@ -185,7 +185,8 @@ def job_rank(root_rank: int, process_set: ProcessSet) -> int:
     """gradwire's number for a root, which Horovod counts in the global set."""
     if root_rank not in (process_set.ranks or ()):
         raise UsageError(f"root_rank={root_rank!r} is not in {process_set}; a root is a global rank")
-    return session.current().job_ranks[root_rank]
+    current = session.current()
+    return current.job_ranks[root_rank or current.acting_root]
 
 
 def _check_tensors(kind: str, tensors: Sequence[Tensor]) -> None:

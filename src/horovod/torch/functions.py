@@ -33,6 +33,8 @@ def broadcast_parameters(
         raise UsageError(
             f"params must be a dict or a list, not a {type(params).__name__}: pass model.state_dict()"
         )
+    if session.for_collective().is_late:
+        return  # the others are past this call, and the state's sync takes its place
     # Every tensor is checked before any is sent.
     broadcasts = [
         calls.broadcast(tensor, root_rank, name, global_process_set, in_place=True) for name, tensor in pairs
@@ -53,6 +55,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("the state of torch.optim.LBFGS cannot be broadcast: build it alike on every rank")
     current = session.for_collective()
+    if current.is_late:
+        return
     root = calls.job_rank(root_rank, global_process_set)
     sizes = current.gather([len(group["params"]) for group in optimizer.param_groups])
     if sizes.count(sizes[0]) < len(sizes):
@@ -60,7 +64,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         raise internal_error(error) from error
     if not optimizer.state:
         _set_zero_gradients(optimizer, model)
-    sends = current.slot.rank == root_rank
+    sends = current.job_ranks[current.slot.rank] == root
     state_dict = replication.copy_nest(
         optimizer.state_dict() if sends else None, root, current.lend(current.world)
     )

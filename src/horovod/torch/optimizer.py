@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from gradwire.collectives import fused
 from gradwire.collectives.compiled import eager
 from gradwire.errors import UsageError
+from gradwire.trace.meter import meter
 from gradwire.training.ddp import overlap_pays
 from gradwire.training.named_gradients import NamedGradients, PassError, in_name_order
 from horovod.common import basics, session
@@ -59,7 +60,8 @@ def DistributedOptimizer(
     names = _names(optimizer, named_parameters)
     launch = _Launch(op, gradient_predivide_factor, process_set)
     launch.reduction(optimizer.param_groups[0]["params"] or [torch.empty(0)])
-    takes_part = basics.size() > 1 and bool(process_set.included())
+    may_have_peers = basics.size() > 1 or session.current().options.settings.elastic
+    takes_part = may_have_peers and bool(process_set.included())
     combines_changes = op == Adasum and takes_part
 
     wrapper = object.__new__(
@@ -77,6 +79,8 @@ def DistributedOptimizer(
     )
     wrapper._horovod = _Wrapping(gradients, launch, compression, takes_part, {}, [])
     wrapper._enlist(wrapper.param_groups, groups)
+    session.reducers.add(wrapper._horovod)
+    meter.facts.update(api="horovod", compression=compression is not Compression.none)
     return wrapper
 
 
@@ -101,7 +105,7 @@ class _Launch:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Wrapping:
     """What the wrapper adds, in one attribute, since it shares a namespace with the wrapped class."""
 
@@ -113,6 +117,10 @@ class _Wrapping:
     frozen: list[Tensor]
     is_synchronized: bool = False
     skips_synchronize: bool = False
+
+    def forget(self) -> None:
+        self.gradients.forget()
+        self.is_synchronized = self.skips_synchronize = False
 
 
 def _unhooked(step: Callable[..., Any]) -> Any:
@@ -184,8 +192,7 @@ class _DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Also forgets the reductions that are pending, and the passes so far."""
-        self._horovod.gradients.forget()
-        self._horovod.is_synchronized = self._horovod.skips_synchronize = False
+        self._horovod.forget()
         load_in_place(self, partial(super().load_state_dict, state_dict))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
