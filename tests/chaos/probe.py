@@ -1,0 +1,54 @@
+"""The workers' half of the harness: they say where they are, and wait there until they are answered."""
+
+import functools
+import json
+import os
+import socket
+
+import gradwire as gw
+from gradwire.collectives import runtime
+from gradwire.training import shards
+from gradwire.training.buckets import Averaging
+from gradwire.training.elastic import recovery
+from gradwire.training.elastic.commits import Commits
+
+_PATIENCE_S = 600
+
+
+class Probe:
+    """A socket file reaches the harness from every namespace host, even from one that is cut off."""
+
+    def __init__(self, path):
+        self.step = None
+        self._path = str(path)
+        self._wrap(Averaging, "whole", before="allreduce")
+        self._wrap(Averaging, "sliced", before="reduce-scatter")
+        self._wrap(shards, "_gather", before="sharded update")
+        self._wrap(Commits, "_exchange", before="commit")
+        self._wrap(Commits, "_confirm", before="commit ready", after="commit confirmed")
+        self._wrap(recovery, "_agree", before="recovery")
+        self._wrap(recovery, "_hand_over", before="handover")
+        self._wrap(recovery, "_restore", before="restore")
+
+    def reach(self, phase, result=None):
+        generation = runtime.current().settings.generation
+        point = [phase, self.step, gw.rank(), gw.size(), generation, os.getpid(), result]
+        with socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(_PATIENCE_S)
+            line.connect(self._path)
+            line.sendall(json.dumps(point).encode() + b"\n")
+            if line.recv(1) == b"!":
+                raise ArithmeticError(f"a planted bug at step {self.step}")
+
+    def _wrap(self, owner, name, before, after=None):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def probed(*args, **kwargs):
+            self.reach(before)
+            result = original(*args, **kwargs)
+            if after:
+                self.reach(after)
+            return result
+
+        setattr(owner, name, probed)

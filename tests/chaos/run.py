@@ -1,0 +1,101 @@
+"""One launch of `job.py`, whose workers stop at every phase to ask what happens next."""
+
+import json
+import socketserver
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors.numpy import load_file
+
+from tests.support.jobs import GRADWIRE, run_command, started
+from tests.support.requirements import ROOT
+
+_PATIENCE_S = 150  # with no word from any worker
+
+
+class Point(NamedTuple):
+    phase: str
+    step: int | None
+    rank: int
+    workers: int
+    generation: int
+    pid: int
+    samples: Any
+    time: float
+
+
+class Run:
+    """`on_point(run, point)` runs while that worker waits. If it returns True, the worker raises."""
+
+    def __init__(self, folder, options, arguments, *, on_point=None, wrap=lambda *words: list(words)):
+        self.folder, self.points = Path(folder), []
+        self._command = ["run", *options, "-m", "tests.chaos.job", folder, *arguments]
+        self._on_point, self._wrap, self._errors = on_point, wrap, []
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def finish(self, status=0):
+        """Runs the job to its end, which must come with this exit status."""
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / "probe").unlink(missing_ok=True)
+        with (
+            socketserver.ThreadingUnixStreamServer(str(self.folder / "probe"), self._serve) as server,
+            open(self.folder / "log", "wb") as log,
+        ):
+            server.daemon_threads = True
+            server.socket.listen(64)
+            threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+            variables = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT}
+            command = self._wrap(*GRADWIRE, *self._command)
+            try:
+                with started(command, env=variables, stdout=log, stderr=log) as self.launcher:
+                    self._watch()
+            finally:
+                server.shutdown()
+                (self.folder / "points").write_text("".join(f"{point}\n" for point in self.points))
+        assert self.launcher.returncode == status, f"status {self.launcher.returncode}\n{self.log[-6000:]}"
+        return self
+
+    def status(self):
+        command = self._wrap(*GRADWIRE, "status", self.launcher.pid, "--json")
+        return json.loads(run_command(command).succeeded().stdout)
+
+    def steps(self):
+        return [point for point in self.points if point.phase == "forward"]
+
+    def final(self):
+        """Each worker's weights, buffers and random state, and the servers' tables."""
+        return [load_file(path) for path in sorted(self.folder.glob("final-*"))]
+
+    def _watch(self):
+        begun = time.monotonic()
+        while self.launcher.poll() is None:
+            if self._errors:
+                raise self._errors[0]
+            silence_s = time.monotonic() - (self.points[-1].time if self.points else begun)
+            assert silence_s < _PATIENCE_S, f"the job hangs after {self.points[-4:]}\n{self.log[-6000:]}"
+            time.sleep(0.05)
+
+    def _serve(self, line, *_):
+        with line.makefile() as reader:
+            if not (text := reader.readline()):
+                return
+        point = Point(*json.loads(text), time.monotonic())
+        self.points.append(point)
+        try:
+            if self._on_point and self._on_point(self, point):
+                line.sendall(b"!")
+        except Exception as error:
+            self._errors.append(error)
+
+
+def require_identical(run, reference):
+    finals = run.final()
+    assert len(finals) == len(reference.final()) > 0
+    for rank, (found, expected) in enumerate(zip(finals, reference.final(), strict=True)):
+        differing = [name for name in expected if found[name].tobytes() != expected[name].tobytes()]
+        assert not differing, f"worker {rank} ends with other bits in {differing}\n{run.log[-6000:]}"
