@@ -196,6 +196,7 @@ def test_values_larger_than_a_frame_or_than_the_shared_memory(any_pool):
             assert all(map(torch.equal, store.pull([0, 1, 2]), values))
             store.push([0, 1, 2], [value * (store.rank == 1) * 2 for value in values])
             assert all(map(torch.equal, store.pull([0, 1, 2]), [2 * value for value in values]))
+            store.barrier()  # the limit is also that of the shard in this worker
             small = mock.patch.object(protocol, "LIMITS", protocol.Limits(payload_bytes=1000))
             with small, pytest.raises(gw.UsageError, match=r"key 0 needs \d+ bytes.*more servers"):
                 store.push(0, values[0])

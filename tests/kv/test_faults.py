@@ -51,8 +51,8 @@ def test_a_frozen_then_killed_server():
         pool.run(lambda: gw.kv.create("local").init(0, torch.zeros(1)))
         pool.run(open_stores)
         pool.kill("server", 0, signal.SIGSTOP)
-        with pytest.raises(gw.DeadlineError, match="worker 0: kv pull: server 0 does not answer"):
-            pool.run(lambda: kept().pop("dist_sync").pull("w"))
+        with pytest.raises(gw.DeadlineError, match="worker 0: kv pushpull: server 0 does not answer"):
+            pool.run(lambda: kept().pop("dist_sync").pushpull("w", torch.ones(200_000)))
         pool.kill("server", 0)
         assert_prompt(pool.run(timed_failures)[0], "worker 0: kv pushpull: server 0 was killed by SIGKILL")
 

@@ -35,7 +35,7 @@ class Bench:
         self._stores = itertools.count()
 
     def client(self):
-        store = next(self._stores)
+        store = 0, next(self._stores)
         client = Client(
             lambda main: [RemoteLink(self.member, Role.WORKER, 0, store, Mode(), is_main=main)], 0, Mode()
         )
@@ -86,14 +86,14 @@ def test_a_peer_without_the_secret_or_of_another_generation_is_refused(bench):
 def test_the_shard_checks_a_whole_push_before_it_applies_any(bench, items, inputs, rule, error, message):
     with contextlib.closing(bench.client()) as client:
         with pytest.raises(error, match=message):
-            client.ask(0, "push", items, 0.5, 1, rule, inputs=inputs)
+            client.ask(0, "push", [(*item, 1) for item in items], 0.5, 1, rule, 0, inputs=inputs)
         assert_untouched(client)
 
 
 def test_a_repeated_push_or_init_is_refused_and_a_late_error_is_not_lost(bench):
     with contextlib.closing(bench.client()) as client:
         client.push({"w": VALUE}, None)
-        client.links[0].send("push", ([("w", DENSE)], 0, 1, SGD), [VALUE], [], False)
+        client.links[0].send("push", ([("w", DENSE, 1)], 0, 1, SGD, 0), [VALUE], [], False)
         with pytest.raises(ProtocolError, match="push 1 of worker 0 came twice"):
             client.settle()
         with pytest.raises(UsageError, match="already initialised"):
@@ -139,7 +139,18 @@ ATOMS = (
 NESTS = st.recursive(ATOMS, lambda inner: st.lists(inner, max_size=3), max_leaves=8)
 SIZES = st.lists(st.sampled_from([0, 1, 8, 16, 32]), max_size=2)
 OPERATIONS = st.sampled_from(
-    ["init", "stage", "pull", "pull_rows", "read_states", "write_states", "_stream", None]
+    [
+        "init",
+        "stage",
+        "pull",
+        "pull_rows",
+        "push_small",
+        "pull_small",
+        "read_states",
+        "write_states",
+        "_stream",
+        None,
+    ]
 )
 
 

@@ -1,12 +1,14 @@
 """A store's part in `gw.State`, on the workers' side. `storage.shards.StoreCheckpoint` is the contract."""
 
+from collections import Counter
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradwire.collectives import runtime
 from gradwire.errors import UsageError
-from gradwire.kv import contents
+from gradwire.kv import cluster, contents
 from gradwire.kv.interface import Call
 from gradwire.kv.placement import Key
 from gradwire.kv.shard import Shard
@@ -26,13 +28,36 @@ class StoreCheckpointer:
         with Call(self._store, "checkpoint"):
             self._store._client.settle()
 
+    def commit(self, number: int) -> None:
+        if self._store._id is not None:
+            with Call(self._store, "commit"):
+                self._store._client.commit(number)
+
+    def suspend(self) -> Any:
+        self._store._leave_generation()
+        return self._store._id and list(self._store._id)
+
+    def resume(self, facts: Any, number: int | None) -> bool:
+        store, client = self._store, self._store._client
+        store._enter_generation()
+        if client.local_shard is not None:
+            return True
+        with Call(store, "recovery"):
+            generation, serial = facts
+            store._id = generation, serial
+            cluster.rejoin_store(runtime.current().member, client, store._id)
+            store._share_rule()
+            return client.roll_back(number)
+
     def worker_state(self) -> Any:
-        store = self._store
-        shard = None if store._distributed else store._client.local_shard
+        store, client = self._store, self._store._client
+        shard = None if store._distributed else client.local_shard
+        sent = {"sender": client.sender, "pushes": [*map(list, client.pushes.items())]}
         return {
             "optimizers": {name: schedule.state() for name, schedule in store._schedules().items()},
             "residuals": store._compressor.residuals,
             "contents": shard and dump(shard),
+            "sent": None if client.mode.synchronous else sent,
         }
 
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
@@ -48,15 +73,29 @@ class StoreCheckpointer:
             # With other workers, some residuals would be lost and rank 0's would be sent several times.
             residuals = {} if resized and store._distributed else state["residuals"]
             store._compressor.residuals = {key: list(map(np.asarray, own)) for key, own in residuals.items()}
+            # A replay repeats its pushes' numbers, so shards know them. An added worker has rank 0's state.
+            sent = None if client.mode.synchronous else state.get("sent")
+            if sent and (not resized or sent["sender"] == client.sender):
+                client.sender, client.pushes = sent["sender"], Counter(dict(sent["pushes"]))
             for key in client.versions:
                 client.versions[key] += 1
 
     def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
         if not self._store._distributed:
             return list
+        client = self._store._client
         with Call(self._store, "checkpoint"):
-            self._store._client.ask_all("start_save", prefix, background)
-        return lambda: self._finish_save(prefix)
+            client.ask_all("start_save", prefix, background)
+            links = client.open_side_links()
+
+        def finish() -> list[ShardFile]:
+            try:
+                return [ShardFile(*fields) for fields in client.ask_all("finish_save", prefix, links=links)]
+            finally:
+                for link in links:
+                    link.close()
+
+        return finish
 
     def check_shards(self, files: list[ShardFile]) -> None:
         client = self._store._client
@@ -72,15 +111,6 @@ class StoreCheckpointer:
         if files:
             with Call(self._store, "checkpoint"):
                 self._store._client.ask_all("load", files)
-
-    def _finish_save(self, prefix: str) -> list[ShardFile]:
-        client = self._store._client
-        links = client.open_side_links()
-        try:
-            return [ShardFile(*fields) for fields in client.ask_all("finish_save", prefix, links=links)]
-        finally:
-            for link in links:
-                link.close()
 
 
 def _other_kind(name: str) -> UsageError:

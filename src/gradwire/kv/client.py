@@ -1,6 +1,7 @@
 """A worker's side of a store, on NumPy arrays: divides each call among the shards."""
 
 import os
+import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,12 +16,13 @@ from gradwire.job import Settings
 from gradwire.kv import protocol
 from gradwire.kv.background import Background
 from gradwire.kv.kernels import counter, two_bit
-from gradwire.kv.links import Link, LocalLink, Payload, fill
+from gradwire.kv.links import Link, LocalLink, NoLink, Payload, fill
 from gradwire.kv.placement import Key, KeySpec, Placement, Selection
 from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.shard import Shard
 from gradwire.kv.table import Table
+from gradwire.trace.meter import meter
 
 _SPIN_S = 1e-3
 
@@ -63,28 +65,21 @@ class _Parcel(NamedTuple):
 
 
 _Parcels = defaultdict[int, list[_Parcel]]
+# Gives a new link to every shard. The argument says whether these are the worker's main ones.
+LinkMaker = Callable[[bool], list[Link]]
 
 
 class Client:
-    """Trusts its caller to have checked shapes and ids. Not thread-safe, but for `open_side_links`.
+    """Trusts its caller to have checked shapes and ids. Not thread-safe, but for `open_side_links`."""
 
-    `open_links(is_main)` gives a new link to every shard.
-    """
-
-    def __init__(self, open_links: Callable[[bool], list[Link]], rank: int, mode: Mode) -> None:
+    def __init__(self, open_links: LinkMaker, rank: int, mode: Mode) -> None:
         self.mode = mode
         self.placements: dict[Key, Placement] = {}
         # Changes whenever this worker changes a key, which makes the rows that it prefetched stale.
         self.versions: dict[Key, int] = {}
-        self.links = open_links(True)
-        self.local_shard = self.links[0].shard if isinstance(self.links[0], LocalLink) else None
-        self._open_links = open_links
-        self._rank = rank
-        self._sequences = [0] * len(self.links)
-        self._pushes: Counter[Key] = Counter()
-        self._unsettled: dict[Key, int] = {}
-        self._prefetcher: Background | None = None
-        self._prefetch_links: list[Link] = []
+        # Names this worker to the shards. Unlike a rank, it can be handed to a replacement and never changes.
+        self.sender = secrets.randbits(63)
+        self.attach(open_links, rank)
 
     @classmethod
     def in_process(cls, mode: Mode, settings: Settings) -> "Client":
@@ -94,9 +89,52 @@ class Client:
     def of_shard(cls, shard: Shard) -> "Client":
         return cls(lambda _: [LocalLink(shard)], 0, shard.mode)
 
-    def close(self) -> None:
+    @property
+    def is_detached(self) -> bool:
+        """If so, setting up acts on this worker alone, and all else is refused."""
+        return isinstance(self.links[0], NoLink)
+
+    def attach(self, open_links: LinkMaker, rank: int) -> None:
+        """Starts afresh with the shards of one generation. Follow all but the first with `roll_back`."""
+        self.links = open_links(True)
+        self.local_shard = self.links[0].shard if isinstance(self.links[0], LocalLink) else None
+        self.pushes: Counter[Key] = Counter()
+        self._open_links = open_links
+        self._rank = rank
+        self._sequences = [0] * len(self.links)
+        self._unsettled: dict[Key, int] = {}
+        self._prefetcher: Background | None = None
+        self._prefetch_links: list[Link] = []
+
+    def detach(self, reason: str) -> None:
+        """Leaves the generation, but not the store."""
+        self.close(regrouping=True)
+        self.attach(lambda _: [NoLink(reason)], self._rank)
+
+    def close(self, *, regrouping: bool = False) -> None:
         for link in (*self.links, *self._prefetch_links):
-            link.close()
+            link.close(regrouping=regrouping)
+
+    def commit(self, number: int) -> None:
+        self.ask_all("commit", number)
+        self._unsettled.clear()
+
+    def roll_back(self, number: int | None) -> bool:
+        """Takes the shards back to a commit. If any cannot go, all await a checkpoint, and this is False."""
+        answers = self.ask_all("roll_back", number)
+        is_held = None not in answers
+        specs = [own.spec for own in self.placements.values()]
+        if is_held:
+            held = {spec.key: spec for answer in answers for spec in map(KeySpec.parse, answer)}
+            specs = [held.pop(spec.key) for spec in specs if spec.key in held] + list(held.values())
+        self.placements = {spec.key: Placement(spec, len(self.links)) for spec in specs}
+        self.versions = {key: self.versions.get(key, 0) + 1 for key in self.placements}
+        if not is_held:
+            for shard in range(len(self.links)):
+                self.ask(
+                    shard, "declare", [own.spec for own in self.placements.values() if shard in own.shards]
+                )
+        return is_held
 
     def open_side_links(self) -> list[Link]:
         """For another thread, whose waits must not hold up training. The caller closes them."""
@@ -119,8 +157,14 @@ class Client:
             if spec.key in self.placements or spec.key in made:
                 raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
             made[spec.key] = Placement(spec, len(self.links))
+        if not self.is_detached:
+            self._init_on_shards(list(made.values()), values)
+        self.placements.update(made)
+        self.versions.update(dict.fromkeys(made, 0))
+
+    def _init_on_shards(self, placements: Sequence[Placement], values: Sequence[np.ndarray | None]) -> None:
         parcels: _Parcels = defaultdict(list)
-        for placement, value in zip(made.values(), values, strict=True):
+        for placement, value in zip(placements, values, strict=True):
             for part, shard in enumerate(placement.shards):
                 if self._rank == 0:
                     parcels[shard] += _first_values(placement, part, value)
@@ -129,15 +173,13 @@ class Client:
         if self._rank:
             # Rank 0 may see a key as smaller, and keep it on its home shard alone. So ask that one first.
             homes: _Parcels = defaultdict(list)
-            for placement in made.values():
+            for placement in placements:
                 homes[placement.home].append(_Parcel(placement.spec))
             self._exchange("match", homes)
         self._exchange("match" if self._rank else "init", parcels)
-        self.placements.update(made)
-        self.versions.update(dict.fromkeys(made, 0))
 
     def join(self, keys: Iterable[Key]) -> None:
-        if not self.mode.synchronous:
+        if not (self.mode.synchronous or self.is_detached):
             self._exchange("join", self._by_shard((key, key) for key in keys), reply=False)
 
     def stage(self, values: Mapping[Key, Value]) -> None:
@@ -152,15 +194,40 @@ class Client:
 
         def arguments(shard: int) -> tuple[Any, ...]:
             self._sequences[shard] += 1
-            return threshold, self._sequences[shard], rule
+            return threshold, self._sequences[shard], rule, self.sender
 
         # Only the shard knows if the caller is too far ahead, or if another worker set an optimizer.
         reply = not self.mode.synchronous and (rule is None or self.mode.staleness is not None)
-        self._exchange("push", parcels, arguments, reply=reply)
+        try:
+            self._exchange("push", parcels, arguments, reply=reply)
+        except Error:
+            if not self.mode.synchronous:  # some shard may have applied it, so its numbers are used up
+                self.pushes.update(values.keys())
+            raise
         for key in values:
-            self._unsettled[key] = self._unsettled.get(key, 0) + 1
-            self._pushes[key] += 1
-            self.versions[key] += 1
+            self._count_push(key)
+
+    def push_small(self, key: Key, value: np.ndarray, rule: Rule | None) -> None:
+        """`push` for one small key of a synchronous store. It skips the dividing and the batching."""
+        if self._unsettled.get(key, 0) >= protocol.MAX_UNSETTLED_PUSHES:
+            self.settle([key])
+        shard = self.placements[key].home
+        self._sequences[shard] += 1
+        self.links[shard].send(
+            "push_small", (key, value.tobytes(), self._sequences[shard], rule), (), (), False
+        )
+        meter.moved_bytes += value.nbytes
+        self._count_push(key)
+
+    def pull_small(self, key: Key, out: np.ndarray) -> None:
+        link = self.links[self.placements[key].home]
+        if link.has_gallery:
+            self.pull({key: out})
+        else:
+            link.send("pull_small", (key,), (), (), True)
+            out.data.cast("B")[:] = link.receive()
+            meter.moved_bytes += out.nbytes
+            self._unsettled.pop(key, None)
 
     def settle(self, keys: Sequence[Key] | None = None) -> None:
         keys = list(self._unsettled) if keys is None else keys
@@ -168,7 +235,10 @@ class Client:
         self._mark_settled(keys)
 
     def pull(self, outs: Mapping[Key, np.ndarray]) -> None:
-        if self._read_in_place(outs):
+        started = time.monotonic()
+        is_read = self._read_in_place(outs, started + _SPIN_S)
+        meter.waited(started)
+        if is_read:
             self._mark_settled(outs)
             return
         parcels: _Parcels = defaultdict(list)
@@ -186,11 +256,13 @@ class Client:
 
     def prefetch_rows(self, make_query: Callable[[], RowQuery]) -> Future[np.ndarray]:
         """Runs `make_query` and its pull on another thread. The rows reflect all pushes up to now."""
-        sequences = list(self._sequences)
+        # Taken now, so that a late fetch cannot reach into the next generation.
+        sequences, links, open_links = list(self._sequences), self._prefetch_links, self._open_links
 
         def fetch() -> np.ndarray:
-            self._prefetch_links = self._prefetch_links or self.open_side_links()
-            return self._pull_rows([make_query()], self._prefetch_links, sequences)[0]
+            if not links:
+                links.extend(open_links(False))
+            return self._pull_rows([make_query()], links, sequences)[0]
 
         self._prefetcher = self._prefetcher or Background("gradwire-kv-prefetch")
         return self._prefetcher.submit(fetch)
@@ -213,9 +285,8 @@ class Client:
     ) -> Any:
         return _round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
 
-    def _read_in_place(self, outs: Mapping[Key, np.ndarray]) -> bool:
+    def _read_in_place(self, outs: Mapping[Key, np.ndarray], deadline: float) -> bool:
         """A small pull on the shards' host needs no request, if its round completes within moments."""
-        deadline = time.monotonic() + _SPIN_S
         for key, out in outs.items():
             placement = self.placements[key]
             link = self.links[placement.shards[0]]
@@ -223,12 +294,18 @@ class Client:
             if placement.parts > 1 or key not in link.exhibits or link.awaits_memory:
                 return False
             rounds, weights = link.exhibits[key]
-            while not counter.has_reached(rounds, self._pushes[key]):
+            while not counter.has_reached(rounds, self.pushes[key]):
                 if time.monotonic() > deadline:
                     return False
                 os.sched_yield()
             fill(out, weights)
+            meter.moved_bytes += out.nbytes
         return True
+
+    def _count_push(self, key: Key) -> None:
+        self._unsettled[key] = self._unsettled.get(key, 0) + 1
+        self.pushes[key] += 1
+        self.versions[key] += 1
 
     def _mark_settled(self, keys: Iterable[Key]) -> None:
         for key in keys:
@@ -252,15 +329,12 @@ class Client:
             elif isinstance(value, Rows):
                 form, shares = protocol.ROWS, list(_divide_rows(placement, value))
             elif isinstance(value, Codes):
-                form, shares = (
-                    protocol.PACKED,
-                    [(_pack(placement, value, p),) for p in range(placement.parts)],
-                )
-                threshold = value.threshold
+                form, threshold = protocol.PACKED, value.threshold
+                shares = [(_pack(placement, value, p),) for p in range(placement.parts)]
             else:
                 form, shares = value.value, [()] * placement.parts
             for shard, inputs in zip(placement.shards, shares, strict=True):
-                parcels[shard].append(_Parcel((key, form), inputs))
+                parcels[shard].append(_Parcel((key, form, self.pushes[key] + 1), inputs))
         return parcels, threshold
 
     def _pull_rows(

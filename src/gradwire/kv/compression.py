@@ -45,6 +45,9 @@ class Compressor:
     def discard(self, key: Key) -> None:
         self._proposed.pop(key, None)
 
+    def discard_all(self) -> None:
+        self._proposed.clear()
+
     def commit(self, keys: Iterable[Key]) -> None:
         for key in keys if self._proposed else ():
             if key in self._proposed:

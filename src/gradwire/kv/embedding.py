@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 import weakref
 import zlib
 from collections import deque
@@ -25,6 +26,7 @@ from gradwire.kv.placement import KeySpec
 from gradwire.kv.rule import STATE_COUNTS, Rule
 from gradwire.kv.store import ShardedStore
 from gradwire.storage.shards import StoreCheckpoint
+from gradwire.trace.meter import meter
 
 DEFAULT_MAX_BYTES = 1 << 30
 _MAX_PREFETCHED_BATCHES = 8
@@ -216,9 +218,13 @@ class _Table(nn.Module):
             return None
         if self.num_embeddings is None and state_arrays is not None and batch.state_arrays is None:
             return None  # these rows were only read, and must now be added
-        with contextlib.suppress(Error):  # the pull that follows meets the same fault, if it is one
+        started = time.monotonic()
+        try:
             return batch.rows.result()
-        return None
+        except Error:  # the pull that follows meets the same fault, if it is one
+            return None
+        finally:
+            meter.waited(started)
 
     def _start_fetch(self, batch: _Batch, state_arrays: int | None) -> None:
         client, name = self.store._client, self.name
@@ -246,6 +252,14 @@ class _Table(nn.Module):
                 raise UsageError(f"table {self.name!r} has no optimizer; pass optimizer=, or set the store's")
             self._push_gradient(schedule.rule([self.name]))
             schedule.advance([self.name])
+
+    def _drop_step(self) -> None:
+        for batch in self._upcoming:
+            if batch.rows is not None:
+                batch.rows.cancel()
+        self._upcoming.clear()
+        self._gradients.clear()
+        self._awaits_backward = False
 
     def _push_gradient(self, rule: Rule) -> None:
         nothing = Rows(np.empty(0, np.int64), np.empty((0, self.embedding_dim), np.float32))

@@ -34,14 +34,16 @@ def create(name: str = "local", *, staleness: int | None = None) -> KVStore:
     if staleness is not None and (type(staleness) is not int or not 0 <= staleness < 2**63):
         raise UsageError(f"kv: staleness must be a whole number from 0, not {staleness!r}")
     job = runtime.current()
+    store: KVStore
     if name == "horovod":
-        return HorovodStore(job.settings)
-    if name in ONE_PROCESS_NAMES:
-        return ShardedStore(name, job.settings, Client.in_process(Mode(), job.settings))
-    store = ShardedStore(
-        name, job.settings, cluster.join_store(job.member, Mode(name != "dist_async", staleness))
-    )
-    job.on_shutdown(cluster.close_stores)
+        store = HorovodStore(job.settings)
+    elif name in ONE_PROCESS_NAMES:
+        store = ShardedStore(name, job.settings, Client.in_process(Mode(), job.settings))
+    else:
+        client, store_id = cluster.join_store(job.member, Mode(name != "dist_async", staleness))
+        store = ShardedStore(name, job.settings, client, store_id)
+        job.on_shutdown(cluster.close_stores)
+    job.follow(store)
     return store
 
 

@@ -22,6 +22,9 @@ class HorovodStore(KVStore):
     def broadcast(self, key: Keys, value: Values, out: Values, priority: int = 0) -> None:
         with Call(self, "broadcast"):
             values, outs = _checked(key, value, out)
+            if runtime.current().is_newcomer:
+                _deliver({one: group[0].detach() for one, group in values.items()}, outs)
+                return
             futures = {
                 one: async_api.broadcast_async(group[0].detach(), name=f"{self._prefix} broadcast {one!r}")
                 for one, group in values.items()

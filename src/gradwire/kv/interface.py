@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from gradwire.collectives import runtime
 from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv.optimizers import Optimizer
@@ -151,6 +152,12 @@ class KVStore:
 
     def _checkpoint_stores(self) -> list[StoreCheckpoint]:
         return []
+
+    def _leave_generation(self) -> None:
+        """Drops the step that was under way, and the connections."""
+
+    def _enter_generation(self) -> None:
+        self._settings = runtime.current().settings
 
     def _unsupported(self, operation: str) -> NoReturn:
         raise UsageError(f"kv: a {self._name} store has no {operation}; use dist_sync")

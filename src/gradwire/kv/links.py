@@ -10,17 +10,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
+from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, label
 from gradwire.kv import protocol
 from gradwire.kv.arena import ARENA_BYTES, Arena
 from gradwire.kv.gallery import Exhibit
 from gradwire.kv.placement import Key, Selection
-from gradwire.kv.protocol import Mode, Request
+from gradwire.kv.protocol import Mode, Request, StoreId
 from gradwire.kv.service import address_key, await_departure
 from gradwire.kv.shard import Shard
 from gradwire.kv.sockets import await_input, new_poller, tune
 from gradwire.membership import Member
+from gradwire.trace.meter import meter
 from gradwire.wire import Endpoint, SharedMemory, connect
 
 Payload = np.ndarray | Selection
@@ -44,6 +45,7 @@ class Link(Protocol):
 
     # The keys whose weights this worker can read where they lie.
     exhibits: dict[Key, Exhibit]
+    has_gallery: bool
 
     @property
     def awaits_memory(self) -> bool:
@@ -62,13 +64,14 @@ class Link(Protocol):
     def receive(self) -> Any:
         """Waits until the outputs are filled, and returns the operation's result."""
 
-    def close(self) -> None: ...
+    def close(self, *, regrouping: bool = False) -> None:
+        """With `regrouping`, the shard keeps the store for the next generation."""
 
 
 class LocalLink:
     """To the only shard of a store that has one worker."""
 
-    awaits_memory = False
+    awaits_memory = has_gallery = False
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
@@ -86,7 +89,28 @@ class LocalLink:
     def receive(self) -> Any:
         return self._result
 
-    def close(self) -> None:
+    def close(self, *, regrouping: bool = False) -> None:
+        pass
+
+
+class NoLink:
+    """Takes a link's place while a store is in no generation of the job."""
+
+    awaits_memory = has_gallery = False
+
+    def __init__(self, reason: str) -> None:
+        self.exhibits: dict[Key, Exhibit] = {}
+        self._reason = reason
+
+    def send(
+        self, operation: str, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any], reply: bool
+    ) -> None:
+        raise UsageError(self._reason)
+
+    def receive(self) -> Any:
+        raise UsageError(self._reason)
+
+    def close(self, *, regrouping: bool = False) -> None:
         pass
 
 
@@ -94,11 +118,12 @@ class RemoteLink:
     """To a server or a worker. On one host, large arrays go through memory that both ends map."""
 
     def __init__(
-        self, member: Member, role: Role, rank: int, store: int, mode: Mode, *, is_main: bool
+        self, member: Member, role: Role, rank: int, store: StoreId, mode: Mode, *, is_main: bool
     ) -> None:
         settings = member.settings
         self._member, self._role, self._rank = member, role, rank
         self._label = label(role, rank)
+        self._is_synchronous = mode.synchronous
         self._failure: str | None = None
         self._expected: tuple[Sequence[Payload], list[np.ndarray] | None] | None = ((), None)
         self._waiting_since: float | None = None
@@ -107,7 +132,7 @@ class RemoteLink:
         self._connection = connect(
             Endpoint(*address),
             settings.secret,
-            generation=member.generation,
+            generation=settings.generation,
             peer=self._label,
             force_tcp=settings.force_tcp,
             limits=protocol.LIMITS,
@@ -120,6 +145,7 @@ class RemoteLink:
         self._arena = Arena(ARENA_BYTES)
         self._shared: np.ndarray | None = None
         self._gallery = np.empty(0, np.uint8)
+        self.has_gallery = False
         memory = None
         if self._connection.is_local:
             try:
@@ -130,7 +156,7 @@ class RemoteLink:
                     "%s: the KVStore has no shared memory (%s), so it is slower", settings.label, error
                 )
         try:
-            hello = [protocol.VERSION, store, settings.rank, is_main, mode]
+            hello = [protocol.VERSION, settings.generation, store, settings.rank, is_main, mode]
             self._connection.send(hello, descriptors=[memory.descriptor] if memory else [])
             self.receive()
         except BaseException:
@@ -156,51 +182,39 @@ class RemoteLink:
             self._fail("a call was interrupted before its reply came")
         if self._failure is not None:
             raise PeerError(self._failure)
-        input_sizes, output_sizes = [item.nbytes for item in inputs], [item.nbytes for item in outputs]
-        most = max(sum(input_sizes), sum(output_sizes))
-        offset, returned = None, None
-        if operation == "pull" and len(self._gallery):
-            self._pulled_keys, most = (
-                arguments[0],
-                most and _SHARED_BYTES,
-            )  # to learn where even small keys lie
-        if self._shared is not None and most >= _SHARED_BYTES and operation in protocol.FREQUENT_OPERATIONS:
-            offset = self._arena.allocate(protocol.extent(input_sizes + output_sizes))
-        if self._shared is None or offset is None:
-            payloads = [item.gather() if isinstance(item, Selection) else item for item in inputs]
+        started = time.monotonic()
+        if inputs or outputs:
+            layout, payloads, returned = self._lay_out(operation, arguments, inputs, outputs)
         else:
-            payloads, arrays = [], protocol.carve(self._shared[offset:], input_sizes + output_sizes)
-            returned = arrays[len(inputs) :]
-            for item, raw in zip(inputs, arrays, strict=False):
-                if isinstance(item, Selection):
-                    item.gather(raw)
-                else:
-                    raw[:] = np.frombuffer(item, np.uint8)
+            layout, payloads, returned = (), (), []
         self._waiting_since = None
         try:
-            self._connection.send([operation, arguments, input_sizes, output_sizes, offset, reply], payloads)
+            self._connection.send([operation, arguments, *layout, reply], payloads)
         except (PeerError, DeadlineError) as error:
             raise self._lost(error) from None
         if reply:
             self._expected = outputs, returned
+        meter.waited(started)
 
     def receive(self) -> Any:
         if self._expected is None:
             raise ProtocolError("no request awaits a reply")
         outputs, returned = self._expected
+        started = time.monotonic()
         try:
             await_input(self._connection, self._poller)
             head = self._connection.receive_head()
             error, result, freed, shown = head.header
             for descriptor in head.descriptors:
                 self._gallery = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+                self.has_gallery = True
                 os.close(descriptor)
             if error is None and returned is None:
                 self._receive_outputs(outputs, head.sizes)
         except Error as failure:
             raise self._lost(failure) from None
         self._expected = None
-        if error is None and returned is not None:
+        if error is None and returned:
             for position, offset in shown.items():
                 exhibit = Exhibit.at(self._gallery, offset, len(returned[position]))
                 self.exhibits[self._pulled_keys[position]], returned[position] = exhibit, exhibit.weights
@@ -210,14 +224,39 @@ class RemoteLink:
             self._arena.free(offset)
         if error is not None:
             raise protocol.unpack_error(error)
+        meter.waited(started)
         return result
 
-    def close(self) -> None:
+    def close(self, *, regrouping: bool = False) -> None:
         """Says goodbye, after which the shard still applies all that was sent."""
         if self._failure is None and self._expected is None:
             with contextlib.suppress(Error):
-                self._connection.send(None, timeout_s=5)
+                self._connection.send(protocol.REGROUPING if regrouping else None, timeout_s=5)
         self._fail("the store is closed")
+
+    def _lay_out(
+        self, operation: str, arguments: Any, inputs: Sequence[Payload], outputs: Sequence[Payload]
+    ) -> tuple[tuple[Any, ...], Sequence[np.ndarray], list[np.ndarray] | None]:
+        """The header's sizes and offset, the frame's payloads, and where in shared memory outputs will be."""
+        input_sizes, output_sizes = [item.nbytes for item in inputs], [item.nbytes for item in outputs]
+        meter.moved_bytes += sum(input_sizes) + sum(output_sizes)
+        most = max(sum(input_sizes), sum(output_sizes))
+        offset = None
+        if operation == "pull" and self.has_gallery:
+            self._pulled_keys = arguments[0]
+            most = most and _SHARED_BYTES  # to learn where even small keys lie
+        if self._shared is not None and most >= _SHARED_BYTES and operation in protocol.FREQUENT_OPERATIONS:
+            offset = self._arena.allocate(protocol.extent(input_sizes + output_sizes))
+        layout = input_sizes, output_sizes, offset
+        if self._shared is None or offset is None:
+            return layout, [item.gather() if isinstance(item, Selection) else item for item in inputs], None
+        arrays = protocol.carve(self._shared[offset:], input_sizes + output_sizes)
+        for item, raw in zip(inputs, arrays, strict=False):
+            if isinstance(item, Selection):
+                item.gather(raw)
+            else:
+                raw[:] = np.frombuffer(item, np.uint8)
+        return layout, (), arrays[len(inputs) :]
 
     def _receive_outputs(self, outputs: Sequence[Payload], sizes: Sequence[int]) -> None:
         if list(sizes) != [item.nbytes for item in outputs]:
@@ -235,6 +274,8 @@ class RemoteLink:
         if self._member.departure(self._role, self._rank) not in (None, "exited"):
             raise PeerError(f"{self._label} has ended")
         settings, now = self._member.settings, time.monotonic()
+        if settings.elastic and self._is_synchronous and (disruption := self._member.disruption):
+            raise PeerError(disruption)
         if self._waiting_since is None:
             self._waiting_since, self._warnings = now, 0
         waited_s = now - self._waiting_since - _STALL_MARGIN_S
@@ -249,8 +290,11 @@ class RemoteLink:
     def _lost(self, error: Error) -> Error:
         if isinstance(error, PeerError):
             how = await_departure(self._member, self._role, self._rank)
-            cause = f"{self._label} {how}" if how else str(error)
-            error = PeerError(f"{cause}, and its shard is lost; restart the job from a checkpoint")
+            if how is None and self._member.settings.elastic and self._member.disruption:
+                error = PeerError(self._member.disruption)
+            else:
+                cause = f"{self._label} {how}" if how else str(error)
+                error = PeerError(f"{cause}, and its shard is lost; restart the job from a checkpoint")
         self._fail(str(error))
         return error
 

@@ -15,6 +15,8 @@ Key = int | str
 PLACEMENT_VERSION = 1
 # A key with fewer elements lives whole on one shard.
 SPLIT_ELEMENTS = 1 << 17
+# Up to this size, a value costs less to send than to describe, so it may travel inside a request's header.
+_SMALL_BYTES = 16 << 10
 
 # The dtype in which shards keep, and the wire carries, each dtype of the user's.
 STORED_DTYPES = {
@@ -95,6 +97,8 @@ class Placement:
         self.shards = list(range(shard_count)) if spec.split else [self.home]
         self.parts = len(self.shards)
         self.is_dealt = self.parts > 1 and len(spec.shape) == 2
+        is_plain = self.parts == 1 and not spec.max_bytes and STORED_DTYPES[spec.dtype] == spec.dtype
+        self.is_small = is_plain and 0 < self.rows * self.width * self.dtype.itemsize <= _SMALL_BYTES
         self._all_ids: dict[int, np.ndarray] = {}
 
     def start(self, part: int) -> int:

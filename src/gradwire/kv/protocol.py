@@ -6,9 +6,13 @@ knows the size of every output in advance. Between processes it travels as the h
     [operation, arguments, input sizes, output sizes, offset, whether to reply]
 
 Without an offset, the inputs are the frame's payloads and the outputs are the reply's. With one, both lie in
-the connection's shared memory from that offset on. A reply is
+the connection's shared memory from that offset on. A request with no arrays leaves out the sizes and the
+offset. A reply is
 
     [error, result, offsets that are free again, {position of an output: its offset in the gallery}]
+
+In place of a request, None says that the worker has left the store, and `REGROUPING` that it will be back
+in the next generation.
 
 The error of a request that asked for no reply is reported in place of running the next one that does.
 """
@@ -23,6 +27,7 @@ from gradwire.storage import errors as storage_errors
 from gradwire.wire import Limits
 
 VERSION = 1
+REGROUPING = "regrouping"
 LIMITS = Limits()
 # Keys travel together until a frame holds this much. The shard then sums it while the worker sends the next.
 BATCH_BYTES = 16 << 20
@@ -44,6 +49,10 @@ _ERRORS = {
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, errors.Error)
 }
+
+
+# The generation in which a store was created, and how many were created in it before.
+StoreId = tuple[int, int]
 
 
 class Mode(NamedTuple):

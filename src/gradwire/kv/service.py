@@ -2,31 +2,22 @@
 
 import contextlib
 import logging
-import mmap
-import os
 import threading
 import time
-import weakref
-from collections import deque
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from gradwire.errors import Error, MismatchError, PeerError, ProtocolError
 from gradwire.job import Role
 from gradwire.kv import protocol
-from gradwire.kv.arena import ARENA_BYTES, Arena
 from gradwire.kv.gallery import Gallery
-from gradwire.kv.protocol import Mode, Request
+from gradwire.kv.protocol import Mode, StoreId
+from gradwire.kv.session import Session
 from gradwire.kv.shard import Shard
-from gradwire.kv.sockets import await_input, new_poller, tune
-from gradwire.kv.table import Table
 from gradwire.membership import Member, MemberRecord
-from gradwire.wire import Connection, Head, Listener, SharedMemory
+from gradwire.wire import Connection, Listener, SharedMemory
 
 _HELLO_TIMEOUT_S = 60.0
 _NEWS_TIMEOUT_S = 1.5
-_POOLED_BYTES = 64 << 10
 _log = logging.getLogger("gradwire")
 
 
@@ -38,39 +29,84 @@ def await_departure(member: Member, role: Role, rank: int) -> str | None:
     """How a process ended. The news can trail the end of its connection."""
     deadline = time.monotonic() + _NEWS_TIMEOUT_S
     while not (how := member.departure(role, rank)) and time.monotonic() < deadline:
+        if member.settings.elastic and member.disruption:
+            break
         time.sleep(0.02)
     return how
 
 
+@dataclass
+class _Store:
+    """This process's part in one store, for one generation."""
+
+    id: StoreId
+    shard: Shard
+    gallery: Gallery | None = None
+    connected: set[int] = field(default_factory=set)  # the workers whose main connection is open
+    sessions: set[Connection] = field(default_factory=set)
+
+
 class Service:
-    """Holds this process's shard of every store. Stores are numbered in the order of their creation."""
+    """Holds this process's shard of every store.
+
+    A server's follows the job's generations by itself. A worker calls `retire` and `advance`.
+    """
 
     def __init__(self, member: Member) -> None:
         self._member = member
-        self._lock = threading.Lock()
-        self._shards: dict[int, Shard] = {}
-        self._galleries: dict[int, Gallery] = {}
-        self._connected: set[tuple[int, int]] = set()  # store and worker
+        self._changed = threading.Condition(threading.Lock())
+        self._stores: dict[StoreId, _Store] = {}
+        self._retired: dict[StoreId, _Store] = {}  # those with a commit, until their workers are back
         settings = member.settings
+        self._generation: int | None = settings.generation
         self._listener = Listener(
             settings.secret,
             address=settings.bind_address,
-            generation=member.generation,
+            generation=settings.generation,
             limits=protocol.LIMITS,
             on_connection=self._start_session,
         )
         self.endpoint = self._listener.endpoint
-        self._unsubscribe = member.subscribe(self._on_news)
-        member.put(address_key(settings.role, settings.rank), list(self.endpoint))
+        self._subscriptions = [member.subscribe(self._on_news)]
+        if settings.role is Role.SERVER:
+            self._subscriptions.append(member.on_generation(lambda _: self.advance()))
+        self._announce()
 
     @property
     def is_needed(self) -> bool:
         """Whether some worker may still use a shard here."""
-        return bool(self._shards)
+        return bool(self._stores)
 
     def close(self) -> None:
-        self._unsubscribe()
+        for unsubscribe in self._subscriptions:
+            unsubscribe()
         self._listener.close()
+
+    def retire(self) -> None:
+        """Ends this generation's sessions. On return, none of them can touch a table any more."""
+        with self._changed:
+            stores, self._stores, self._generation = list(self._stores.values()), {}, None
+            for store in stores:
+                for connection in store.sessions:
+                    connection.close()
+                for worker in range(store.shard.roster.workers):
+                    store.shard.roster.depart(worker, "is of a past generation", orderly=False)
+            # With its connection closed and its waits failed, a session has only work of its own to finish.
+            self._changed.wait_for(lambda: not any(store.sessions for store in stores))
+            self._retired.update({store.id: store for store in stores if store.shard.has_commit})
+
+    def advance(self) -> None:
+        """Serves the member's present generation, and no other."""
+        generation = self._member.generation
+        if generation != self._generation:
+            self.retire()
+            self._generation = self._listener.generation = generation
+            if self._member.settings.role is Role.WORKER:  # a server's key outlasts a generation
+                self._announce()
+
+    def _announce(self) -> None:
+        settings = self._member.settings
+        self._member.put(address_key(settings.role, settings.rank), list(self.endpoint))
 
     def _start_session(self, connection: Connection) -> None:
         threading.Thread(target=self._serve, args=(connection,), name="gradwire-kv", daemon=True).start()
@@ -83,175 +119,99 @@ class Service:
                 with contextlib.suppress(Error):
                     connection.send([protocol.pack_error(error), None, [], {}])
                 return
-            how, orderly = "left the store", True
-            try:
-                session.run()
-            except PeerError:
+            how, orderly = self._run(session, store, connection)
+            if not is_main:
+                return
+            if how is None:
                 how = await_departure(self._member, Role.WORKER, session.worker) or "lost its connection"
                 orderly = how == "exited"
-            except Exception as error:
-                how, orderly = f"sent a frame that was refused ({error})", False
-                _log.warning("%s: worker %d %s", self._member.settings.label, session.worker, how)
-            if is_main:
-                with self._lock:
-                    self._connected.discard((store, session.worker))
-                    self._depart(store, session.worker, how, orderly=orderly)
+            with self._changed:
+                store.connected.discard(session.worker)
+                self._depart(store, session.worker, how, orderly=orderly)
 
-    def _greet(self, connection: Connection) -> "tuple[_Session, int, bool]":
+    def _run(self, session: Session, store: _Store, connection: Connection) -> tuple[str | None, bool]:
+        """How the worker left, if it is known, and whether in good order."""
+        try:
+            return ("left the store", True) if session.run() else ("left to recover from a loss", False)
+        except Exception as error:
+            if isinstance(error, PeerError) or self._stores.get(store.id) is not store:
+                return None, False
+            how = f"sent a frame that was refused ({error})"
+            _log.warning("%s: worker %d %s", self._member.settings.label, session.worker, how)
+            return how, False
+        finally:
+            with self._changed:
+                store.sessions.discard(connection)
+                self._changed.notify_all()
+
+    def _greet(self, connection: Connection) -> tuple[Session, _Store, bool]:
         """A worker has one main connection to a shard, whose end is its departure, and perhaps side ones."""
         hello = connection.receive_head(_HELLO_TIMEOUT_S)
         memories = [SharedMemory(descriptor) for descriptor in hello.descriptors]
-        version, store, worker, is_main, mode = hello.header
-        settings, mode = self._member.settings, Mode(*mode)
-        if version != protocol.VERSION or hello.sizes or worker not in range(settings.workers):
-            raise ProtocolError("the greeting is not that of a worker of this job and version")
-        with self._lock:
-            if store not in self._shards:
-                if not is_main:
-                    raise ProtocolError(f"store {store} is closed")
-                count = settings.counts[settings.role]
-                self._shards[store] = Shard(settings.rank, count, settings.workers, mode, settings)
-            shard = self._shards[store]
-            if shard.mode != mode:
+        version, generation, (created_in, serial), worker, is_main, mode = hello.header
+        settings, mode, store_id = self._member.settings, Mode(*mode), (created_in, serial)
+        with self._changed:
+            if generation != self._generation:
+                raise PeerError(f"{settings.label} no longer serves generation {generation} of the job")
+            if version != protocol.VERSION or hello.sizes or worker not in range(settings.workers):
+                raise ProtocolError("the greeting is not that of a worker of this job and version")
+            if store_id not in self._stores and not is_main:
+                raise ProtocolError(f"store {serial} is closed")
+            store = self._stores.get(store_id) or self._open(store_id, mode)
+            if store.shard.mode != mode:
                 raise MismatchError(
-                    f"this store is {mode} here but {shard.mode} on another worker; "
+                    f"this store is {mode} here but {store.shard.mode} on another worker; "
                     "all workers must create the same stores in the same order"
                 )
             if is_main:
-                if (store, worker) in self._connected or worker in shard.roster.departures:
-                    raise ProtocolError(f"worker {worker} has connected to store {store} before")
-                self._connected.add((store, worker))
+                if how := store.shard.roster.departures.get(worker):
+                    raise PeerError(f"worker {worker} {how}, and cannot come back to store {serial}")
+                if worker in store.connected:
+                    raise ProtocolError(f"worker {worker} has connected to store {serial} before")
+                store.connected.add(worker)
             memory = memories[0] if memories else None
-            if memory and mode.synchronous and store not in self._galleries:
+            if memory and mode.synchronous and store.gallery is None:
                 with contextlib.suppress(OSError):
-                    self._galleries[store] = Gallery()
-            gallery = self._galleries.get(store) if memory and is_main else None
-        for rank in range(settings.workers):
-            if how := self._member.departure(Role.WORKER, rank):
-                self._on_news(MemberRecord(Role.WORKER, rank, "", 0, departure=how))
+                    store.gallery = Gallery()
+            store.sessions.add(connection)
+            for rank in range(settings.workers):
+                self._note_departure(rank)
         connection.peer = f"worker {worker}"
-        return _Session(connection, shard, worker, memory, gallery), store, is_main
+        gallery = store.gallery if memory and is_main else None
+        return Session(connection, store.shard, worker, memory, gallery), store, is_main
+
+    def _open(self, store_id: StoreId, mode: Mode) -> _Store:
+        settings = self._member.settings
+        shard = Shard(settings.rank, settings.counts[settings.role], settings.workers, mode, settings)
+        store = self._stores[store_id] = _Store(store_id, shard)
+        if store_id[0] != self._generation:
+            previous = self._retired.pop(store_id, None)
+            shard.succeed(previous.shard if previous else None)
+            store.gallery = previous.gallery if previous and shard.has_commit else None
+        return store
 
     def _on_news(self, record: MemberRecord) -> None:
-        if record.role is not Role.WORKER or record.departure is None:
+        if record.role is Role.WORKER:
+            with self._changed:
+                self._note_departure(record.rank)
+
+    def _note_departure(self, worker: int) -> None:
+        """Asks the member, because a record may be about a rank of another generation."""
+        how = self._member.departure(Role.WORKER, worker)
+        if how is None or self._member.generation != self._generation:
             return
-        orderly = record.departure == "exited"
-        with self._lock:
-            for store in list(self._shards):
-                # The news of an orderly exit can overtake the worker's last pushes. Its connection cannot.
-                if not (orderly and (store, record.rank) in self._connected):
-                    self._depart(store, record.rank, record.departure, orderly=orderly)
+        for store in list(self._stores.values()):
+            # The news of an orderly exit can overtake the worker's last pushes. Its connection cannot.
+            if not (how == "exited" and worker in store.connected):
+                self._depart(store, worker, how, orderly=how == "exited")
 
-    def _depart(self, store: int, worker: int, how: str, *, orderly: bool) -> None:
-        if shard := self._shards.get(store):
-            shard.roster.depart(worker, how, orderly=orderly)
-            if len(shard.roster.departures) == shard.roster.workers:
-                del self._shards[store]
-                self._galleries.pop(store, None)
-
-
-class _Session:
-    """One connection's requests, in order.
-
-    A request's arrays are views of one block, in the worker's shared memory or in our own pool. The shard
-    may keep them until a round completes, and the block is given back when the last view dies.
-    """
-
-    def __init__(
-        self,
-        connection: Connection,
-        shard: Shard,
-        worker: int,
-        memory: SharedMemory | None,
-        gallery: Gallery | None,
-    ) -> None:
-        self.worker = worker
-        self._connection = connection
-        self._shard = shard
-        self._shared = memory
-        self._gallery = gallery
-        self._freed_shared: deque[int] = deque()
-        self._pool: mmap.mmap | None = None
-        self._arena = Arena(ARENA_BYTES)
-        self._freed_pooled: deque[int] = deque()
-        self._error: list[str] | None = None
-
-    def run(self) -> None:
-        """Returns when the worker says goodbye."""
-        gallery = [self._gallery.memory.descriptor] if self._gallery else []
-        self._connection.send([None, None, [], {}], descriptors=gallery)
-        tune(self._connection)
-        poller = new_poller(self._connection)
-        while True:
-            await_input(self._connection, poller)
-            if (head := self._connection.receive_head()).header is None:
-                return
-            shown: dict[int, int] = {}
-            wants_reply, result, payloads = self._carry_out(head, shown)
-            if wants_reply:
-                error, self._error = self._error, None
-                freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
-                self._connection.send([error, result, freed, shown], () if error else payloads)
-            del payloads
-
-    def _carry_out(self, head: Head, shown: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
-        for descriptor in head.descriptors:
-            os.close(descriptor)
-        operation, arguments, input_sizes, output_sizes, offset, wants_reply = head.header
-        sizes = [*input_sizes, *output_sizes]
+    def _depart(self, store: _Store, worker: int, how: str, *, orderly: bool) -> None:
+        roster = store.shard.roster
+        roster.depart(worker, how, orderly=orderly)
+        may_resume = roster.casualty is not None and store.shard.has_commit
         if (
-            min(sizes, default=0) < 0
-            or len(sizes) > 2 * protocol.LIMITS.payload_count
-            or max(sum(input_sizes), sum(output_sizes)) > protocol.LIMITS.payload_bytes
-            or list(head.sizes) != (input_sizes if offset is None else [])
+            len(roster.departures) == roster.workers
+            and not may_resume
+            and self._stores.get(store.id) is store
         ):
-            raise ProtocolError("a request's sizes are over the limit, or are not those of its payloads")
-        nbytes = protocol.extent(sizes)
-        block = (
-            self._private_block(operation, nbytes) if offset is None else self._shared_block(offset, nbytes)
-        )
-        arrays = protocol.carve(block, sizes)
-        inputs, outputs = arrays[: len(input_sizes)], arrays[len(input_sizes) :]
-        if offset is None:
-            for array in inputs:
-                self._connection.receive_into(array)
-
-        def show(position: int, table: Table) -> bool:
-            if offset is None:
-                outputs[position] = table.weight
-            elif self._gallery and (place := self._gallery.offset_of(table)) is not None:
-                shown[position] = place
-            return offset is None or position in shown
-
-        result = None
-        if not (wants_reply and self._error):
-            try:
-                result = self._shard.handle(operation, Request(self.worker, inputs, outputs, show), arguments)
-            except Exception as error:
-                self._error = self._error or protocol.pack_error(error)
-        return wants_reply, result, outputs if offset is None else []
-
-    def _shared_block(self, offset: int, nbytes: int) -> np.ndarray:
-        if self._shared is None or not 0 <= offset <= self._shared.nbytes - nbytes:
-            raise ProtocolError("a request points outside the connection's shared memory")
-        return _lease(self._shared.view, offset, nbytes, self._freed_shared)
-
-    def _private_block(self, operation: str, nbytes: int) -> np.ndarray:
-        if nbytes < _POOLED_BYTES or operation not in protocol.FREQUENT_OPERATIONS:
-            return np.empty(nbytes, np.uint8)
-        if self._pool is None:
-            with contextlib.suppress(OSError):
-                self._pool = mmap.mmap(-1, ARENA_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-                self._pool.madvise(mmap.MADV_HUGEPAGE)
-        while self._freed_pooled:
-            self._arena.free(self._freed_pooled.popleft())
-        offset = None if self._pool is None else self._arena.allocate(nbytes)
-        if offset is None:
-            return np.empty(nbytes, np.uint8)
-        return _lease(self._pool, offset, nbytes, self._freed_pooled)
-
-
-def _lease(memory: Any, offset: int, nbytes: int, freed: deque[int]) -> np.ndarray:
-    block = np.frombuffer(memory, np.uint8, nbytes, offset)
-    weakref.finalize(block, freed.append, offset).atexit = False
-    return block
+            del self._stores[store.id]

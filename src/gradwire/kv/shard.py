@@ -5,6 +5,9 @@ takes the head of every queue and sums them by rank. A worker's pull waits until
 next round then cannot complete until that worker pushes again, so the pull sees exactly the round it joined.
 
 A request is checked in full before it changes anything.
+
+A `Shard` serves one generation of the job. Its successor inherits the tables and their journal, but no queue,
+so half-finished rounds vanish. It serves nothing until it has returned to a commit or loaded a checkpoint.
 """
 
 from collections import deque
@@ -17,6 +20,7 @@ import numpy as np
 from gradwire.errors import Error, MismatchError, ProtocolError, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
+from gradwire.kv.journal import Journal
 from gradwire.kv.kernels import two_bit
 from gradwire.kv.placement import Key, KeySpec, Placement
 from gradwire.kv.protocol import Mode, Request, typed
@@ -27,9 +31,11 @@ from gradwire.kv.table import Table, Term, new_table
 
 _OPERATIONS = (
     {"init", "match", "join", "set_rule", "barrier"}
-    | {"stage", "push", "settle", "pull", "pull_rows"}
+    | {"stage", "push", "settle", "pull", "pull_rows", "push_small", "pull_small"}
     | {"describe", "read_states", "reset_states", "write_states"}
+    | {"commit", "roll_back", "declare", "load"}
 )
+_OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
 
 
 class _Push(NamedTuple):
@@ -40,10 +46,10 @@ class _Push(NamedTuple):
 class _Stream:
     """The traffic of one key."""
 
-    def __init__(self, table: Table, workers: int) -> None:
+    def __init__(self, table: Table, workers: int, *, is_new: bool = True) -> None:
         self.table = table
-        self.unfilled = 0 if table.placement.spec.normal else table.count
-        self.unjoined = set(range(workers))
+        self.unfilled = table.count if is_new and not table.placement.spec.normal else 0
+        self.unjoined = set(range(workers if is_new else 0))
         self.queues: list[deque[_Push]] = [deque() for _ in range(workers)]
         self.clocks = [0] * workers
         self.staged: dict[int, Term | None] = {}
@@ -64,8 +70,29 @@ class Shard:
         self._streams: dict[Key, _Stream] = {}
         self._sequences = [0] * workers  # of each worker's last push
         self._shared_rule: Rule | None = None
+        self._journal = Journal(self.tables, undoes=mode.synchronous)
+        self._committers: set[int] = set()
+        # Asynchronous pushes are never undone, so replays must be told apart: the last by key and sender.
+        self._applied: dict[tuple[Key, int], int] = {}
+        self._outlives_workers = settings.elastic and not mode.synchronous
+        self._is_blank = False
+        self._restored_specs: list[KeySpec] | None = None
+
+    @property
+    def has_commit(self) -> bool:
+        return not self._journal.is_empty
+
+    def succeed(self, previous: "Shard | None") -> None:
+        """For a store of an earlier generation. `previous` is its shard here, which nobody uses any more."""
+        self._is_blank = True
+        if previous and (previous.index, previous.shard_count) == (self.index, self.shard_count):
+            self.tables, self._journal = previous.tables, previous._journal
+            self._applied, self._shared_rule = previous._applied, previous._shared_rule
+            self._files = ShardFiles(self.tables, self._lock, self.index, self.shard_count)
 
     def handle(self, operation: str, request: Request, arguments: Sequence[Any]) -> Any:
+        if self._is_blank and operation not in _OPERATIONS_WHILE_BLANK:
+            raise Error(f"shard {self.index} has lost its contents; load a checkpoint with gw.State")
         if operation in _OPERATIONS:
             return getattr(self, operation)(request, *arguments)
         if operation in ShardFiles.OPERATIONS:
@@ -80,9 +107,7 @@ class Shard:
             spec = KeySpec.parse(fields)
             stream = made.get(spec.key) or self._streams.get(spec.key)
             if stream is None:
-                placement = Placement(spec, self.shard_count)
-                table = new_table(placement, placement.shards.index(self.index))
-                stream = made[spec.key] = _Stream(table, self.roster.workers)
+                stream = made[spec.key] = _Stream(self._new_table(spec), self.roster.workers)
             elif not (first and stream.unfilled):
                 raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
             if raw.nbytes:
@@ -133,21 +158,49 @@ class Shard:
                 stream.staged[request.worker] = term
 
     def push(
-        self, request: Request, items: Sequence[Any], threshold: float, sequence: int, rule: Any
+        self, request: Request, items: Sequence[Any], threshold: float, sequence: int, rule: Any, sender: int
     ) -> None:
-        """An item is a key and a form. `threshold` is that of the packed ones."""
+        """An item is a key, a form and the sender's number for this push of that key.
+
+        `threshold` is that of the packed ones. `sequence` counts this worker's frames in this generation.
+        """
         worker, rule = request.worker, Rule.parse(rule)
         with self._lock:
             if sequence <= self._sequences[worker]:
-                raise ProtocolError(f"push {sequence} of worker {worker} came twice or out of order")
+                raise _out_of_order(worker, sequence)
             try:
                 if self.mode.synchronous:
                     self._push_into_rounds(request, items, threshold, rule)
                 else:
-                    self._push_alone(request, items, threshold, rule or self._shared_rule)
+                    self._push_alone(request, items, threshold, rule or self._shared_rule, sender)
             finally:
                 self._sequences[worker] = sequence
                 self._lock.notify_all()
+
+    def push_small(self, request: Request, key: Key, value: bytes, sequence: int, rule: Any) -> None:
+        """A synchronous `push` of one dense value."""
+        worker, rule = request.worker, rule and Rule.parse(rule)
+        with self._lock:
+            stream = self._stream(key)
+            if sequence <= self._sequences[worker]:
+                raise _out_of_order(worker, sequence)
+            self._sequences[worker] = sequence
+            self._lock.notify_all()
+            weight, queue = stream.table.weight, stream.queues[worker]
+            if len(queue) > protocol.MAX_UNSETTLED_PUSHES or len(value) != weight.nbytes:
+                raise ProtocolError(f"worker {worker} is too many rounds ahead, or sent the wrong size")
+            stream.table.check(rule)
+            queue.append(_Push(Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule))
+            if all(stream.queues):
+                self._complete_round(stream)
+
+    def pull_small(self, request: Request, key: Key) -> bytes:
+        """A synchronous `pull` of one value."""
+        with self._lock:
+            table = self._settled(request.worker, key)
+            if not table.placement.is_small:
+                raise ProtocolError(f"key {key!r} is too large for a reply's header")
+            return table.weight.tobytes()
 
     def settle(self, request: Request, keys: Sequence[Key]) -> None:
         """Returns once this worker's pushes of `keys` are applied."""
@@ -208,8 +261,63 @@ class Shard:
         with self._lock:
             table = self._stream(key).table
             slots = table.slots(typed(request.inputs[0], np.int64, -1))
+            if table.undo:
+                table.undo.save_rows(table, slots)
             for state, raw in zip(table.state, request.inputs[1:], strict=True):
                 state[slots] = typed(raw, state.dtype, len(slots), state.shape[1])
+
+    def commit(self, request: Request, number: int) -> None:
+        """The last worker to call this makes the mark. The others must not go on until it has."""
+        with self._lock:
+            for stream in list(self._streams.values()):
+                self._await_round(request.worker, stream)
+            self._committers.add(request.worker)
+            if len(self._committers) == self.roster.workers:
+                self._committers.clear()
+                self._journal.mark(number)
+
+    def roll_back(self, request: Request, number: int | None) -> list[KeySpec] | None:
+        """Every worker calls it. Gives the keys as of that commit, or None if it is not held here."""
+        with self._lock:
+            if self._is_blank and self._journal.return_to(number):
+                self._applied = {
+                    (key, sender): last for (key, sender), last in self._applied.items() if key in self.tables
+                }
+                self._open_streams()
+                self._restored_specs = [table.placement.spec for table in self.tables.values()]
+                self._is_blank = False
+            return self._restored_specs
+
+    def declare(self, request: Request, specs: Sequence[Any]) -> None:
+        """Some shard of the store is lost, so all make room for these keys and await a checkpoint."""
+        with self._lock:
+            self._is_blank = True
+            self._journal.forget()
+            for spec in map(KeySpec.parse, specs):
+                if spec.key not in self.tables:
+                    self.tables[spec.key] = self._new_table(spec)
+            self._open_streams()
+
+    def load(self, request: Request, files: Sequence[Any]) -> None:
+        with self._lock:
+            self._is_blank = True  # and stays so if a file fails halfway
+            self._journal.forget()
+            self._applied.clear()
+        self._files.load(files)
+        self._is_blank = False
+
+    def _new_table(self, spec: KeySpec) -> Table:
+        placement = Placement(spec, self.shard_count)
+        return new_table(placement, placement.shards.index(self.index))
+
+    def _open_streams(self) -> None:
+        for key, table in self.tables.items():
+            table.set_rounds(0)
+            self._streams[key] = _Stream(table, self.roster.workers, is_new=False)
+
+    def _require_workers(self) -> None:
+        if not self._outlives_workers:
+            self.roster.require_no_casualty()
 
     def _stream(self, key: Key) -> _Stream:
         stream = self._streams.get(key)
@@ -220,10 +328,10 @@ class Shard:
     def _read_terms(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
     ) -> Iterator[tuple[_Stream, Term | None]]:
-        if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form in items):
+        if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form, _ in items):
             raise ProtocolError("a push has the wrong number of payloads")
         inputs = iter(request.inputs)
-        for key, form in items:
+        for key, form, _ in items:
             stream = self._stream(key)
             table = stream.table
             dtype, shape = table.weight.dtype, table.weight.shape
@@ -248,7 +356,7 @@ class Shard:
     def _admit(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
     ) -> list[tuple[_Stream, Term | None]]:
-        for key, _ in items:
+        for key, _, _ in items:
             self._stream(key).table.check(rule)
         return list(self._read_terms(request, items, threshold, rule))
 
@@ -269,17 +377,17 @@ class Shard:
         try:
             if terms:
                 stream.table.apply(terms, next((push.rule for push in pushes if push.rule), None))
-            stream.table.end_round()
+            stream.table.set_rounds(stream.table.rounds + 1)
         except (Error, MemoryError) as error:
             if len(pushes) == 1:
                 raise
             stream.failure = protocol.pack_error(error)  # the round was everybody's, so everybody hears
 
     def _push_alone(
-        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None, sender: int
     ) -> None:
         worker = request.worker
-        for key, _ in items:
+        for key, _, _ in items:
             stream = self._stream(key)
             if rule is None:
                 raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
@@ -287,11 +395,13 @@ class Shard:
                 self._await_joins(worker, stream)
             if self.mode.staleness is not None:
                 self._await_slowest(worker, stream, stream.clocks[worker] + 1 - max(self.mode.staleness, 1))
-        self.roster.require_no_casualty()
-        for stream, term in self._admit(request, items, threshold, rule):
+        self._require_workers()
+        admitted = self._admit(request, items, threshold, rule)
+        for (key, _, number), (stream, term) in zip(items, admitted, strict=True):
             stream.clocks[worker] += 1
-            if term is not None:
+            if term is not None and number > self._applied.get((key, sender), 0):
                 stream.table.apply([term], rule)
+                self._applied[key, sender] = number
 
     def _await_joins(self, worker: int, stream: _Stream) -> None:
         def missing() -> list[int]:
@@ -303,7 +413,7 @@ class Shard:
         """A worker that has finished, or waits at the barrier, holds nobody back."""
 
         def behind() -> list[int]:
-            self.roster.require_no_casualty()
+            self._require_workers()
             return [r for r, clock in enumerate(stream.clocks) if clock < step and self.roster.is_running(r)]
 
         self.roster.wait(worker, behind, f"catch up on key {stream.table.key!r}")
@@ -330,13 +440,17 @@ class Shard:
             if self.mode.synchronous:
                 self._await_round(worker, stream)
             else:
-                self.roster.require_no_casualty()
+                self._require_workers()
                 if self.mode.staleness is not None:
                     self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
             if not self.mode.synchronous or stream.table.placement.spec.max_bytes:
                 yield stream.table
                 return
         yield stream.table
+
+
+def _out_of_order(worker: int, sequence: int) -> ProtocolError:
+    return ProtocolError(f"push {sequence} of worker {worker} came twice or out of order")
 
 
 def _without_seed(spec: KeySpec) -> KeySpec:

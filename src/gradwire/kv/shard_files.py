@@ -20,7 +20,7 @@ VERSION = 1
 class ShardFiles:
     """Workers are idle during each operation, except `finish_save` after a background save."""
 
-    OPERATIONS = frozenset({"start_save", "finish_save", "verify", "check_room", "load"})
+    OPERATIONS = frozenset({"start_save", "finish_save", "verify", "check_room"})
 
     def __init__(self, tables: dict[Key, Table], lock: threading.Condition, index: int, count: int) -> None:
         self._tables = tables

@@ -6,8 +6,9 @@ size that nobody knew during backward. A gradient that has changed since it was 
 
 import logging
 import threading
+import time
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from gradwire.kv.background import Background
 from gradwire.kv.interface import Call
 from gradwire.kv.kernels.fingerprint import fingerprint
 from gradwire.kv.store import ShardedStore
+from gradwire.trace.meter import meter
 
 BUCKET_BYTES = 1 << 20
 _log = logging.getLogger("gradwire")
@@ -68,7 +70,9 @@ class Stager:
         """
         sent, self._sent, self._bucket, self._bucket_bytes = self._sent, [], {}, 0
         self._expected_passes = dict(passes)
+        started = time.monotonic()
         fingerprints = [future.result() for _, future in sent]
+        meter.waited(started)
         intact = set()
         for (bucket, _), staged_prints in zip(sent, fingerprints, strict=True):
             for key, ready in bucket.items():
@@ -85,6 +89,11 @@ class Stager:
                         "the script edits gradients before the step, so pushes no longer overlap backward"
                     )
         return intact
+
+    def discard(self) -> None:
+        """Call it once the store has left its generation, which makes the sender's calls fail at once."""
+        sent, self._sent, self._bucket, self._bucket_bytes = self._sent, [], {}, 0
+        wait([future for _, future in sent])
 
     def _stage(self, bucket: Mapping[int, _Ready]) -> dict[int, int]:
         for ready in bucket.values():

@@ -74,6 +74,8 @@ def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Schedu
         contents.require_fit(entry, client.placements[entry["key"]].spec if client else None)
     for i, entry in enumerate(entries):
         key = entry["key"]
+        if holders[key].is_detached:  # a newcomer must not take the running job's state back
+            continue
         holders[key].reset_states([(key, entry["kernel"], entry["steps"])])
         if states := [arrays[f"{i}.state{k}"] for k in range(STATE_COUNTS.get(entry["kernel"], 0))]:
             _write_rows(holders[key], key, arrays.get(f"{i}.ids"), states)

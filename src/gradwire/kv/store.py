@@ -11,13 +11,14 @@ import torch
 
 from gradwire.errors import UsageError
 from gradwire.job import Settings
-from gradwire.kv import compression, state_file, tensors
+from gradwire.kv import cluster, compression, state_file, tensors
 from gradwire.kv.checkpoint import StoreCheckpointer
 from gradwire.kv.client import Client, RowQuery, Rows, Value
 from gradwire.kv.interface import Call, Keys, KVStore, Path, Tensor, Updater, Values
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import Optimizer, Schedule, require_optimizer
 from gradwire.kv.placement import Key, Placement
+from gradwire.kv.protocol import StoreId
 from gradwire.kv.rule import Rule
 from gradwire.storage.shards import StoreCheckpoint
 
@@ -25,20 +26,26 @@ _log = logging.getLogger("gradwire")
 
 
 class Follower(Protocol):
-    """What a Trainer needs of an Embedding."""
+    """What a Trainer and a store need of an Embedding."""
 
     @property
     def _follows_trainer(self) -> bool: ...
 
     def _push_gradient(self, rule: Rule) -> None: ...
 
+    def _drop_step(self) -> None: ...
+
 
 class ShardedStore(KVStore):
     """Trainer and Embedding use the underscored members, inside a `Call`."""
 
-    def __init__(self, name: str, settings: Settings, client: Client) -> None:
+    def __init__(
+        self, name: str, settings: Settings, client: Client, store_id: StoreId | None = None
+    ) -> None:
         super().__init__(name, settings, distributed=name.startswith("dist"))
         self._client = client
+        self._id = store_id
+        self._has_short_way = client.mode.synchronous and client.local_shard is None
         self._sum_device = "nccl" if name == "nccl" else "first" if "device" in name else "cpu"
         self._compressor = compression.Compressor()
         self._updater: Updater | None = None
@@ -61,7 +68,8 @@ class ShardedStore(KVStore):
 
     def push(self, key: Keys, value: Values, priority: int = 0) -> None:
         with Call(self, "push"):
-            self._push(tensors.by_key(key, value))
+            if not self._push_small(key, value):
+                self._push(tensors.by_key(key, value))
 
     def pull(
         self, key: Keys, out: Values | None = None, priority: int = 0, ignore_sparse: bool = True
@@ -73,6 +81,9 @@ class ShardedStore(KVStore):
                 made = [torch.empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in specs]
                 self._pull(self._checked_outs(keys, made))
                 return made if tensors.is_many(key) else made[0]
+            if small := self._small(key, out):
+                self._pull_small(*small)
+                return None
             outs = self._checked_outs(key, out)
             if ignore_sparse and any(tensor.is_sparse for group in outs.values() for tensor in group):
                 _log.warning(
@@ -86,7 +97,11 @@ class ShardedStore(KVStore):
 
     def pushpull(self, key: Keys, value: Values, out: Values | None = None, priority: int = 0) -> None:
         with Call(self, "pushpull"):
-            outs = self._checked_outs(key, value if out is None else out)
+            out = value if out is None else out
+            if (small := self._small(key, out)) and self._push_small(key, value):
+                self._pull_small(*small)
+                return
+            outs = self._checked_outs(key, out)
             self._push(tensors.by_key(key, value))
             self._pull(outs)
 
@@ -97,7 +112,12 @@ class ShardedStore(KVStore):
                 for tensor in group:
                     tensors.require_shape(tensors.spec_of(one, values[one]), tensor)
             keys = self._init(values)
-            self._pull(outs)
+            if self._client.is_detached:
+                for one, group in outs.items():
+                    for tensor in group:
+                        tensors.overwrite(tensor, values[one])
+            else:
+                self._pull(outs)
             self._client.join(keys)
 
     def row_sparse_pull(
@@ -122,12 +142,11 @@ class ShardedStore(KVStore):
     def set_optimizer(self, optimizer: Optimizer) -> None:
         schedule = Schedule(require_optimizer(optimizer))
         with Call(self, "set_optimizer"):
-            if self._schedule is not None:
+            if self._schedule is not None and not self._client.is_detached:
                 keys = [key for key in self._client.placements if self._is_governed(key)]
                 self._client.reset_states((key, None, 0) for key in keys)
-            if not self._client.mode.synchronous:
-                self._client.ask_all("set_rule", schedule.rule())
             self._schedule, self._updater = schedule, None
+            self._share_rule()
 
     def set_updater(self, updater: Updater) -> None:
         with Call(self, "set_updater"):
@@ -165,6 +184,19 @@ class ShardedStore(KVStore):
         self._checkpointer = weakref.ref(checkpointer)
         return [checkpointer]
 
+    def _leave_generation(self) -> None:
+        with Call(self, "recovery"):
+            for reference in self._tables.values():
+                if (table := reference()) is not None:
+                    table._drop_step()
+            self._compressor.discard_all()
+            if self._client.local_shard is None:
+                cluster.suspend_store(self._client)
+
+    def _share_rule(self) -> None:
+        if self._schedule and not (self._client.mode.synchronous or self._client.is_detached):
+            self._client.ask_all("set_rule", self._schedule.rule())
+
     def _schedules(self) -> dict[str, Schedule]:
         named = {f"key {key!r}": schedule for key, schedule in self._own_schedules.items()}
         return named if self._schedule is None else {"main": self._schedule, **named}
@@ -198,6 +230,40 @@ class ShardedStore(KVStore):
             for tensor in group:
                 tensors.require_shape(spec, tensor)
         return outs
+
+    def _small(self, key: Any, value: Any) -> tuple[Key, Tensor, np.ndarray] | None:
+        """A call's key, tensor and array, if it moves one small value between processes, and plainly fits.
+
+        Such a call is all overhead, so it has a short way. Any other, and any wrong one, takes the long one.
+        """
+        if type(key) is list and type(value) is list and len(key) == len(value) == 1:
+            key, value = key[0], value[0]
+        placement = self._client.placements.get(key) if type(key) is int or type(key) is str else None
+        if not (self._has_short_way and placement and placement.is_small and isinstance(value, Tensor)):
+            return None
+        if (
+            not value.is_cpu
+            or value.layout is not torch.strided
+            or value.dtype is not tensors.stored_dtype(placement.spec)
+        ):
+            return None
+        array = (value.detach() if value.requires_grad else value).numpy()
+        fits = array.shape == placement.spec.shape and array.ndim and array.flags.c_contiguous
+        return (key, value, array) if fits else None
+
+    def _push_small(self, key: Any, value: Any) -> bool:
+        small = self._small(key, value) if self._compressor.threshold is None else None
+        if small is None or (self._schedule and small[2].dtype.kind != "f"):
+            return False
+        key, _, array = small
+        self._client.push_small(key, array, self._schedule.rule([key]) if self._schedule else None)
+        if self._schedule:
+            self._schedule.advance([key])
+        return True
+
+    def _pull_small(self, key: Key, out: Tensor, array: np.ndarray) -> None:
+        self._client.pull_small(key, array)
+        torch.autograd.graph.increment_version(out)
 
     def _pull(self, outs: Mapping[Key, Sequence[Tensor]]) -> None:
         placements = self._client.placements

@@ -10,6 +10,7 @@ from gradwire.kv.kernels import counter, updates
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.placement import Placement
 from gradwire.kv.rule import STATE_COUNTS, Rule
+from gradwire.kv.undo import Undo
 
 _FILL_ROWS = 1 << 16
 _MAX_GROWN_ROWS = (1 << 31) - 2  # the index holds int32
@@ -33,6 +34,7 @@ class Table:
         self.key = placement.spec.key
         self.count = placement.count(part)
         self.weight = np.zeros((self._capacity(0), placement.width), placement.dtype)
+        self.undo: Undo | None = None  # only in a job that commits
         self.rounds = 0
         self.shared_rounds: np.ndarray | None = None  # see `gallery`
         self.reset_state(None)
@@ -48,10 +50,13 @@ class Table:
         self.kernel = kernel
         self.steps = steps
 
-    def end_round(self) -> None:
-        self.rounds += 1
+    def set_rounds(self, rounds: int) -> None:
+        self.rounds = rounds
         if self.shared_rounds is not None:
-            counter.publish(self.shared_rounds, self.rounds)
+            counter.publish(self.shared_rounds, rounds)
+
+    def truncate(self, count: int) -> None:
+        """Drops the rows that were added after the first `count`. Only a growing table has any."""
 
     def ids(self, first_slot: int, count: int) -> np.ndarray:
         return self.placement.ids(self.part, first_slot, count)
@@ -78,18 +83,23 @@ class Table:
 
         With several terms, the first one's memory may be overwritten.
         """
+        if rule is not None and rule.kernel != self.kernel:
+            self.reset_state(rule.kernel)
+        listed = [term.slots for term in terms if term.slots is not None]
+        is_lazy = rule is not None and rule.lazy and len(listed) == len(terms)
+        if self.undo and not is_lazy:
+            self.undo.save_all(self)
         if rule is None:
             self._sum_densely(terms, self.weight)
             return
-        if rule.kernel != self.kernel:
-            self.reset_state(rule.kernel)
         self.steps += 1
         update, numbers = getattr(updates, rule.kernel), rule.numbers(self.steps, self.weight.dtype)
-        listed = [term.slots for term in terms if term.slots is not None]
-        if rule.lazy and len(listed) == len(terms):
+        if is_lazy:
             slots, rows = listed[0], terms[0].rows
             if len(terms) > 1:
                 slots, rows = row_kernels.sum_duplicates(listed, [term.rows for term in terms])
+            if self.undo:
+                self.undo.save_rows(self, slots)
             update(self.weight, self.state, slots, rows, numbers)
             return
         total = terms[0].rows if terms[0].slots is None else np.empty_like(self.weight)
@@ -131,6 +141,10 @@ class GrowingTable(Table):
         self.count = 0
         self._ids = np.zeros(len(self.weight), np.int64)
         self._index = row_kernels.new_index(0)
+
+    def truncate(self, count: int) -> None:
+        row_kernels.remove_last(self._index, self._ids, self.count, count)
+        self.count = count
 
     def ids(self, first_slot: int, count: int) -> np.ndarray:
         return self._ids[first_slot : first_slot + count]

@@ -6,7 +6,7 @@ import numbers
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ from gradwire.kv.replica import Replica
 from gradwire.kv.rule import Rule
 from gradwire.kv.staging import Stager
 from gradwire.kv.store import Follower, ShardedStore
-from gradwire.storage.shards import ShardFile, StoreCheckpoint
+from gradwire.kv.trainer_checkpoint import TrainerCheckpointer
+from gradwire.storage.shards import StoreCheckpoint
+from gradwire.trace.meter import meter, optimizer_step
 
 Params = nn.Module | Mapping[str, Tensor] | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 _log = logging.getLogger("gradwire")
@@ -65,9 +67,10 @@ class Trainer:
         first = store._trainer_keys if isinstance(store, ShardedStore) else 0
         self._params = dict(enumerate(named.values(), first))
         self._names = dict(enumerate(named, first))
-        self._name = f"kv trainer {job.next_serial('kv trainer')}" if store.num_workers > 1 else ""
+        self._name = f"kv trainer {job.next_serial('kv trainer')}" if store._distributed else ""
         self._watch = GradientWatch(self._params)
-        self._uses_keys = self._on_store or store.num_workers > 1 or compression_params is not None
+        may_have_peers = store.num_workers > 1 or (store._distributed and job.settings.elastic)
+        self._uses_keys = self._on_store or may_have_peers or compression_params is not None
         self._is_set_up = False
         self._replica: Replica | None = None
         self._stager: Stager | None = None
@@ -79,7 +82,12 @@ class Trainer:
             store._trainer_keys += len(named)
             if not (store._trainer_schedule and store._trainer_schedule()):
                 store._trainer_schedule = weakref.ref(self._schedule)
-        self._broadcast_weights()
+        on_gpu = any(param.is_cuda for param in named.values())
+        meter.facts.update(
+            api="kv", kvstore=store.type if store.type.startswith("dist") else None, gpu=on_gpu
+        )
+        if not job.is_newcomer:
+            self._broadcast_weights()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -139,8 +147,9 @@ class Trainer:
             state_file.load(os.fspath(fname), self._holders(), {"main": self._schedule})
 
     def _checkpoint_stores(self) -> list[StoreCheckpoint]:
-        return [*self._store._checkpoint_stores(), _Checkpointer(self)]
+        return [*self._store._checkpoint_stores(), TrainerCheckpointer(self)]
 
+    @optimizer_step
     def _step(self, operation: str, batch_size: float, ignore_stale: bool) -> None:
         reduced = self._reduced if self._holds_sum() else None
         staged = self._collect_staged() if reduced is None else set()
@@ -232,12 +241,15 @@ class Trainer:
             [key for key, is_set in zip(self._params, facts[1 + count :], strict=True) if is_set],
         )
 
+    def _touched_keys(self) -> list[int]:
+        return [key for key, version in self._versions.items() if self._params[key]._version != version]
+
     def _edited_keys(self) -> set[int]:
         """Parameters that the script has changed since the store last wrote them."""
         store = self._store
         if not (self._on_store and isinstance(store, ShardedStore)):
             return set()
-        touched = [key for key, version in self._versions.items() if self._params[key]._version != version]
+        touched = self._touched_keys()
         if store.type == "dist_async":
             for key in touched:
                 if (id(self._params[key]), self._params[key]._version) not in store._last_pulls.get(key, ()):
@@ -260,9 +272,8 @@ class Trainer:
             placements = store._client.placements
             weights = {key: tensors.add_up(placements[key], [self._params[key]], "first") for key in edited}
             store._client.push({key: Absent.NOTHING if store.rank else weights[key] for key in edited}, None)
-        if (
-            store.type == "dist_async"
-        ):  # others may have updated any key, and staleness counts each one's pushes
+        if store.type == "dist_async":
+            # Others may have updated any key, and staleness counts each one's pushes.
             keys = [key for key, param in self._params.items() if param.requires_grad]
         for rule, group in self._rules(keys, batch_size):
             store._send(self._gradients(group, fresh, staged), rule)
@@ -349,42 +360,6 @@ class Trainer:
     def _require_local_update(self, operation: str) -> None:
         if self._on_store:
             raise UsageError(f"kv: Trainer.{operation} needs update_on_kvstore=False; otherwise call step")
-
-
-class _Checkpointer:
-    """What a Trainer keeps on its worker. See `storage.shards.StoreCheckpoint`."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-
-    def settle(self) -> None:
-        with Call(self._trainer._store, "checkpoint"):
-            self._trainer._set_up()
-
-    def worker_state(self) -> Any:
-        replica = self._trainer._replica
-        return {"optimizer": self._trainer._schedule.state(), "replica": replica and replica.dump()}
-
-    def load_worker_state(self, state: Any, *, resized: bool) -> None:
-        trainer = self._trainer
-        with Call(trainer._store, "checkpoint"):
-            if bool(state["replica"]) == trainer._on_store:
-                raise UsageError(
-                    f"the checkpoint's Trainer had update_on_kvstore={not state['replica']}; use that"
-                )
-            trainer._schedule.load(state["optimizer"])
-            if trainer._replica:
-                trainer._replica.restore(state["replica"])
-            trainer._versions.clear()  # the model is loaded too, and that is no edit
-
-    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
-        return list
-
-    def check_shards(self, files: list[ShardFile]) -> None:
-        """A Trainer has no shards but its store's."""
-
-    def load_shards(self, files: list[ShardFile]) -> None:
-        """A Trainer has no shards but its store's."""
 
 
 def _named(params: Params) -> dict[str, Tensor]:

@@ -53,6 +53,17 @@ def find(index: Array, known: Array, ids: Array, slots: Array) -> None:
         slots[i] = index[cell] - 1
 
 
+@kernel
+def remove_last(index: Array, known: Array, count: int, kept: int) -> None:
+    """Takes `known[kept:count]` out. Newest first, so no search for an older id ever meets a freed cell."""
+    mask = np.uint64(len(index) - 1)
+    for position in range(count - 1, kept - 1, -1):
+        cell = _mix(known[position]) & mask
+        while index[cell] != position + 1:
+            cell = (cell + np.uint64(1)) & mask
+        index[cell] = 0
+
+
 def new_index(entries: int) -> Array:
     """An empty index that `entries` ids fill to between 35 and 70 percent."""
     return np.zeros(1 << int(entries / 0.7).bit_length(), np.int32)
