@@ -60,7 +60,7 @@ class Loop:
         call = next(_calls)
         self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1)
         self._recovery = Recovery(self._parts, state._history, self._commits, call)
-        self.step = 0
+        self.step = self._member.step or 0
 
     def run(self, function: Callable[[], Result]) -> Result:
         self._member.step = self.step
