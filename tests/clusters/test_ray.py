@@ -10,6 +10,7 @@ import pytest
 
 from tests.clusters.checks import ALL_ROLES, check_all_roles
 from tests.clusters.conftest import make_network
+from tests.launch.elastic import counting, ranks_before, results
 from tests.launch.scripts import LINGERING, read_reports, worker_script
 from tests.support.jobs import is_running, run_command, started, wait_until, write_script
 from tests.support.requirements import missing
@@ -18,13 +19,17 @@ pytestmark = pytest.mark.service
 
 # Ray's own way to run several nodes on one machine. `ray start` adds none while Ray is held to loopback.
 TWO_NODES = """
-import signal
+import os
 from ray.cluster_utils import Cluster
 cluster = Cluster()
 cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1", gcs_server_port=6379, include_dashboard=False)
 cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1", num_gpus=2)
 print("READY", flush=True)
-signal.pause()
+for order in open(os.open(os.environ["HOME"] + "/orders", os.O_RDWR)):
+    if order == "add\\n":
+        third = cluster.add_node(num_cpus=2, node_ip_address="127.0.0.1")
+    else:
+        cluster.remove_node(third, allow_graceful=False)
 """
 
 
@@ -62,6 +67,9 @@ def ray():
         def command(*words):
             return host.command("env", *variables, *words)
 
+        # A line to this pipe adds a third node, or takes it away.
+        os.mkfifo(f"{home}/orders")
+        command.orders = f"{home}/orders"
         host.start("env", *variables, sys.executable, "-c", TWO_NODES, log=f"{home}/ray.log")
         wait_until(lambda: "READY" in Path(home, "ray.log").read_text(), "Ray to start", 120)
         yield command
@@ -102,3 +110,19 @@ def test_a_killed_launcher_leaves_no_process(ray, tmp_path):
         [pids] = read_reports(launcher, 1)
         os.kill(launcher.pid, signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, pids)), "Ray to end the job")
+
+
+def test_a_job_replaces_a_worker_grows_onto_a_new_node_and_shrinks_when_that_dies(ray, tmp_path):
+    def order(word):
+        return f"Path({ray.orders!r}).write_text('{word}\\n')"
+
+    options = (
+        "--on ray --cpus-per-worker 2 --gpus-per-worker 0 --min-workers 2 --max-workers 3 --max-restarts 1"
+    )
+    faults = (
+        [1, 2, "kill()"],
+        [0, 4, f"{order('add')}; wait(lambda: member.resize_wanted)"],
+        [0, 6, f"{order('remove')}; wait(bool)"],
+    )
+    reports = results(run_command(ray(*counting(tmp_path, options, *faults))), 2)
+    assert ranks_before(reports[0]) == [[0, None], [0, 1, None], [0, 1]]

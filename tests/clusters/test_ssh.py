@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.clusters.checks import ALL_ROLES, ONE_AND_TWO, PLACE, check_all_roles, places
+from tests.launch.elastic import counting, ranks_before, results
 from tests.launch.scripts import AWKWARD, LINGERING, read_reports, reports, worker_script
 from tests.support.jobs import finish, is_running, run_command, started, wait_until, write_script
 
@@ -72,6 +73,26 @@ def test_a_host_that_is_cut_off_ends_its_processes_and_is_named(network, tmp_pat
             outcome = finish(launcher)
             wait_until(lambda: not any(map(is_running, pids)), "both hosts' processes to end")
     assert outcome.status == 1 and "worker 1" in outcome.stderr and "on host1) was lost" in outcome.stderr
+
+
+@pytest.mark.parametrize(("hosts", "refuge"), [("host0,host1,host2", "host2"), ("host0,host1", "host0")])
+def test_a_host_that_is_cut_off_is_evicted_and_refused_when_it_returns(network, tmp_path, hosts, refuge):
+    options = f"-n 2 -H {hosts} --max-restarts 1 --evict-after 2"
+    stay = "(FOLDER / 'pid').write_text(str(os.getpid())); wait(bool)"
+    faults = [1, 3, stay], [0, 4, "wait((FOLDER / 'plugged').exists)"]
+    with started(network[0].command(*counting(tmp_path, options, *faults))) as launcher:
+        pid = int(
+            wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), "step 3")
+        )
+        with network.unplugged(network[1]):
+            wait_until((tmp_path / "fault-1-0").exists, "the job to go on")
+            assert is_running(pid)
+        wait_until(lambda: not is_running(pid), "the evicted worker to end")
+        (tmp_path / "plugged").touch()
+        outcome = finish(launcher)
+    reports = results(outcome, 2)
+    assert ranks_before(reports[0]) == [[0, None]] and reports[1]["host"] == refuge
+    assert "worker 1 on host1 was evicted: its host did not answer for 2 s" in outcome.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An elastic job without torch. Its workers add up 1 to STEPS, each step dealt out over however many they are.
+"""An elastic job without torch. Its workers add up 1 to STEPS, and share each step among themselves.
 
 Faults come from the variable FAULTS: `[rank, step or phase, Python]`. Each happens once, or with a fourth
 item that many times. Every worker ends by reporting its total.

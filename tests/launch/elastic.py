@@ -23,7 +23,7 @@ def counting(folder, options, *faults):
 
 def results(outcome, workers):
     """Each last worker's report, by rank, once the job has got the right total."""
-    lines = outcome.succeeded().stdout.splitlines()
+    lines = [line for line in outcome.succeeded().stdout.splitlines() if '{"total"' in line]
     reports = [json.loads(*outcome.lines(rank)) for rank in range(workers)]
     assert len(lines) == workers and [report["total"] for report in reports] == [TOTAL] * workers, outcome
     return reports

@@ -8,7 +8,7 @@ import pytest
 
 import gradwire as gw
 from gradwire.membership.status import read_status
-from tests.launch.elastic import counting, ranks_before, results
+from tests.launch.elastic import COUNTING, counting, ranks_before, results
 from tests.support.jobs import GRADWIRE, finish, is_running, run_command, started, wait_until
 
 
@@ -155,6 +155,18 @@ def test_sigterm_stops_at_a_checkpoint_from_which_the_same_command_resumes(run, 
     outcome = run(*job)
     assert outcome.status == 75 and "saved a checkpoint" in verdict(outcome), outcome
     assert results(run("-n 2"), 2)[0]["first_step"] == 3
+
+
+def test_under_another_engine_a_sigterm_to_every_process_leads_to_a_checkpoint(tmp_path):
+    faults = json.dumps([[1, 3, "os.killpg(0, signal.SIGTERM); wait(lambda: member.stop_requested)"]])
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": os.getpid()}  # only a name here
+    both = (
+        f"trap : TERM; for r in 0 1; do (trap : TERM; RANK=$r python {COUNTING}; echo $?) & done; wait; wait"
+    )
+    variables = {**place, "FOLDER": tmp_path, "FAULTS": faults}
+    outcome = run_command(["sh", "-c", both], env=variables, start_new_session=True)
+    assert outcome.stdout.split() == ["75", "75"], outcome
+    assert json.loads((tmp_path / "checkpoint").read_text()) == [3, 6]
 
 
 def test_status_shows_members_and_recoveries_to_the_jobs_user_alone(tmp_path):

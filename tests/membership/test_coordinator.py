@@ -8,8 +8,10 @@ import pytest
 from gradwire import DeadlineError, PeerError, UsageError
 from gradwire.errors import AuthenticationError, ProtocolError
 from gradwire.job import Role, Settings
+from gradwire.job.hosts import number
 from gradwire.membership import Coordinator, Member, channels
 from gradwire.membership import member as member_module
+from gradwire.membership.generations import Plan
 from gradwire.wire import connect
 from tests.support.jobs import wait_until
 
@@ -27,6 +29,9 @@ class Job:
         settings = replace(self.settings, rank=rank, coordinator=list(self.coordinator.endpoint), **changes)
         self.members.append(Member(settings, info))
         return self.members[-1]
+
+    def sessions(self):
+        return self.coordinator._registry.connected.copy()
 
     def join_raw(self, rank):
         """A member that reads only when the test says so."""
@@ -159,6 +164,42 @@ def test_a_stale_generation_is_refused_by_name_and_its_keys_are_gone(job):
         job.join(1, host="far")
     with pytest.raises(DeadlineError):
         job.join(0, generation=1).get("k", timeout_s=0)
+
+
+def test_a_generation_has_new_ranks_and_keys_and_refuses_those_it_left_behind(job, threads):
+    workers = [job.join(rank, process_id=rank, elastic=True) for rank in range(3)]
+    server, switched = job.join(0, role=SERVER, process_id=3), threading.Event()
+    server.on_generation(lambda _: switched.wait(60))
+    server.put("address", "kept")
+    for worker in workers:
+        worker.enter_elastic(take_sigterm=False)
+    workers[1].put("k", "old")
+    waiting = threads.submit(workers[2].get, "never")
+    job.coordinator.dismiss(0, "was evicted")
+    with pytest.raises(PeerError, match="worker 0 was evicted"):
+        waiting.result(60)
+    newcomer = job.join(0, process_id=4, elastic=True, is_newcomer=True)
+    newcomer.put("k", "private")
+    assert (newcomer.get("k"), workers[2].get("k"), newcomer.disruption) == ("private", "old", None)
+
+    calls = [threads.submit(m.regroup, name) for m, name in zip([*workers[1:], newcomer], "bcn", strict=True)]
+    wait_until(lambda: sum(s.regroup_id is not None for s in job.sessions()) == 3, "all to arrive")
+    job.coordinator.form(Plan(workers=dict(zip([2, 4], number(WORKER, "aa"), strict=True)), retired=[1]))
+    with pytest.raises(SystemExit):
+        calls[0].result(60)
+    wait_until(lambda: server.generation == 1, "the server to hear")
+    assert not calls[1].done(), "workers wait for the server's callbacks"
+    switched.set()
+    assert [peer[1:] for peer in calls[1].result(60).workers] == [(2, "c"), (None, "n")]
+    calls[2].result(60)
+    assert [(m.settings.rank, m.settings.workers) for m in (workers[2], newcomer)] == [(0, 2), (1, 2)]
+    assert newcomer.get("address") == "kept" and workers[2].departure(WORKER, 0) is None
+    with pytest.raises(DeadlineError):
+        newcomer.get("k", timeout_s=0)
+    with pytest.raises(PeerError, match="worker 0 was evicted, and generation 0 is closed to it"):
+        workers[0].put("k", "stale")
+    with pytest.raises(ProtocolError, match="the job has gone on without it"):
+        job.join(0, process_id=0)
 
 
 def test_strangers_are_refused(job, monkeypatch):

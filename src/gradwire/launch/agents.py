@@ -92,14 +92,17 @@ class Agents:
             if agent.dialled == agent.address:
                 agent.dialled = agent.address = self._outward
 
-    def dial(self, host: str) -> None:
-        """Starts an agent for a running job, unless the host has one. Its reports go to `bring_up`."""
+    def dial(self, host: str) -> bool:
+        """Starts an agent for a running job, unless the host has one. Its reports go to `bring_up`.
+
+        True unless the host's last agent failed.
+        """
         earlier = self.by_host.get(host)
-        if earlier is not None:
-            is_due = earlier.lost_at is not None and time.monotonic() - earlier.lost_at > _REDIAL_AFTER_S
-            if not is_due or not self._cluster.can_reopen:
-                return
-        self._open(host)
+        lost_at = None if earlier is None else earlier.lost_at
+        is_due = lost_at is not None and time.monotonic() - lost_at > _REDIAL_AFTER_S
+        if earlier is None or (is_due and self._cluster.can_reopen):
+            self._open(host)
+        return lost_at is None
 
     def bring_up(self, agent: HostAgent, report: Message) -> None:
         """Takes one step with an agent that is not ready. Raises `JobError` if it never will be."""
@@ -120,7 +123,7 @@ class Agents:
         """Gives up on an agent, without waiting. It kills its processes as soon as it notices."""
         if agent.lost_at is None:
             agent.is_ready, agent.lost_at = False, time.monotonic()
-            threading.Thread(target=agent.link.abort, daemon=True).start()
+            agent.link.abort()
             agent.orders.put(None)
 
     def close(self) -> None:

@@ -47,10 +47,15 @@ class Capacity:
     def is_offered(self, host: str) -> bool:
         return self._offered.get(host, 0) > 0
 
-    def dial(self) -> None:
-        """Starts agents on the offered hosts that have none, so that spare and returning ones are ready."""
-        for host in self._offered:
-            self._agents.dial(host)
+    def dial(self, workers: int) -> None:
+        """Starts agents on offered hosts that have none: enough for `workers`, and as many to spare."""
+        missing = 2 * workers
+        for host, count in self._offered.items():
+            if missing > 0 and self._agents.dial(host):
+                missing -= max(count - len(self._spoilt_until.get(host, ())), 0)
+
+    def forgive(self) -> None:
+        self._spoilt_until.clear()
 
     def spoil(self, host: str) -> None:
         """Takes away the slot of a worker that failed, so that growth does not replace it for free."""

@@ -4,6 +4,7 @@ import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gradwire.job import Role, Settings
@@ -24,7 +25,7 @@ class Crew:
         self.settings = settings
         self.stdin: int | None = None
         self.processes: list[Process] = []
-        # Those that have not exited, by id. A dismissed process is no longer here.
+        # Those that have not exited, by id. A dropped process is no longer here.
         self.running: dict[Role, dict[int, Process]] = {role: {} for role in Role}
         self._spec, self._cluster, self._console = spec, cluster, console
         self._copies: set[Path] = set()
@@ -36,7 +37,8 @@ class Crew:
         process = Process(len(self.processes), slot, is_newcomer=is_newcomer)
         process.seat = slot.local_rank
         if is_newcomer:
-            taken = {p.seat for p in self.running[slot.role].values() if p.slot.host == slot.host}
+            peers = self.running[slot.role].values()
+            taken = {peer.seat for peer in peers if peer.slot.host == slot.host and not peer.is_dismissed}
             process.seat = min(set(range(len(taken) + 1)) - taken)
         self.processes.append(process)
         self.running[slot.role][process.id] = process
@@ -48,13 +50,16 @@ class Crew:
             process.sources[stream] = Source(
                 self._console,
                 stream,
-                lambda stream=stream: self._spec.prefix(process.slot, stream),  # type: ignore[misc]
+                partial(self._prefix, process, stream),
                 live=is_foreground(process.slot),
                 copy=copy,
                 append=copy in self._copies,
             )
             if copy is not None:
                 self._copies.add(copy)
+
+    def _prefix(self, process: Process, stream: str) -> str:
+        return self._spec.prefix(process.slot, stream)
 
     def close_output(self, process: Process) -> None:
         for source in process.sources.values():

@@ -37,7 +37,7 @@ def choose_cluster(spec: JobSpec) -> Cluster:
         return SshCluster(spec, spec.hosts, workers if spec.workers is None else spec.workers)
     if spec.on == "ssh":
         raise UsageError("a job over ssh needs --hosts or --hostfile")
-    workers = spec.default_workers
+    workers = (spec.max_workers or spec.min_workers or 1) if spec.workers is None else spec.workers
     if (spec.max_workers or workers) > workers:
         raise UsageError("growing to --max-workers needs more slots: from --discovery-script, --hosts or Ray")
     return Cluster(place([Host("localhost", workers)], workers, spec.servers, spec.feeders))

@@ -1,7 +1,8 @@
 """A Ray cluster. Ray chooses the hosts; an actor on each runs our agent and relays its lines.
 
-Every process has a bundle in one placement group, and an actor that holds it, so the job gets all its
-resources or none. Ray frees them, and ends the actors, when the launcher ends or dies.
+Every process that the job starts with has a bundle in one placement group, and an actor that holds it, so
+the job gets all those resources or none. An elastic job asks for more seats, which Ray fills when it can,
+and Ray moves the seats of a node that dies. It frees everything when the launcher ends or dies.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import os
 import queue
 import socket
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradwire.errors import UsageError
+from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Host, Slot, number, place
 from gradwire.launch.cluster import Cluster
@@ -24,7 +25,10 @@ from gradwire.launch.spec import JobSpec
 
 try:
     import ray
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+    from ray.util.scheduling_strategies import (
+        NodeAffinitySchedulingStrategy,
+        PlacementGroupSchedulingStrategy,
+    )
 except ImportError:
     raise UsageError("running on Ray needs the extra `ray`: pip install 'gradwire[ray]'") from None
 
@@ -33,13 +37,17 @@ _CLOSE_TIMEOUT_S = 15.0
 
 
 class _Seat:
-    """The actor that holds one bundle."""
+    """The actor that holds one process's resources."""
 
     def describe(self) -> tuple[str, str, list[str]]:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         return ray.get_runtime_context().get_node_id(), socket.gethostname(), gpus
 
-    def open(self) -> None:
+
+class _Relay:
+    """The actor that runs a node's agent."""
+
+    def __init__(self) -> None:
         # Ray kills an actor's children outright. Behind a shell, the agent lives to clean up.
         self._link = PipeLink(["sh", "-c", '"$@"; exit', "sh", *agent_command()])
         self._lines: queue.Queue[bytes] = queue.Queue(_BATCH_LINES)
@@ -68,38 +76,42 @@ class _Seat:
 
 
 class _ActorLink:
-    def __init__(self, seat: Any) -> None:
-        self._seat = seat
-        self._opened = seat.open.remote()
+    def __init__(self, node_id: str) -> None:
+        on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        relay = ray.remote(_Relay).options(num_cpus=0, max_concurrency=4, scheduling_strategy=on_node)
+        self._relay: Any = relay.remote()
         self._lock = threading.Lock()
         self._failure: str | None = None
+        self._is_aborted = False
 
     def send(self, line: bytes) -> None:
         # An actor with several threads keeps no order, so each line waits for the one before.
         with self._lock, contextlib.suppress(ray.exceptions.RayError):
-            ray.get(self._opened)
-            ray.get(self._seat.send.remote(line))
+            if not self._is_aborted:
+                ray.get(self._relay.send.remote(line))
 
     def lines(self) -> Iterator[bytes]:
         try:
-            ray.get(self._opened)
             while True:
-                for line in ray.get(self._seat.receive.remote()):
+                for line in ray.get(self._relay.receive.remote()):
                     if not line:
                         return
                     yield line
         except ray.exceptions.RayError as error:
-            self._failure = f"Ray lost its actor: {error}"
+            self._failure = f"Ray lost its actor: {str(error).splitlines()[0]}"
 
     def explain_end(self) -> str:
-        return self._failure or ray.get(self._seat.explain_end.remote(), timeout=_CLOSE_TIMEOUT_S)
+        return self._failure or ray.get(self._relay.explain_end.remote(), timeout=_CLOSE_TIMEOUT_S)
 
     def close(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(self._seat.close.remote(), timeout=_CLOSE_TIMEOUT_S)
+        if not self._is_aborted:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(self._relay.close.remote(), timeout=_CLOSE_TIMEOUT_S)
 
     def abort(self) -> None:
-        ray.kill(self._seat)
+        # Nobody waits for this link's threads, and a call after `ray.shutdown` would start Ray again.
+        self._is_aborted = True
+        ray.kill(self._relay)
 
 
 class RayCluster(Cluster):
@@ -109,14 +121,20 @@ class RayCluster(Cluster):
     requires_cwd = False
 
     def __init__(self, spec: JobSpec) -> None:
-        workers = 1 if spec.workers is None else spec.workers
+        workers = (spec.min_workers or 1) if spec.workers is None else spec.workers
         roles = [slot.role for slot in place([Host("ray", workers)], workers, spec.servers, spec.feeders)]
         if not spec.cpus_per_worker > 0 or (spec.gpus_per_worker or 0) < 0:
             raise UsageError("a worker on Ray needs more than 0 CPUs, and 0 or more GPUs")
         self._spec = spec
         self._owns_connection = not ray.is_initialized()
         self._group: Any = None
-        self._seats: dict[str, list[Any]] = defaultdict(list)
+        self.can_change = spec.is_elastic
+        self._lock = threading.Lock()  # keeps a survey from outliving the connection
+        self._seats: list[Any] = []
+        # Workers' seats: those on a node by host, and the others by the call that will say where they are.
+        self._placed: dict[Any, str] = {}
+        self._unplaced: dict[Any, Any] = {}
+        self._nodes: dict[str, str] = {}  # by host
         self._gpus: dict[str, list[str]] = defaultdict(list)
         if self._owns_connection:
             try:
@@ -147,15 +165,8 @@ class RayCluster(Cluster):
             raise JobError(
                 f"after {timeout_s:g} s Ray has not placed the job, which needs {needed}; free are {free}"
             )
-        seats: list[Any] = [
-            ray.remote(_Seat)
-            .options(
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle.get("GPU", 0),
-                max_concurrency=4,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
-            )
-            .remote()
+        seats = [
+            self._add_seat(bundle, PlacementGroupSchedulingStrategy(self._group, index))
             for index, bundle in enumerate(bundles)
         ]
         try:
@@ -165,19 +176,59 @@ class RayCluster(Cluster):
                 f"cannot start on Ray; every node needs this version of gradwire: {error}"
             ) from None
         hosts: dict[Role, list[str]] = defaultdict(list)
-        for role, seat, (node_id, hostname, gpu_ids) in zip(roles, seats, places, strict=True):
-            host = f"{hostname}-{node_id[:8]}"  # one machine may run several nodes
-            hosts[role].append(host)
-            self._seats[host].append(seat)
-            self._gpus[host] += gpu_ids
+        for role, seat, description in zip(roles, seats, places, strict=True):
+            hosts[role].append(host := self._note_place(*description))
+            if role is Role.WORKER:
+                self._placed[seat] = host
+        for _ in range((spec.max_workers or 0) - len(self._placed)):
+            seat = self._add_seat(worker, "DEFAULT")
+            self._unplaced[seat.describe.remote()] = seat
         # Ranks fill each host in turn, as everywhere else.
         return [slot for role in Role for slot in number(role, sorted(hosts[role], key=hosts[role].index))]
+
+    def _add_seat(self, resources: Mapping[str, float], strategy: Any) -> Any:
+        retries = -1 if self.can_change else 0  # -1: for ever
+        seat = ray.remote(_Seat).options(
+            num_cpus=resources["CPU"],
+            num_gpus=resources.get("GPU", 0),
+            max_restarts=retries,
+            max_task_retries=retries,
+            scheduling_strategy=strategy,
+        )
+        self._seats.append(seat.remote())
+        return self._seats[-1]
+
+    def _note_place(self, node_id: str, hostname: str, gpu_ids: list[str]) -> str:
+        host = f"{hostname}-{node_id[:8]}"  # one machine may run several nodes
+        self._nodes[host] = node_id
+        self._gpus[host] += gpu_ids
+        return host
+
+    def survey(self) -> dict[str, int]:
+        with self._lock:
+            if self._group is not None:
+                self._follow_seats()
+        return dict(Counter(self._placed.values()))
+
+    def _follow_seats(self) -> None:
+        try:
+            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+            for seat, host in list(self._placed.items()):
+                if self._nodes[host] not in alive:
+                    del self._placed[seat]
+                    self._unplaced[seat.describe.remote()] = seat
+            calls = list(self._unplaced)
+            for call in ray.wait(calls, num_returns=len(calls), timeout=0.1)[0] if calls else ():
+                seat = self._unplaced.pop(call)
+                self._placed[seat] = self._note_place(*ray.get(call))
+        except ray.exceptions.RayError as error:
+            raise PeerError(f"Ray could not place a worker: {error}") from None
 
     def is_here(self, host: str) -> bool:
         return False
 
     def open(self, host: str) -> Link:
-        return _ActorLink(self._seats[host][0])
+        return _ActorLink(self._nodes[host])
 
     def environment(self, slot: Slot) -> Mapping[str, str]:
         """A worker sees all the GPUs that the job has on its node, and as many threads as it has CPUs."""
@@ -188,9 +239,12 @@ class RayCluster(Cluster):
         }
 
     def close(self) -> None:
-        if self._group is not None:
-            ray.util.remove_placement_group(self._group)
-            self._group = None
-        self._seats.clear()
-        if self._owns_connection:
-            ray.shutdown()
+        with self._lock:
+            for seat in self._seats:
+                ray.kill(seat)
+            self._seats.clear()
+            if self._group is not None:
+                ray.util.remove_placement_group(self._group)
+                self._group = None
+            if self._owns_connection:
+                ray.shutdown()

@@ -111,7 +111,7 @@ class Recovery:
     def advance(self) -> None:
         if self.verdict is not None:
             return
-        self._capacity.dial()
+        self._capacity.dial(self._staffing.maximum)
         survivors = [worker for worker in self.members if not worker.is_dismissed]
         if any(worker.arrived_at is not None for worker in survivors):
             self._begin_pause()
@@ -167,7 +167,7 @@ class Recovery:
         added: list[Process] = []
         while len(wanted) < self._staffing.maximum and not self.is_stopping:
             vacancy = vacancies[0] if vacancies else None
-            host = self._staffing.find_host(free, vacancy and vacancy.host)
+            host = self._staffing.find_host(free, vacancy.host if vacancy else None)
             is_crowding = host is None and vacancy is not None and len(wanted) < self._staffing.minimum
             if is_crowding:
                 host = self._staffing.crowd([worker.slot.host for worker in wanted])
@@ -228,8 +228,7 @@ class Recovery:
         for process in self._crew.all_running():
             self._discard(process)
         staffing = self._staffing
-        if self._spec.max_workers is None:
-            staffing.maximum = max(staffing.maximum, len(self.members))
+        staffing.start_over(len(self.members))
         _, free = staffing.select([])
         hosts = list(free.elements())[: staffing.maximum]
         roomy = len(hosts)
@@ -355,6 +354,7 @@ class Recovery:
 
     def _fail(self, reason: str) -> None:
         self.verdict = self.verdict or reason
+        self._coordinator.refuse_recovery(self.verdict)
 
     def _tell(self, process: Process, consequence: str) -> None:
         self._note(f"{process.slot.label} on {process.slot.host} {process.account}; {consequence}")

@@ -58,7 +58,7 @@ class JobSpec:
 
     # How many lost processes to replace, of any role.
     max_restarts: int = 0
-    # Both default to the number that the job starts with. With a discovery script there is no maximum.
+    # Both default to the number that the job starts with; with a discovery script, to `workers` and no limit.
     min_workers: int | None = None
     max_workers: int | None = None
     # A line for the shell that prints the hosts, and the slots of a host that it lists by name alone.
@@ -106,11 +106,6 @@ class JobSpec:
     @property
     def eviction_limit_s(self) -> float | None:
         return self.evict_after_s or (EVICT_AFTER_S if self.is_elastic else None)
-
-    @property
-    def default_workers(self) -> int:
-        """For an engine that has no list of slots to fill."""
-        return (self.max_workers or self.min_workers or 1) if self.workers is None else self.workers
 
     def search_path(self) -> list[str]:
         """The folders from which a worker's own modules come, so that feeders can unpickle its objects."""

@@ -17,7 +17,7 @@ class Staffing:
 
     def __init__(self, spec: JobSpec, cluster: Cluster, capacity: Capacity, agents: Agents) -> None:
         workers = sum(slot.role is Role.WORKER for slot in cluster.slots)
-        self.minimum = spec.min_workers or min(spec.workers or workers, workers)
+        self.minimum = spec.min_workers or spec.workers or (1 if spec.discovery_script else workers)
         self.maximum = spec.max_workers or (MAX_PROCESSES if spec.discovery_script else workers)
         # Otherwise only a restart brings a new worker, and each loss without one lowers the maximum.
         self._grows = bool(
@@ -37,13 +37,19 @@ class Staffing:
         elif self._agents.is_ready(host):
             self._capacity.spoil(host)
 
+    def start_over(self, workers: int) -> None:
+        """The whole job restarts, so the workers that were written off come back too."""
+        self.maximum = max(self.maximum, workers) if not self._grows else self.maximum
+        self._capacity.forgive()
+
     def can_hope(self, *, has_vacancy: bool) -> bool:
         """Whether waiting may bring the job back to its minimum."""
         return self.maximum >= self.minimum and (self._can_wait or (has_vacancy and self._cluster.can_change))
 
     def select(self, workers: list[Process]) -> tuple[list[Process], Counter[str]]:
         """Those of the workers that have a slot, earlier ones first, and the slots left over."""
-        free, wanted = Counter(self._capacity.slots()), []
+        free = Counter(self._capacity.slots())
+        wanted: list[Process] = []
         for worker in workers:
             if len(wanted) < self.maximum and (worker.is_crowding or free[worker.slot.host] > 0):
                 wanted.append(worker)

@@ -136,7 +136,7 @@ class Job:
             raise KeyboardInterrupt
         if self._has_failed:
             raise explain(self.processes, self._recovery.verdict if self._recovery else None)
-        if self._is_checkpointing and CHECKPOINTED_STATUS in statuses:
+        if (self._is_checkpointing or signal.SIGTERM in self._signals) and CHECKPOINTED_STATUS in statuses:
             message = "the job was stopped by SIGTERM, and saved a checkpoint. The same command resumes it"
             raise JobError(message, CHECKPOINTED_STATUS)
         if self._is_checkpointing and statuses == {0}:
@@ -238,8 +238,9 @@ class Job:
         if self._signals:
             self._stop(self._signals[0], list(running[Role.WORKER].values()))
         elif self._has_work():
-            if not (self._recovery and self._recovery.verdict):
-                self._wait(_INQUIRY_S, lambda: self._signals or first_cause(self.processes))
+            self._wait(
+                _INQUIRY_S, lambda: self._signals or first_cause(self.processes) or not self._has_work()
+            )
             self._wait(_NOTICE_S, lambda: self._signals or not self._has_work())
         if not self._has_failed and not self._signals:
             self._let_companions_finish(0)
@@ -262,9 +263,9 @@ class Job:
         self._crew.signal(signal.SIGKILL, self._crew.all_running())
 
     def _let_companions_finish(self, signals: int) -> None:
-        for role, timeout_s in FAREWELL_S.items():
-            running = self._crew.running[role]
-            self._wait(timeout_s, lambda running=running: len(self._signals) > signals or not running)  # type: ignore[misc]
+        servers, feeders = self._crew.running[Role.SERVER], self._crew.running[Role.FEEDER]
+        self._wait(FAREWELL_S[Role.SERVER], lambda: len(self._signals) > signals or not servers)
+        self._wait(FAREWELL_S[Role.FEEDER], lambda: len(self._signals) > signals or not feeders)
 
     def _stop(self, number: int, processes: list[Process]) -> None:
         seen, servers = len(self._signals), self._crew.running[Role.SERVER]

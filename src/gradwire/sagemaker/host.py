@@ -6,8 +6,11 @@ hosts, so the first host admits each name once, and only from the address to whi
 
 import contextlib
 import ipaddress
+import os
+import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -43,6 +46,8 @@ def run_host(spec: JobSpec) -> None:
             raise UsageError(
                 "gradwire starts the workers on every instance group itself: remove `distribution`"
             )
+        if spec.discovery_script is not None:
+            raise UsageError("SageMaker's hosts are fixed: remove --discovery-script")
         options = replace(options, start_timeout_s=spec.start_timeout_s or options.start_timeout_s)
         if environment.current_host == environment.hosts[0]:
             _lead(spec, environment, options)
@@ -105,6 +110,9 @@ def _lead(spec: JobSpec, environment: Environment, options: LaunchOptions) -> No
         feeders = options.feeders if spec.feeders is None else spec.feeders
         slots = place(hosts, spec.workers, servers, feeders)
         _warn_of_unread_shards(slots, facts)
+        # Only what is in this folder outlasts the job.
+        runs_dir = os.environ.get("GRADWIRE_RUNS_DIR") or str(environment.output_data_dir / "gradwire-runs")
+        spec = replace(spec, environment={"GRADWIRE_RUNS_DIR": runs_dir, **spec.environment})
         job = Job(spec, cluster=_SageMakerCluster(slots, environment, address, followers))
         with forward_signals(job):
             job.run()
@@ -164,6 +172,9 @@ def _follow(environment: Environment, options: LaunchOptions) -> None:
         limit_unacknowledged_time(connection)
         connection.send(_describe(environment))
         print(f"gradwire: the output of this host's processes is in the log of {leader}", file=sys.stderr)
+        if threading.current_thread() is threading.main_thread():
+            # SageMaker signals every host. The first one stops the job, perhaps after a checkpoint.
+            signal.signal(signal.SIGTERM, lambda *_: None)
         try:
             outcome = serve_launcher(connection)
         except PeerError as error:

@@ -19,7 +19,7 @@ from gradwire.errors import UsageError
 from gradwire.job.hosts import Slot
 from gradwire.job.sagemaker import DEFAULT_GROUP, decode_hyperparameters, read_environment
 from gradwire.launch.failure import JobError
-from gradwire.launch.spec import STOP_TIMEOUT_S, JobSpec
+from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, JobSpec
 from gradwire.launch.supervisor import run_job
 
 _MAX_HOSTS = 250
@@ -50,6 +50,10 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
     }
     if spec.workers is not None:
         raise UsageError("on SageMaker the workers are counted per host: use --hosts GROUP:workers=N, not -n")
+    if spec.is_elastic:
+        raise UsageError(
+            "a rehearsal is not elastic: SageMaker restarts the whole job, so run it again to resume"
+        )
     for name, folder in {**rehearsal.channels, **rehearsal.sharded_channels}.items():
         if not folder.is_dir() or not name.replace("-", "").replace("_", "").replace(".", "").isalnum():
             raise UsageError(f"a channel needs a plain name and a folder, not {name}={folder}")
@@ -87,7 +91,7 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
             environment_for=lambda slot, _: {**shared, **toolkit_variables(bases[slot.rank])},
             prefix=prefix,
             output_file=None,
-            stop_timeout_s=2 * (spec.stop_timeout_s or STOP_TIMEOUT_S),
+            stop_timeout_s=2 * (spec.stop_timeout_s or CHECKPOINT_TIMEOUT_S),
         )
         try:
             run_job(machine, handle_signals=True)
