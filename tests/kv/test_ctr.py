@@ -155,7 +155,7 @@ def test_two_async_workers_learn_from_files_and_score_every_row_once(tmp_path):
         "--store",
         "dist_async",
         "--batch-size",
-        250,
+        100,
         "--epochs",
         2,
     ]
@@ -167,7 +167,7 @@ def test_two_async_workers_learn_from_files_and_score_every_row_once(tmp_path):
 
 def test_alone_and_without_files_it_says_that_its_rows_are_synthetic():
     output = (
-        run_command([sys.executable, ROOT / "examples/ctr.py", "--epochs", 1]).succeeded().stdout.splitlines()
+        run_command([sys.executable, ROOT / "examples/ctr.py", "--epochs", 2]).succeeded().stdout.splitlines()
     )
     metrics = json.loads(output[-1])
     assert "synthetic" in output[0] and metrics["auc"] > 0.7 and metrics["logloss"] < 0.56

@@ -43,9 +43,10 @@ class StoreCheckpointer:
         if client.local_shard is not None:
             return True
         with Call(store, "recovery"):
-            generation, serial = facts
-            store._id = generation, serial
-            cluster.rejoin_store(runtime.current().member, client, store._id)
+            member = runtime.current().member
+            # If only newcomers are left, nobody knows the store. They start another, for a checkpoint to fill.
+            store._id = cluster.new_store_id(member) if facts is None else (facts[0], facts[1])
+            cluster.rejoin_store(member, client, store._id)
             store._share_rule()
             return client.roll_back(number)
 

@@ -109,7 +109,8 @@ class Client:
     def detach(self, reason: str) -> None:
         """Leaves the generation, but not the store."""
         self.close(regrouping=True)
-        self.attach(lambda _: [NoLink(reason)], self._rank)
+        count = len(self.links)
+        self.attach(lambda _: [NoLink(reason)] * count, self._rank)
 
     def close(self, *, regrouping: bool = False) -> None:
         for link in (*self.links, *self._prefetch_links):

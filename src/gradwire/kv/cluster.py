@@ -51,12 +51,17 @@ def join_store(member: Member, mode: Mode) -> tuple[Client, StoreId | None]:
     if member.is_newcomer:
         client = Client(lambda _: [NoLink(_NOT_JOINED)], settings.rank, mode)
     else:
-        with _process.lock:
-            store = max(_process.next_id, (settings.generation, 0))
-            _process.next_id = store[0], store[1] + 1
+        store = new_store_id(member)
         client = Client(_link_maker(member, store, mode), settings.rank, mode)
     _process.clients.add(client)
     return client, store
+
+
+def new_store_id(member: Member) -> StoreId:
+    with _process.lock:
+        store = max(_process.next_id, (member.generation, 0))
+        _process.next_id = store[0], store[1] + 1
+    return store
 
 
 def suspend_store(client: Client) -> None:

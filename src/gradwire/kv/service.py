@@ -184,7 +184,9 @@ class Service:
         settings = self._member.settings
         shard = Shard(settings.rank, settings.counts[settings.role], settings.workers, mode, settings)
         store = self._stores[store_id] = _Store(store_id, shard)
-        if store_id[0] != self._generation:
+        if store_id[0] == self._generation:
+            self._retired.clear()  # workers resume old stores before they create any
+        else:
             previous = self._retired.pop(store_id, None)
             shard.succeed(previous.shard if previous else None)
             store.gallery = previous.gallery if previous and shard.has_commit else None
