@@ -19,9 +19,10 @@ HEADER = Header(0, 1, "box", 1, 100.0, "train.py")
 def test_version_1_still_opens():
     run = Run.read(VERSION_1.parent)
     assert run.summary() == [
-        "30 steps in 5 s, 133 ms each, 384 samples/s, 4.8 MB moved per step and worker, 1 recovery",
-        "data 45%, compute 16%, communication 8%, optimizer 4%, checkpoint 2%, recovery 25%",
-        "45% of each step waits for data: about 2 more feeders would remove that (--feeders 4)",
+        "30 steps in 5 s, 167 ms each, 384 samples/s, 4.8 MB moved per step and worker, 1 recovery",
+        "data 36%, compute 13%, communication 6%, optimizer 3%, checkpoint 2%, recovery 40%",
+        "recoveries take 40% of the time: "
+        "remove the causes, which `gradwire report` lists, or shorten the script's start",
     ]
     assert [(header.rank, header.pid) for header, _ in run.processes] == [(0, 41), (1, 42), (1, 43)]
     assert run.recoveries() == [Recovery(1767225602.0, 2.0, 20, "worker 1 was killed by SIGKILL")]

@@ -112,7 +112,7 @@ def test_the_pages_program_runs_as_printed(tmp_path):
     assert (tmp_path / "gradwire-runs" / ".gitignore").read_text() == "*\n"
 
 
-KILLED_TWICE = """
+KILLED_THEN_RAISES = """
     import os, pathlib, signal, time
     import torch
     import gradwire as gw
@@ -133,7 +133,9 @@ KILLED_TWICE = """
             state.step += 1
             gw.log(count=state.step)
             state.commit()
-            if gw.rank() == 1 and state.step == (20 if killed.exists() else 10):
+            if gw.rank() == 1 and state.step == 20:
+                raise ValueError("diverged")
+            if gw.rank() == 1 and state.step == 10 and not killed.exists():
                 while not has_written():
                     time.sleep(0.05)
                 killed.touch()
@@ -143,13 +145,13 @@ KILLED_TWICE = """
 """
 
 
-def test_records_outlive_killed_workers_and_the_cause_comes_last(tmp_path):
-    script = write_script(tmp_path, KILLED_TWICE)
+def test_records_outlive_a_kill_and_an_exception_and_the_cause_comes_last(tmp_path):
+    script = write_script(tmp_path, KILLED_THEN_RAISES)
     outcome = gradwire_run(
         "-n", 2, "--max-restarts", 1, script, cwd=tmp_path, env={"GRADWIRE_RUNS_DIR": "runs"}
     )
     _, hint, last = outcome.stderr.partition("gradwire report runs/")
-    assert outcome.status and hint and "worker 1" in last and "SIGKILL" in last, outcome
+    assert outcome.status and hint and last.endswith("ValueError: diverged\n"), outcome
     assert "1 recovery" in outcome.stderr or "2 recoveries" in outcome.stderr, outcome
 
     run = Run.read(tmp_path / "runs")

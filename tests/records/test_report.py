@@ -53,7 +53,7 @@ def test_the_page_draws_everything_offline_and_shows_text_as_text(run):
         assert [plot.locator(".cartesianlayer .trace").count() for plot in plots] == [6, 1, 6, 1, 2]
         assert all(plot.bounding_box()["width"] > 400 for plot in plots)
         assert page.evaluate("document.querySelector('.plot').data[0].x") == pytest.approx([60, 60])
-        assert page.inner_text(".verdict").startswith("45% of each step waits for data: about 2 more feeders")
+        assert page.inner_text(".verdict").startswith("recoveries take 40% of the time: remove the causes")
         assert page.locator("#ranks tbody tr").nth(1).inner_text().split("\t")[:3] == ["1", "alpha", "30"]
         causes = page.locator("#recoveries td:last-child").all_inner_texts()
         assert causes == [SHOWN, "worker 1 was killed by SIGKILL"]
@@ -65,7 +65,7 @@ def test_the_page_draws_everything_offline_and_shows_text_as_text(run):
 
 def test_the_trace_nests_as_perfetto_requires(run, tmp_path):
     outcome = report("-o", tmp_path / "out", env={"GRADWIRE_RUNS_DIR": str(tmp_path)})
-    assert "45% of each step waits for data" in outcome.stdout and (tmp_path / "out" / "report.html").exists()
+    assert "recoveries take 40%" in outcome.stdout and (tmp_path / "out" / "report.html").exists()
     events = json.loads((tmp_path / "out" / "trace.json").read_text())["traceEvents"]
     names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert names == ["worker 0 on alpha", "worker 1 on alpha", "worker 1 on alpha"]

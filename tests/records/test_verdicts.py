@@ -159,6 +159,7 @@ NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication
         ),
         ([worker(**NETWORK)], {"api": "horovod"}, "Compression.fp16.*backward_passes_per_step"),
         ([worker(**NETWORK)], {"kvstore": "dist_sync", "workers": 2}, "more --servers.*dist_async"),
+        ([worker(data=6, compute=4, recovery=5)], {"feed": "feeders", "feeders": 2}, "60% .* about 3 more"),
         ([worker(recovery=5, compute=5)], {}, "recoveries take 50%"),
         ([worker(compute=9, data=1)], {"gpu": True}, "compute takes 90%.*NCCL"),
     ],

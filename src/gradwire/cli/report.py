@@ -30,7 +30,7 @@ def report(folder: Path | None, output_dir: Path | None) -> None:
     output_dir = output_dir or run.folder
     _write(output_dir / TRACE_FILE, render_trace(run))
     if find_spec("plotly") is None:
-        raise UsageError("the page needs the extra `report`: pip install 'gradwire[report]'")
+        raise UsageError('the page needs plotly: run `pip install ".[report]"` in your clone of gradwire')
     from gradwire.report.page import render_page
 
     _write(output_dir / REPORT_FILE, render_page(run))

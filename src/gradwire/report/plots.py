@@ -64,7 +64,9 @@ def breakdown(workers: Sequence[Worker]) -> go.Figure:
                 marker_color=COLOURS[phase],
                 hovertemplate="%{y}: %{x:.3g} ms",
             )
-    return figure.update_layout(barmode="stack", yaxis_autorange="reversed", hovermode="closest")
+    return figure.update_layout(
+        barmode="stack", yaxis={"autorange": "reversed", "ticksuffix": " "}, hovermode="closest"
+    )
 
 
 def throughput(course: Course, recoveries: Sequence[Recovery], origin: float) -> go.Figure:
@@ -115,7 +117,7 @@ def _figure(x_title: str, y_title: str | None, height: int = 280) -> go.Figure:
         layout={
             "template": "none",
             "height": height,
-            "margin": {"l": 60, "r": 10, "t": 35, "b": 45},
+            "margin": {"l": 60, "r": 10, "t": 35, "b": 55},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3c4043"},
             "xaxis": {"title": x_title, **grid},
             "yaxis": {"title": y_title, **grid},

@@ -140,7 +140,6 @@ class Meter:
 
     def restart(self, sink: Sink | None) -> None:
         """Begins a new run, whose first step is still to come."""
-        self.cut()
         self.sink, self.step, self._stepped = sink, 0, set()
         self._opened = self._latest = None
         self._is_tracing = False

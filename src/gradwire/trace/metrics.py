@@ -1,6 +1,7 @@
 """Takes the values of `gw.log` without waiting for a GPU."""
 
 import numbers
+import time
 from collections import deque
 from typing import Any
 
@@ -39,14 +40,21 @@ class Metrics:
             value = _from_numpy(name, value)
         self.ready.append((name, step, float(value)))
 
-    def collect(self, *, wait: bool = False) -> None:
+    def collect(self) -> None:
         in_flight = self._in_flight
         if not in_flight or torch.cuda.is_current_stream_capturing():
             return
-        while in_flight and (wait or len(in_flight) > _MAX_IN_FLIGHT or in_flight[0][3].query()):
+        while in_flight and (len(in_flight) > _MAX_IN_FLIGHT or in_flight[0][3].query()):
             name, step, copy, copied = in_flight.popleft()
             copied.synchronize()
             self.ready.append((name, step, float(copy.item())))
+
+    def drain(self, timeout_s: float) -> None:
+        """Polls, because a kernel that waits for a dead peer never ends."""
+        deadline = time.monotonic() + timeout_s
+        while self._in_flight and time.monotonic() < deadline:
+            self.collect()
+            time.sleep(0.001)
 
     def _start_copy(self, name: str, step: int, value: torch.Tensor) -> None:
         if torch.cuda.is_current_stream_capturing():

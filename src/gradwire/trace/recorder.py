@@ -4,14 +4,16 @@ import atexit
 import contextlib
 import logging
 import os
+import queue
 import secrets
 import shlex
 import sys
 import threading
 import time
 from collections import Counter, deque
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import Error
 from gradwire.job.recording import RecordingOptions
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 _WRITE_INTERVAL_S = 0.5
 _CLOSE_TIMEOUT_S = 5.0
+_CRASH_TIMEOUT_S = 0.5  # the peers hear of the crash only afterwards
 _NAME_TIMEOUT_S = 10.0
 _MAX_UNWRITTEN = 4096
 # A metric keeps this many values one by one. After n times as many, it keeps means of n + 1.
@@ -50,7 +53,8 @@ class Recorder:
         self._pid = os.getpid()
         self._unwritten: deque[Window | Recovery] = deque(maxlen=_MAX_UNWRITTEN)
         self._thread: threading.Thread | None = None
-        self._closing = threading.Event()
+        # An event to set after the next write, or None to end the thread.
+        self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
 
         # Used only by the thread.
         self._run_name = options.run_name
@@ -70,25 +74,31 @@ class Recorder:
             self._thread = threading.Thread(target=self._serve, name="gradwire-records", daemon=True)
             self._thread.start()
 
-    def close(self) -> None:
-        """Writes what is left, unless the disk hangs."""
+    def flush(self, timeout_s: float) -> None:
+        """Writes all that there is, unless the GPU or the disk takes longer than this for its part."""
         if self._pid != os.getpid():
             return
         with contextlib.suppress(RuntimeError):  # a broken GPU must not cost the last steps
-            self.metrics.collect(wait=True)
-        with contextlib.suppress(RuntimeError):  # no thread can start while Python ends
-            meter.restart(None)
-        self._closing.set()
+            self.metrics.drain(timeout_s)
+        with contextlib.suppress(RuntimeError):  # from 3.12, no thread can start while Python ends
+            meter.cut()
         if self._thread is not None and self._thread.is_alive():
-            self._thread.join(_CLOSE_TIMEOUT_S)
+            self._requests.put(written := threading.Event())
+            written.wait(timeout_s)
         else:
             self._write()
 
+    def close(self) -> None:
+        self.flush(_CLOSE_TIMEOUT_S)
+        self._requests.put(None)
+
     def _serve(self) -> None:
-        while not self._closing.is_set():
+        written: threading.Event | None = threading.Event()
+        while written is not None:
             self._write()
-            self._closing.wait(_WRITE_INTERVAL_S)
-        self._write()
+            written.set()
+            with contextlib.suppress(queue.Empty):
+                written = self._requests.get(timeout=_WRITE_INTERVAL_S)
 
     def _write(self) -> None:
         records = self._take()
@@ -209,7 +219,7 @@ def start(member: "Member") -> None:
         current = Recorder(member, options)
         meter.restart(current)
         torch_hooks.install()
-        atexit.register(stop)
+        _watch_process()
 
 
 def stop() -> None:
@@ -217,3 +227,20 @@ def stop() -> None:
     recorder, current = current, None
     if recorder is not None:
         recorder.close()
+        meter.restart(None)
+
+
+@cache
+def _watch_process() -> None:
+    """The launcher may kill a worker as soon as it has reported an exception, and before it can exit."""
+    previous_hook = sys.excepthook
+
+    def flush_first(*exception: Any) -> None:
+        try:
+            if current is not None:
+                current.flush(_CRASH_TIMEOUT_S)
+        finally:
+            previous_hook(*exception)
+
+    sys.excepthook = flush_first
+    atexit.register(stop)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradwire.trace.records import PHASES, Window
-from gradwire.trace.verdict import Worker, judge
+from gradwire.trace.records import Window
+from gradwire.trace.verdict import Worker, judge, shares_of
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -33,29 +33,21 @@ def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 99.95 else f"{per_second:.3g}"
 
 
-def samples_per_second(totals: Sequence[Window]) -> float:
-    """Of the whole job. A worker that took part only for a while counts for that while."""
-    longest_s = max(total.duration_s for total in totals)
-    return sum(total.samples for total in totals) / longest_s if longest_s else 0.0
-
-
 def summarize(workers: Sequence[Worker], facts: Mapping[str, Any], recoveries: int) -> list[str]:
     """The pace, the breakdown and the verdict. Nothing if no worker has taken two steps."""
     totals = [worker.total for worker in workers if worker.total.steps and worker.total.duration_s]
     if not totals:
         return []
-    whole = sum(totals, Window())
+    whole, longest = sum(totals, Window()), max(totals, key=lambda total: total.duration_s)
     pace = [
-        f"{max(total.step for total in totals):,} steps in {duration(max(t.duration_s for t in totals))}",
-        f"{duration(whole.duration_s / whole.steps)} each",
+        f"{max(total.step for total in totals):,} steps in {duration(longest.duration_s)}",
+        f"{duration(longest.duration_s / longest.steps)} each",
     ]
     if whole.samples:
-        pace.append(f"{rate(samples_per_second(totals))} samples/s")
+        pace.append(f"{rate(whole.samples / longest.duration_s)} samples/s")
     if whole.moved_bytes:
         pace.append(f"{size(whole.moved_bytes / whole.steps)} moved per step and worker")
     if recoveries:
         pace.append(f"{recoveries} {'recovery' if recoveries == 1 else 'recoveries'}")
-    shares = [
-        f"{phase} {whole.seconds[phase] / whole.duration_s:.0%}" for phase in PHASES if whole.seconds[phase]
-    ]
+    shares = [f"{phase} {share:.0%}" for phase, share in shares_of(totals).items() if share]
     return [", ".join(pace), ", ".join(shares), printable(str(judge(workers, facts)))]

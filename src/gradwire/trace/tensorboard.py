@@ -14,7 +14,8 @@ MAX_BYTES = 64 << 20
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
         raise UsageError(
-            "GRADWIRE_TENSORBOARD needs the extra `tensorboard`: pip install 'gradwire[tensorboard]'"
+            "GRADWIRE_TENSORBOARD needs an extra: "
+            'run `pip install ".[tensorboard]"` in your clone of gradwire'
         )
 
 

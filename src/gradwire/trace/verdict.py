@@ -37,17 +37,28 @@ class Verdict(NamedTuple):
         return f"{self.finding}: {self.remedy}"
 
 
+def shares_of(totals: Sequence[Window]) -> dict[str, float]:
+    """Each phase's part of the job's time. A replacement misses most of the recovery that it is for."""
+    longest = max(totals, key=lambda total: total.duration_s)
+    recovery = longest.seconds["recovery"] / longest.duration_s
+    whole = sum(totals, Window())
+    training_s = whole.duration_s - whole.seconds["recovery"]
+    scale = (1 - recovery) / training_s if training_s > 0 else 0.0
+    return {phase: recovery if phase == "recovery" else whole.seconds[phase] * scale for phase in PHASES}
+
+
 def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
     """Of the causes that take a notable share of the time, names the largest."""
     workers = [worker for worker in workers if worker.total.steps >= MIN_STEPS]
     total = sum((worker.total for worker in workers), Window())
     if not total.duration_s:
         return Verdict("unknown", "too few steps to judge", f"run more than {MIN_STEPS}")
-    shares = {phase: total.seconds[phase] / total.duration_s for phase in PHASES}
+    shares = shares_of([worker.total for worker in workers])
 
     # A rank that is early waits inside a collective. That time belongs to whatever made the others late.
-    late_s = max(total.seconds["communication"] - total.transfer_s - _LATENCY_S * total.steps, 0)
-    lateness = late_s / total.duration_s if not facts.get("kvstore") else 0.0
+    waited_s = total.seconds["communication"]
+    late_s = 0.0 if facts.get("kvstore") else waited_s - total.transfer_s - _LATENCY_S * total.steps
+    lateness = shares["communication"] * late_s / waited_s if late_s > 0 else 0.0
     shares["communication"] -= lateness
     straggler = _straggler(workers, facts)
     if straggler is not None and straggler[0] >= _NOTABLE:
@@ -58,8 +69,10 @@ def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
     candidates = {**shares, "imbalance": lateness, "compute": 0.0}
     cause = max(candidates, key=candidates.__getitem__)
     if candidates[cause] < _NOTABLE:
-        return _compute(shares["compute"], facts)
+        return _compute(shares["compute"] / (1 - shares["recovery"]), facts)
     share = candidates[cause]
+    if cause not in ("checkpoint", "recovery"):
+        share /= 1 - shares["recovery"]  # of a step, and no longer of the job's time
     percent = f"{share:.0%}"
     if cause == "data":
         return Verdict(cause, f"{percent} of each step waits for data", _more_data(share, facts))
@@ -113,7 +126,7 @@ def _more_data(share: float, facts: Mapping[str, Any]) -> str:
     if source == "service":
         return f"about {speedup:.1f}x as many feeders in the feed service would remove that"
     if source == "feeders" and facts.get("feeders"):
-        more = math.ceil(facts["feeders"] * (speedup - 1))
+        more = math.ceil(round(facts["feeders"] * (speedup - 1), 2))
         return f"about {more} more {_feeders(more)} would remove that (--feeders {facts['feeders'] + more})"
     # A worker that makes its own batches is a feeder for `share` of the time.
     needed = math.ceil(facts.get("workers", 1) * share * speedup)
