@@ -1,11 +1,14 @@
 """Jobs whose workers really die, or are told to stop. `tests/chaos` does so at random, with all roles."""
 
+import os
 import re
+import signal
 
 import pytest
 import torch
 
 import gradwire as gw
+from gradwire.collectives import runtime
 from tests.elastic.training import assert_identical, train, train_plainly
 from tests.support.pool import Pool, shared_pool
 from tests.support.requirements import ROOT
@@ -50,6 +53,26 @@ def test_a_job_that_shrinks_in_mid_accumulation_counts_each_sample_once(tmp_path
     assert result["starts"] == [0, 3, 9]
     assert result["values"][0] == seen
     torch.testing.assert_close(result["weights"], weights, rtol=1e-4, atol=1e-5)
+
+
+def lose_the_server():
+    store = gw.kv.create("dist_sync")
+    store.init("weights", torch.zeros(3))
+
+    @gw.elastic
+    def loop(state):
+        (server,) = runtime.current().member.members("server")
+        os.kill(server.pid, signal.SIGKILL)
+        while True:
+            store.push("weights", torch.ones(3))
+            state.commit()
+
+    loop(gw.State(store=store))
+
+
+def test_a_server_lost_before_any_checkpoint_ends_the_job():
+    with pytest.raises(gw.Error, match=r"server 0 .*shard is gone, and there is no checkpoint"):
+        gw.run(lose_the_server, workers=1, servers=1, max_restarts=3, env=ENVIRONMENT)
 
 
 def train_until_stopped(*args, **options):

@@ -1,15 +1,20 @@
 """Rollbacks at every phase, in workers that live on. `test_losses.py` kills them."""
 
+import gc
+import os
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gradwire as gw
+from gradwire.collectives.transports import gloo
 from gradwire.training.elastic import commits, copies, recovery
 from tests.elastic.training import assert_identical, train
+from tests.support.jobs import wait_until
 from tests.support.pool import Pool
 
 PHASES = [
@@ -43,6 +48,28 @@ def test_a_rollback_at_any_phase_changes_no_bit(pool, tmp_path, shard, device):
     assert results[0]["starts"] == [0, 0, 1, 2, 3, 5, 6, *[7] * shard, 11, 18]
     first, second = (result["weights"]["1.running_mean"] for result in results)
     assert not torch.equal(first, second), "the ranks must have private state for this test to mean anything"
+
+
+def train_over_gloo(*args, **options):
+    gw.shutdown()
+    with mock.patch.dict(os.environ, GRADWIRE_TRANSPORT="gloo"):
+        gw.init()
+    try:
+        result = train(*args, **options)
+    finally:
+        gw.shutdown()
+    wait_until(lambda: not gloo.has_abandoned_calls(), "Gloo's abandoned calls to end")
+    gc.collect()
+    return result | {"files": psutil.Process().num_fds()}
+
+
+def test_recoveries_over_gloo_leave_nothing_open(pool, tmp_path):
+    expected = pool.run(train_over_gloo, tmp_path / "calm", to_neighbour=True)
+    faults = [("error", 0, 2, "mid-transfer"), ("error", 1, 4, "mid-transfer")]
+    results = pool.run(train_over_gloo, tmp_path / "rough", faults, to_neighbour=True)
+    assert_identical(results, expected)
+    assert results[0]["starts"] == [0, 2, 4]
+    assert all(after["files"] <= before["files"] for before, after in zip(expected, results, strict=True))
 
 
 def train_with_a_parcel_lost(*args, **options):

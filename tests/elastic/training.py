@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire.collectives.transports.gloo import GlooTransport
 from gradwire.training import buckets, shards
 from gradwire.training.elastic import commits, recovery
 
@@ -19,6 +20,7 @@ SAMPLES, BATCH, EPOCHS = 46, 8, 3
 
 _PATCHED = {
     "collective": [(buckets.Averaging, "whole"), (buckets.Averaging, "sliced")],
+    "mid-transfer": [(GlooTransport, "alltoall")],
     "update": [(shards, "_gather")],
     "exchange": [(commits.Commits, "_exchange")],
     "confirm": [(commits.Commits, "_confirm")],
@@ -90,7 +92,8 @@ def train(folder, faults=(), *, shard=False, noisy=True, saves=False, device="cp
     everyone = gw.new_group(range(gw.size())) if noisy else None
     state = gw.State(model=model, optimizer=optimizer, feed=feed, scheduler=scheduler, scaler=scaler)
     state.epoch, state.batch, state.seen = 0, 0, []
-    resumed = saves and state.load(Path(folder, "run"))
+    if saves:
+        state.load(Path(folder, "run"))
     starts = []
 
     @gw.elastic
@@ -131,8 +134,6 @@ def train(folder, faults=(), *, shard=False, noisy=True, saves=False, device="cp
         "weights": {name: tensor.cpu() for name, tensor in model.state_dict().items()},
         "values": (state.seen, state.batch, state.last_epoch_ended_at, scaler.get_scale()),
         "starts": starts,
-        "resumed": resumed,
-        "pid": os.getpid(),
     }
 
 

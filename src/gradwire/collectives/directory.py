@@ -2,6 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from concurrent import futures
+from functools import partial
+from typing import TypeVar
 
 from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Role
@@ -9,6 +12,8 @@ from gradwire.membership import Member
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
 CHECK_INTERVAL_S = 0.1
+
+T = TypeVar("T")
 
 
 class Directory:
@@ -46,6 +51,24 @@ class Directory:
     def departure(self, peer: int) -> str | None:
         return self.member.departure(Role.WORKER, peer)
 
+    def unless_disrupted(self, blocking: Callable[[], T]) -> T:
+        """For a call that a cut-off peer holds up until its deadline. A recovery leaves it behind."""
+        if not self._settings.elastic:
+            return blocking()
+        outcome: futures.Future[T] = futures.Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(blocking())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=call, name="gradwire-connect", daemon=True).start()
+        while not futures.wait([outcome], CHECK_INTERVAL_S).done:
+            if disruption := self.member.disruption:
+                raise PeerError(disruption)
+        return outcome.result()
+
     def close(self) -> None:
         try:
             self.member.put(f"{self.prefix}/{self._settings.rank}", False)
@@ -66,13 +89,15 @@ class Directory:
         return Endpoint(*published)
 
     def _call(self, group_key: str, peer: int, endpoint: Endpoint) -> Connection:
-        connection = connect(
+        dial = partial(
+            connect,
             endpoint,
             self._settings.secret,
-            generation=self.member.generation,
+            generation=self._settings.generation,
             peer=f"worker {peer}",
             timeout_s=self._settings.start_timeout_s,
         )
+        connection = self.unless_disrupted(dial)
         connection.send((group_key, self._settings.rank))
         return connection
 
@@ -83,6 +108,7 @@ class Directory:
                     connection = self._listener.accept(CHECK_INTERVAL_S)
                 except DeadlineError:
                     return None
-                their_key, their_rank = connection.receive(self._settings.start_timeout_s).header
+                greeting = partial(connection.receive, self._settings.start_timeout_s)
+                their_key, their_rank = self.unless_disrupted(greeting).header
                 self._unclaimed[their_key, their_rank] = connection
             return self._unclaimed.pop((group_key, peer), None)

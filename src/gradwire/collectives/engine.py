@@ -119,6 +119,8 @@ class Engine:
     def close(self, *, drain: bool) -> None:
         """Leaves the group. With `drain`, futures that nobody awaited may finish while they make progress."""
         with self._lock:
+            if self._closing:
+                return
             while drain and (count := len(self._outstanding)):
                 self._wake_background()
                 if not self._sleep(lambda: len(self._outstanding) < count, _DRAIN_S):

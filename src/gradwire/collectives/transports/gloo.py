@@ -51,7 +51,9 @@ class GlooTransport(ProcessGroupTransport):
         options._threads = 2
         index = team.index(links.position)
         try:
-            backend = dist.ProcessGroupGloo(self._store, index, len(team), options)
+            backend = links.directory.unless_disrupted(
+                lambda: dist.ProcessGroupGloo(self._store, index, len(team), options)
+            )
         except RuntimeError as error:
             raise links.explain(error) from error
         super().__init__(backend, index, len(team))
