@@ -111,7 +111,7 @@ def main(arguments: list[str]) -> common.Metrics:
             loss.backward()
             trainer.step(options.batch_size * store.num_workers)  # gradients are summed over workers
             total += loss.item()
-        common.report(f"epoch {epoch}: loss {total / len(labels):.4f}")
+        common.log_epoch(epoch, total / len(labels))
 
     common.agree_on_model(model, store)
     facts = {"synthetic": options.synthesize, "store": store.type, "workers": gw.size()}

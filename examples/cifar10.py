@@ -88,7 +88,7 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 
 def main(arguments: list[str]) -> common.Metrics:
-    parser = common.training_parser(__doc__, store="dist_sync", epochs=10, batch_size=64, lr=0.05)
+    parser = common.training_parser(__doc__, store="dist_sync", epochs=6, batch_size=64, lr=0.05)
     parser.add_argument("--data", type=Path, required=True, help="the folder of CIFAR-10's binary version")
     parser.add_argument("--model", choices=MODELS, default="resnet18")
     parser.add_argument("--limit", type=common.positive, help="use only this many images of each split")
@@ -116,7 +116,7 @@ def main(arguments: list[str]) -> common.Metrics:
             loss.backward()
             trainer.step(len(batch) * store.num_workers)  # gradients are summed over workers
             total += loss.item()
-        common.report(f"epoch {epoch}: loss {total / len(images):.3f}")
+        common.log_epoch(epoch, total / len(images))
 
     common.agree_on_model(model, store)
     return {

@@ -76,6 +76,11 @@ def report(line: str) -> None:
         print(line, flush=True)
 
 
+def log_epoch(epoch: int, loss: float) -> None:
+    gw.log(loss=loss)
+    report(f"epoch {epoch}: loss {loss:.4f}")
+
+
 def run(main: Callable[[list[str]], Metrics]) -> None:
     """Ends with the metrics as one line of JSON, or with the cause if the user can mend it."""
     try:

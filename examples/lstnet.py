@@ -75,7 +75,7 @@ def fit(store: gw.kv.KVStore, own: list[Tensor], width: int, options: argparse.N
                 loss.backward()
                 total += loss.item()
             trainer.step(options.batch_size * store.num_workers, ignore_stale_grad=True)
-        common.report(f"epoch {epoch}: loss {total / max(len(own), 1):.4f}")
+        common.log_epoch(epoch, total / max(len(own), 1))
     common.agree_on_model(model, store)
     return model.eval()
 

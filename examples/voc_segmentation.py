@@ -64,7 +64,7 @@ def evaluate(model: FCN, pairs: list[voc.Pair]) -> tuple[float, float]:
 
 
 def main(arguments: list[str]) -> common.Metrics:
-    parser = common.training_parser(__doc__, store="dist_async", epochs=60, batch_size=1, lr=0.002)
+    parser = common.training_parser(__doc__, store="dist_async", epochs=100, batch_size=1, lr=0.002)
     parser.add_argument("--data", type=Path, required=True, help="VOC2012, or a folder above it")
     options = parser.parse_args(arguments)
 
@@ -92,7 +92,7 @@ def main(arguments: list[str]) -> common.Metrics:
                 loss.backward()
                 total += loss.item()
             trainer.step(store.num_workers, ignore_stale_grad=True)
-        common.report(f"epoch {epoch}: loss {total / steps:.3f}")
+        common.log_epoch(epoch, total / steps)
 
     common.agree_on_model(model, store)
     names = ("pixel_accuracy", "mean_iou", "val_pixel_accuracy", "val_mean_iou")
