@@ -11,6 +11,7 @@ from gradwire.training import shards
 from gradwire.training.buckets import Averaging
 from gradwire.training.elastic import recovery
 from gradwire.training.elastic.commits import Commits
+from tests.support.jobs import wait_until
 
 _PATIENCE_S = 600
 
@@ -30,15 +31,18 @@ class Probe:
         self._wrap(recovery, "_hand_over", before="handover")
         self._wrap(recovery, "_restore", before="restore")
 
-    def reach(self, phase, result=None):
+    def reach(self, phase, samples=None):
         generation = runtime.current().settings.generation
-        point = [phase, self.step, gw.rank(), gw.size(), generation, os.getpid(), result]
+        point = [phase, self.step, gw.rank(), gw.size(), generation, os.getpid(), samples]
         with socket.socket(socket.AF_UNIX) as line:
             line.settimeout(_PATIENCE_S)
             line.connect(self._path)
             line.sendall(json.dumps(point).encode() + b"\n")
-            if line.recv(1) == b"!":
-                raise ArithmeticError(f"a planted bug at step {self.step}")
+            order = line.recv(64).decode()
+        if order == "raise":
+            raise ArithmeticError(f"a planted bug at step {self.step}")
+        if order:
+            wait_until(lambda: getattr(runtime.current().member, order), order, _PATIENCE_S)
 
     def _wrap(self, owner, name, before, after=None):
         original = getattr(owner, name)

@@ -5,7 +5,7 @@ import socketserver
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors.numpy import load_file
 
@@ -22,12 +22,15 @@ class Point(NamedTuple):
     workers: int
     generation: int
     pid: int
-    samples: Any
+    samples: list[int] | None
     time: float
 
 
 class Run:
-    """`on_point(run, point)` runs while that worker waits. If it returns True, the worker raises."""
+    """`on_point(run, point)` runs while that worker waits.
+
+    It may return an order: "raise", or a flag of the worker's `Member` to wait for, such as "resize_wanted".
+    """
 
     def __init__(self, folder, options, arguments, *, on_point=None, wrap=lambda *words: list(words)):
         self.folder, self.points = Path(folder), []
@@ -87,8 +90,8 @@ class Run:
         point = Point(*json.loads(text), time.monotonic())
         self.points.append(point)
         try:
-            if self._on_point and self._on_point(self, point):
-                line.sendall(b"!")
+            if self._on_point and (order := self._on_point(self, point)):
+                line.sendall(order.encode())
         except Exception as error:
             self._errors.append(error)
 

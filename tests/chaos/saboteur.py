@@ -1,6 +1,7 @@
 """Carries out a plan of faults, and checks that each one struck and was recovered from as promised."""
 
 import contextlib
+import re
 import signal
 import threading
 import time
@@ -48,6 +49,8 @@ class Saboteur:
 
     def verify(self, run):
         assert not self.pending, f"never fired: {self.pending[0]}\n{run.log[-6000:]}"
+        # A recovery that crashes is itself recovered from, and would pass unseen.
+        assert not re.search(r"^gradwire: \w+ \d+ on \S+ (raised|exited)", run.log, re.M), run.log[-6000:]
         for incident in self.incidents():
             _verify_recovery(run, incident)
 
@@ -111,9 +114,10 @@ class Saboteur:
     def _await_evictions(self):
         for healer in self._healers:
             healer.join()
-        for strike in self.strikes[-1:]:
-            pids = [victim["pid"] for victim in strike.victims]
-            wait_until(lambda: not any(map(is_running, pids)), f"the end of: {strike.fault}", _EVICTION_S)  # noqa: B023
+        if self.strikes:
+            last = self.strikes[-1]
+            pids = [victim["pid"] for victim in last.victims]
+            wait_until(lambda: not any(map(is_running, pids)), f"the end of: {last.fault}", _EVICTION_S)
 
 
 def resumption(run, incident):

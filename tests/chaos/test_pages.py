@@ -1,4 +1,4 @@
-"""The programs on the KVStore's pages run as printed."""
+"""The programs on the pages about the KVStore and failures run as printed."""
 
 import contextlib
 import io
@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests.support.jobs import run_command, write_script
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT
 
@@ -30,3 +31,9 @@ def test_a_program_of_the_kvstore(page, number):
 
     by_rank = shared_pool(int(workers), int(servers)).run(printed)
     assert [f"[{rank}] {line}" for rank, lines in enumerate(by_rank) for line in lines] == output.splitlines()
+
+
+def test_the_program_that_kills_its_own_worker(tmp_path):
+    [(program, command, output)] = programs("failures.md")
+    write_script(tmp_path, program, command.split()[-1])
+    assert run_command(command.split(), cwd=tmp_path).succeeded().stdout == output

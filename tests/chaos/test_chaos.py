@@ -1,0 +1,84 @@
+"""A few seeds of the harness. `python -m tests.chaos` runs more."""
+
+import numpy as np
+import pytest
+
+from tests.chaos import harness, plan
+from tests.chaos.run import Run, require_identical
+from tests.chaos.saboteur import Saboteur
+from tests.support import hosts
+from tests.support.requirements import missing, require_program
+
+SHAPE = plan.Shape()
+EVICT_AFTER_S = 3
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return harness.launch(tmp_path_factory.mktemp("undisturbed"), SHAPE, epochs=3)
+
+
+@pytest.mark.parametrize(("seed", "count"), [(10, 3), (4, 2)])
+def test_kills_and_freezes_change_no_bit(reference, tmp_path, seed, count):
+    faults = plan.draw(seed, count, SHAPE, partitions=False)
+    harness.survive(tmp_path, SHAPE, faults, evict_after_s=EVICT_AFTER_S, reference=reference)
+
+
+@pytest.mark.service
+def test_a_partition_changes_no_bit(reference, tmp_path):
+    if reason := hosts.unavailable():
+        missing(reason)
+    require_program("/usr/sbin/sshd", "install openssh-server")
+    require_program("/usr/sbin/nft", "install nftables")
+    faults = plan.draw(6, 2, SHAPE, partitions=True)
+    assert faults[0][:3] == ("partition", "worker", 0)
+    with harness.hosts_for(SHAPE) as network:
+        harness.survive(
+            tmp_path, SHAPE, faults, evict_after_s=EVICT_AFTER_S, network=network, reference=reference
+        )
+
+
+def test_the_harness_notices_a_fault_that_never_fired_and_one_wrong_bit(reference):
+    with pytest.raises(AssertionError, match="never fired"):
+        Saboteur(plan.draw(0, 1, SHAPE, partitions=False)).verify(reference)
+    altered, finals = Run(reference.folder, [], []), reference.final()
+    finals[1]["fixed"].view(np.int32)[-1, -1] ^= 1
+    altered.final = lambda: finals
+    with pytest.raises(AssertionError, match=r"worker 1 ends with other bits in \['fixed'\]"):
+        require_identical(altered, reference)
+
+
+def test_a_job_that_grows_and_shrinks_sees_each_sample_once(tmp_path):
+    arguments = ["--epochs", 2, "--resizable"]
+    reference = Run(tmp_path / "undisturbed", ["-n", 1], arguments).finish()
+    slots = tmp_path / "slots"
+    slots.write_text("localhost:2\n")
+    wanted = {2: 3, 6: 1}
+
+    def on_point(run, point):
+        if (point.phase, point.rank) == ("forward", 0) and point.step in wanted:
+            slots.write_text(f"localhost:{wanted.pop(point.step)}\n")
+            return "resize_wanted"
+
+    options = [
+        "-n",
+        2,
+        "--servers",
+        2,
+        "--feeders",
+        1,
+        "--min-workers",
+        1,
+        "--max-workers",
+        3,
+        "--discovery-script",
+        f"cat {slots}",
+    ]
+    run = Run(tmp_path / "resized", options, arguments, on_point=on_point).finish()
+    assert list(dict.fromkeys(point.workers for point in run.steps())) == [2, 3, 1], run.log
+    for step, expected in enumerate(reference.steps()):
+        samples = [index for point in run.steps() if point.step == step for index in point.samples]
+        assert sorted(samples) == sorted(expected.samples)
+    [found], [expected] = run.final(), reference.final()
+    for name in expected.keys() - {"random"}:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
