@@ -8,7 +8,10 @@ no model can have a test loss below 1, and always guessing the mean gives about 
 
 import argparse
 import json
+import math
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +20,27 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import horovod.torch as hvd
 
 FEATURES = 10
+COUNTS = ("batch_size", "epochs", "train_samples", "test_samples", "seed")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        hp = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        sys.exit(f"cannot read a JSON object from {path}: {error}")
+
+    def number(key: str, value: Any, *, whole: bool) -> float:
+        if type(value) not in (int, float) or not 0 <= value < math.inf or (whole and value % 1):
+            sys.exit(f"{path}: {key} needs a {'whole ' * whole}number of 0 or more, not {value!r}")
+        return int(value) if whole else float(value)
+
+    widths = hp.get("hidden_widths")
+    if not widths or not isinstance(widths, list):
+        sys.exit(f"{path}: hidden_widths needs a list such as [64, 64], not {widths!r}")
+    settings = {
+        key: number(key, hp.get(key), whole=key in COUNTS) for key in (*COUNTS, "dropout", "learning_rate")
+    }
+    return {**settings, "hidden_widths": [number("hidden_widths", width, whole=True) for width in widths]}
 
 
 def friedman(samples: int, seed: int) -> TensorDataset:
@@ -48,7 +72,7 @@ def test_loss(model: nn.Module, data: TensorDataset, device: torch.device) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--settings", type=Path, default=Path(__file__).with_name("hp.json"))
-    hp = json.loads(parser.parse_args().settings.read_bytes())
+    hp = read_settings(parser.parse_args().settings)
 
     hvd.init()
     device = torch.device("cpu")

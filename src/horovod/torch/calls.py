@@ -86,7 +86,7 @@ def synchronize(handle: int) -> Any:
     current = session.active
     if current is None or handle not in current.handles:
         return None
-    pending = current.handles.pop(handle)
+    pending: _Pending = current.handles.pop(handle)
     try:
         return session.wait(pending.future)
     finally:
