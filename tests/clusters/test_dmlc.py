@@ -48,7 +48,7 @@ def test_without_a_way_to_share_the_secret_the_job_does_not_start(network, tmp_p
 def test_a_host_that_vanishes_is_noticed_on_both_sides(network, tmp_path):
     body = "barrier('start')\nreport('ready')\nmember.get('never', owner=(Role.WORKER, 1 - rank))"
     script = worker_script(tmp_path, body)
-    impatient = "import gradwire.membership.network as network; network._UNACKNOWLEDGED_LIMIT_MS = 2000\n"
+    impatient = "import gradwire.membership.network as network; network._UNACKNOWLEDGED_LIMIT_S = 2\n"
     script.write_text(impatient + script.read_text())
     with contextlib.ExitStack() as stack:
         processes = []

@@ -2,11 +2,14 @@ import json
 import os
 import signal
 import stat
+import sys
 from pathlib import Path
 
 import pytest
 
 import gradwire as gw
+from gradwire.launch.spec import JobSpec
+from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
 from tests.launch.elastic import COUNTING, counting, ranks_before, results
 from tests.support.jobs import GRADWIRE, finish, is_running, run_command, started, wait_until
@@ -54,8 +57,9 @@ def test_with_no_restart_left_the_job_shrinks_and_each_worker_keeps_its_device(r
         ("--max-restarts 9", [[1, 3, "1 / 0", 9]], 1, ["twice at step 3", "ZeroDivisionError: division by"]),
         ("--max-restarts 9", [[0, 3, "[][0]", 9], [1, 3, "[][0]", 9]], 1, ["twice at step 3", "IndexError"]),
         ("--max-restarts 9", [[1, 3, "ctypes.string_at(0)", 9]], 139, ["twice at step 3", "in string_at"]),
-        ("--max-restarts 9", [[1, 3, "raise PeerError('odd')", 9]], 1, ["no process was lost", ": odd"]),
+        ("--max-restarts 9", [[1, 3, "raise PeerError('odd')", 9]], 1, ["no worker or server lost", ": odd"]),
         ("--max-restarts 9", [[1, 3, "kill()"], [1, "newcomer", "1 / 0", 9]], 1, ["twice while starting"]),
+        ("--evict-after 1", [[1, 3, "kill(signal.SIGSTOP)"]], 1, ["worker 1 ", "frozen for 1 s"]),
         ("--max-restarts 9", [[1, "before", "kill()"]], 137, ["failed. First cause: worker 1 "]),
         ("--max-restarts 9", [[1, "after", "sys.exit(4)"]], 4, ["failed. First cause: worker 1 "]),
         ("--max-restarts 9", [[1, 3, "sys.exit(0)"]], 1, ["worker 1 has left the elastic loop"]),
@@ -72,6 +76,21 @@ def test_what_no_restart_cures_ends_the_job_with_its_cause(run, options, faults,
     outcome = run(f"-n 2 {options}", *faults)
     assert outcome.status == status and all(word in verdict(outcome) for word in words), outcome
     assert "restart 4 of" not in outcome.stderr
+
+
+def test_a_spoilt_slot_returns_after_its_cooldown_until_the_limit_of_recoveries(tmp_path, capfd):
+    faults = json.dumps([[1, 2, "kill()"], [1, 4, "kill()"]])
+    spec = JobSpec(
+        command=[sys.executable, str(COUNTING)],
+        environment={"FOLDER": str(tmp_path), "FAULTS": faults},
+        workers=2,
+        min_workers=2,
+        cooldown_range_s=(0.1, 0.2),
+        max_recoveries=1,
+    )
+    with pytest.raises(gw.Error, match=r"its limit of 1 recoveries.*First cause: worker 1 "):
+        run_job(spec)
+    assert "generation 1 has 2 workers" in capfd.readouterr().err
 
 
 def test_losing_every_worker_costs_one_restart_of_the_whole_job(run):

@@ -65,7 +65,8 @@ def test_what_cannot_be_sent_is_refused_before_anything_starts():
 
 def test_ctrl_c_ends_the_workers_and_then_raises(tmp_path):
     source = """
-        import os, time, gradwire as gw
+        import os, signal, time, gradwire as gw
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         try:
             gw.run(lambda: (print(os.getpid()), time.sleep(600)), workers=2)
         except KeyboardInterrupt:

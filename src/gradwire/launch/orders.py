@@ -50,6 +50,9 @@ def start_order(
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
     }
+    if is_worker:
+        # Otherwise glibc returns a step's activations to the kernel, and the next step faults them in again.
+        defaults |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
     if job.interface:
         defaults["NCCL_SOCKET_IFNAME"] = job.interface
     environment = {

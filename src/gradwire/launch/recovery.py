@@ -264,7 +264,7 @@ class Recovery:
         if self._repeats.is_repeated_error(erring.error, generation, step):
             if pause.duration_s > _SIMULTANEOUS_S:
                 erring.crash, erring.ended_at = erring.error._replace(follow_on=False), pause.started
-                self._fail(f"the same error happened twice at step {step}, although no process was lost")
+                self._fail(f"the same error happened twice at step {step}, with no worker or server lost")
             return True
         return False
 

@@ -59,6 +59,7 @@ class Coordinator:
         on_guest: Callable[[Connection, Message], None] | None = None,
     ) -> None:
         _allow_descriptors(2 * sum(counts.values()) + 256)
+        # Set when the last worker has gone.
         self.ended = threading.Event()
         # For `gradwire status`. The launcher appends to it.
         self.recoveries: list[Message] = []
@@ -101,10 +102,6 @@ class Coordinator:
     def report_exit(self, role: Role, rank: int, how: str) -> None:
         """Say how a process ended, whether or not it had joined."""
         self._call_soon(lambda: self._registry.depart((role, rank), how))
-
-    def end(self) -> None:
-        """Declare the job over. This also happens by itself when the last worker has gone."""
-        self._call_soon(lambda: self._registry.end())
 
     def dismiss(self, process_id: int, how: str) -> None:
         """Count a process as ended, close its connection, and refuse it should it come back."""
