@@ -82,7 +82,7 @@ def train_until_stopped(*args, **options):
 
 
 def test_sigterm_saves_at_the_next_commit_and_a_rerun_resumes(tmp_path):
-    faults = [("term", 1, 3, "backward")]  # before the script's own first save
+    faults = [("term", 1, 2, "backward")]  # in mid-accumulation, and before the script's own first save
     with Pool(2) as pool:
         assert pool.run(train_until_stopped, tmp_path / "rough", faults, saves=True) == [75, 75]
     results = shared_pool(2).run(train, tmp_path / "rough", saves=True)

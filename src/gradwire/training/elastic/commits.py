@@ -41,7 +41,7 @@ class Commit:
 
 
 class Wishes(NamedTuple):
-    """What some worker has heard that the job should do after this commit."""
+    """What a worker has heard that the job should do after this commit."""
 
     stop: bool
     resize: bool
@@ -63,8 +63,8 @@ class Commits:
         self.next_number = first_number
         self._renew_buffers()
 
-    def make(self, named_parts: Mapping[str, Any], step: int) -> Wishes:
-        """Every worker calls this. After any exception, `held` still keeps the module's promise."""
+    def make(self, named_parts: Mapping[str, Any], step: int, wishes: Wishes) -> Wishes:
+        """Every worker calls this, and gets all workers' wishes. No exception leaves `held` half changed."""
         stores = parts.find_stores(named_parts)
         for store in stores:
             store.checkpoint.settle()
@@ -72,7 +72,7 @@ class Commits:
             store.checkpoint.commit(self.next_number)
         own, received = self._buffers[0]
         live = contents.capture(named_parts, stores, own)
-        notes, parcels = self._exchange(live, received)
+        notes, parcels = self._exchange(live, wishes, received)
         settings = runtime.current().settings
         is_divided = any(note.is_divided for note in notes)
         commit = Commit(self.next_number, step, settings.workers, settings.rank, is_divided, parcels, {})
@@ -94,13 +94,13 @@ class Commits:
         self._buffers = [(copies.Buffer(), copies.Buffer()) for _ in range(2)]
 
     def _exchange(
-        self, live: contents.Contents, buffer: copies.Buffer
+        self, live: contents.Contents, wishes: Wishes, buffer: copies.Buffer
     ) -> tuple[list[_Note], dict[int, Tensor]]:
         def run(transport: Transport, match: Match) -> tuple[list[_Note], dict[int, Tensor]]:
             notes = [_Note(*note) for note in match.notes]
             return notes, _trade(transport, notes, live.parcel, buffer)
 
-        note = _note(len(live.parcel), live.is_divided)
+        note = _Note(*wishes, len(live.parcel), live.is_divided, runtime.current().settings.host)
         return runtime.resolve(None)._run(Operation(_NAME, {"kind": "commit"}, run, note=note))
 
     def _confirm(self) -> None:
@@ -112,10 +112,10 @@ class Commits:
         self._buffers.reverse()
 
 
-def share_wishes() -> Wishes:
+def share_wishes(wishes: Wishes) -> Wishes:
     """All there is to a commit in a job that cannot recover, and so has no use for a copy."""
-    operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=_note(0, False))
-    return _wishes([_Note(*note) for note in runtime.resolve(None)._run(operation)])
+    operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=wishes)
+    return _wishes([Wishes(*note) for note in runtime.resolve(None)._run(operation)])
 
 
 def choose_keepers(hosts: Sequence[str]) -> list[int]:
@@ -131,12 +131,7 @@ def choose_keepers(hosts: Sequence[str]) -> list[int]:
     return keepers
 
 
-def _note(nbytes: int, is_divided: bool) -> _Note:
-    member = runtime.current().member
-    return _Note(member.stop_requested, member.resize_wanted, nbytes, is_divided, member.settings.host)
-
-
-def _wishes(notes: Sequence[_Note]) -> Wishes:
+def _wishes(notes: Sequence[_Note | Wishes]) -> Wishes:
     return Wishes(any(note.stop for note in notes), any(note.resize for note in notes))
 
 

@@ -108,8 +108,8 @@ def forget_step(named_parts: Mapping[str, Any]) -> None:
                 parameter.grad = None
         elif isinstance(part, torch.optim.Optimizer):
             for group in optimizer_state.parameters_by_group(part):
-                for parameter in group:
-                    parameter.grad = None
+                for tensor in group:
+                    tensor.grad = None
             for lent_by_scaler in ("grad_scale", "found_inf"):
                 vars(part).pop(lent_by_scaler, None)
         elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():

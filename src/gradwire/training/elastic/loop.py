@@ -12,6 +12,7 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.trace.meter import meter
 from gradwire.training.elastic import commits
 from gradwire.training.elastic.recovery import Recovery
+from gradwire.training.optimizer import DistributedOptimizer
 from gradwire.training.state import State
 
 Arguments = ParamSpec("Arguments")
@@ -60,6 +61,7 @@ class Loop:
         call = next(_calls)
         self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1)
         self._recovery = Recovery(self._parts, state._history, self._commits, call)
+        self._updates = 0
         self.step = self._member.step or 0
 
     def run(self, function: Callable[[], Result]) -> Result:
@@ -73,10 +75,13 @@ class Loop:
 
     def commit(self, *, is_step: bool = False, is_saved: bool = False) -> None:
         step = self.step + is_step
+        # A checkpoint holds no gradients, so a stop waits for the end of an accumulation.
+        may_stop = not self._is_accumulating()
+        wishes = commits.Wishes(self._member.stop_requested and may_stop, self._member.resize_wanted)
         if self._member.settings.elastic:
-            wishes = self._commits.make(self._parts, step)
+            wishes = self._commits.make(self._parts, step, wishes)
         else:
-            wishes = commits.share_wishes()
+            wishes = commits.share_wishes(wishes)
         self.step = self._member.step = step
         if wishes.stop:
             self._stop(is_saved)
@@ -116,6 +121,12 @@ class Loop:
         if loss is not None:
             traceback.clear_frames(error.__traceback__)  # they hold the activations of the lost step
         return loss
+
+    def _is_accumulating(self) -> bool:
+        """Whether backward has run since the last commit, but no step. Call it once per commit."""
+        optimizers = [part for part in self._parts.values() if isinstance(part, DistributedOptimizer)]
+        before, self._updates = self._updates, sum(part._gradwire_update.own_steps for part in optimizers)
+        return before == self._updates and any(part._gradwire_reducer.awaits_step for part in optimizers)
 
     def _stop(self, is_saved: bool) -> NoReturn:
         state = self._state

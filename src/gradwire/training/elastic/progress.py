@@ -16,7 +16,7 @@ def capture(optimizer: DistributedOptimizer) -> dict[str, Any]:
         optimizer._gradwire_update,
         optimizer._gradwire_shards,
     )
-    gradients = None
+    gradients: dict[str, Any] | None = None
     if reducer.awaits_step:
         gradients = {"stage": reducer.stage, "own": [p.grad for p in optimizer._gradwire_parameters()]}
         if shards is not None:
