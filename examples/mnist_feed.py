@@ -4,6 +4,7 @@
     gradwire run -n 1 --feeders 4 examples/mnist_feed.py --data DIR
 
 Both runs end with the same weights. With feeders, only their hosts need DIR.
+`examples/mnist.py --data DIR --download` fetches the files.
 """
 
 import argparse

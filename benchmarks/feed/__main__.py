@@ -2,6 +2,8 @@
 
 import itertools
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import time
@@ -18,11 +20,14 @@ import torch
 import gradwire as gw
 from benchmarks.feed import peers
 from benchmarks.feed.workloads import BATCH_SIZES, SAMPLE_BYTES, BulkImages, Images, Sleeper, as_is
+from gradwire.collectives import runtime
+from gradwire.job import Role
 
 ROUNDS = 3
 ROUND_S = 0.6
 # Covers starting up. The reader outruns every source here, so none builds a backlog meanwhile.
 WARM_UP_BATCHES = 12
+FEEDER_COUNTS = (8, 4, 2, 1)
 
 Contender = Callable[[], AbstractContextManager[Iterator[Any]]]
 
@@ -81,23 +86,29 @@ def over_tcp() -> None:
 def sleeping_rate(feeders: int) -> float:
     @contextmanager
     def all_joined() -> Iterator[Iterator[Any]]:
-        batches = gw.Feed(Sleeper(), batch_size=16)
-        deadline = time.monotonic() + 120
-        while [each["state"] for each in batches.status()["feeders"].values()] != ["working"] * feeders:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"not all feeders joined: {batches.status()}")
-            time.sleep(0.05)
-        yield iter(batches)
+        with closing(gw.Feed(Sleeper(), batch_size=16)) as batches:
+            expected = ["working"] * feeders + ["gone"] * (FEEDER_COUNTS[0] - feeders)
+            deadline = time.monotonic() + 120
+            while [each["state"] for each in batches.status()["feeders"].values()] != expected:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"expected {feeders} feeders: {batches.status()}")
+                time.sleep(0.05)
+            yield iter(batches)
 
-    return statistics.median(batches_per_s(all_joined, seconds=1.5) for _ in range(ROUNDS))
+    return statistics.median(batches_per_s(all_joined, seconds=1.0) for _ in range(ROUNDS))
 
 
 def scaling() -> None:
+    """One job sheds its feeders, since starting a job for each count would take longer than measuring."""
     rates = {}
-    for feeders in (1, 2, 4, 8):
-        rates[feeders] = launch(partial(sleeping_rate, feeders), feeders)
-        share = rates[feeders] / (feeders * rates[1])
-        print(f"2 ms per sample, {feeders} feeders: {rates[feeders]:6.1f} batches/s, {share:.1%} of linear")
+    for feeders in FEEDER_COUNTS:
+        for record in runtime.current().member.members(Role.FEEDER)[feeders:]:
+            if record.departure is None:
+                os.kill(record.pid, signal.SIGKILL)
+        rates[feeders] = sleeping_rate(feeders)
+    for feeders, rate in sorted(rates.items()):
+        share = rate / (feeders * rates[1])
+        print(f"2 ms per sample, {feeders} feeders: {rate:6.1f} batches/s, {share:.1%} of linear")
 
 
 def shuffle() -> None:
@@ -125,7 +136,7 @@ def launch(function: Callable[[], Any], feeders: int = 1, **variables: str) -> A
 PARTS: dict[str, Callable[[], Any]] = {
     "host": partial(launch, on_one_host),
     "tcp": partial(launch, over_tcp, GRADWIRE_FORCE_TCP="1"),
-    "scaling": scaling,
+    "scaling": partial(launch, scaling, FEEDER_COUNTS[0]),
     "shuffle": shuffle,
 }
 

@@ -111,17 +111,19 @@ def test_a_state_from_four_workers_resumes_on_two_without_loading_again(tmp_path
     options = {"global_batch_size": 12, "shuffle": True}
     whole = [batch.tolist() for batch in gw.Feed(Numbers(96), **options)]
 
-    def read(log, state, steps):
-        feed = gw.Feed(Logged(96, log), **options)
-        if state:
-            feed.load_state_dict(state)
+    def read(feed, steps=None):
         return [batch.tolist() for batch in itertools.islice(feed, steps)], feed.state_dict()
+
+    def resume(state):
+        feed = gw.Feed(Logged(96, tmp_path / "late"), **options)
+        feed.load_state_dict(state)
+        return read(feed)
 
     def joined(results):
         return [list(itertools.chain(*step)) for step in zip(*(shares for shares, _ in results), strict=True)]
 
-    early = shared_pool(workers=4).run(read, tmp_path / "early", None, 3)
-    late = shared_pool(workers=2, feeders=1, env=TCP).run(read, tmp_path / "late", early[0][1], None)
+    early = [read(feed, 3) for feed in feeds_of(4, Numbers(96), **options)]
+    late = shared_pool(workers=2, feeders=1, env=TCP).run(resume, early[0][1])
     assert joined(early) == whole[:3] and joined(late) == whole[3:]
     assert sorted(map(int, (tmp_path / "late").read_text().split())) == sorted(itertools.chain(*whole[3:]))
 
