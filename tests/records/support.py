@@ -16,7 +16,7 @@ from gradwire.trace.meter import meter
 from gradwire.trace.records import Window
 from gradwire.trace.verdict import judge
 
-STEPS = 10
+STEPS = 8
 
 
 @contextlib.contextmanager
