@@ -44,7 +44,7 @@ class StoreCheckpointer:
             return True
         with Call(store, "recovery"):
             member = runtime.current().member
-            # If only newcomers are left, nobody knows the store. They start another, for a checkpoint to fill.
+            # If only newcomers are left, nobody knows the store. A checkpoint must fill a new one.
             store._id = cluster.new_store_id(member) if facts is None else (facts[0], facts[1])
             cluster.rejoin_store(member, client, store._id)
             store._share_rule()

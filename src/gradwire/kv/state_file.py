@@ -35,7 +35,7 @@ def save(
             arrays.update({f"{i}.state{k}": state for k, state in enumerate(states)})
             if placement.spec.max_bytes:
                 arrays[f"{i}.ids"] = ids
-    saved = {
+    saved: dict[str, Any] = {
         name: schedule.state() | ({} if options else {"options": {}}) for name, schedule in schedules.items()
     }
     write_shard(url, arrays, encode_metadata(FORMAT, VERSION, entries=entries, optimizers=saved))

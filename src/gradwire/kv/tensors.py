@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.cuda.comm
 
 from gradwire.errors import UsageError
 from gradwire.kv.client import Rows

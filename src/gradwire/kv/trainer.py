@@ -297,8 +297,9 @@ class Trainer:
                 )
             totals[key] = torch.zeros_like(param) if gradient is None else gradient
         if isinstance(self._store, HorovodStore):
-            for key, total in self._store._sum({key: [total] for key, total in totals.items()}).items():
-                tensors.overwrite(totals[key], total)
+            sums = self._store._sum({key: [total] for key, total in totals.items()})
+            for key, total in totals.items():
+                tensors.overwrite(total, sums[key])
         else:
             store = self._sharded_store()
             store._send(self._gradients(list(totals), fresh, staged), None)

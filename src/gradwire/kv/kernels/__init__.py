@@ -8,10 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+        return numba.njit(nogil=True, error_model="numpy", cache=True, **options)(function)
     except RuntimeError:  # no folder is writable, so every process compiles for itself
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+
+
+def inlined_kernel(function: Callable[..., Any]) -> Any:
+    """For one that is called for every row. It counts no references, so it must not allocate."""
+    return kernel(function, forceinline=True, _nrt=False)
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """Numba's, whose annotations miss that callers leave out the first argument."""
+    return numba.extending.intrinsic(function)

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from gradwire.kv.kernels import kernel
+from gradwire.kv.kernels import intrinsic, kernel
 
 
 @intrinsic

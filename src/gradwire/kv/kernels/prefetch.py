@@ -6,11 +6,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from gradwire.kv.kernels import kernel
+from gradwire.kv.kernels import inlined_kernel, intrinsic
 
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 24
 _LINE_BYTES = 64
 # Past this, the processor notices the stream by itself.
 _MOST_BYTES = 256
@@ -30,13 +29,17 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@kernel
+@inlined_kernel
 def _prefetch_row(start: int, nbytes: int) -> None:
-    for address in range(start & -_LINE_BYTES, start + min(nbytes, _MOST_BYTES), _LINE_BYTES):
-        _prefetch(address)
+    """No branch depends on where the row lies in its cache lines, as that could not be predicted."""
+    last = min(nbytes, _MOST_BYTES) - 1
+    _prefetch(start)
+    _prefetch(start + last)
+    for offset in range(_LINE_BYTES, last, _LINE_BYTES):
+        _prefetch(start + offset)
 
 
-@kernel
+@inlined_kernel
 def look_ahead(weight: np.ndarray, state: np.ndarray, slots: np.ndarray, i: int) -> None:
     """Call it at row `i` of `slots`."""
     if i + _ROWS_AHEAD < len(slots):

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from gradwire.kv.kernels import kernel
+from gradwire.kv.kernels import intrinsic, kernel
 
 Array = np.ndarray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -2,6 +2,8 @@
 
 Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is a single long
 row. `h` holds the hyper-parameters in the weights' dtype, so that no step is widened to float64.
+
+Numba's cache watches only this file, so clear it after a change to `look_ahead`.
 """
 
 from typing import Any
