@@ -29,9 +29,6 @@ class Residual(nn.Module):
         stride = outputs // inputs
         self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
         self.shortcut = conv(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
-        nn.init.zeros_(
-            self.body[-1][-1].weight
-        )  # each block starts as its shortcut, which steadies early steps
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.relu(self.body(x) + self.shortcut(x))
@@ -88,7 +85,7 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 
 
 def main(arguments: list[str]) -> common.Metrics:
-    parser = common.training_parser(__doc__, store="dist_sync", epochs=6, batch_size=64, lr=0.05)
+    parser = common.training_parser(__doc__, store="dist_sync", epochs=5, batch_size=64, lr=0.02)
     parser.add_argument("--data", type=Path, required=True, help="the folder of CIFAR-10's binary version")
     parser.add_argument("--model", choices=MODELS, default="resnet18")
     parser.add_argument("--limit", type=common.positive, help="use only this many images of each split")
