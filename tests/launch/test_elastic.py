@@ -4,11 +4,17 @@ import signal
 import stat
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import gradwire as gw
+from gradwire.job import Role
+from gradwire.job.hosts import number
+from gradwire.launch.cluster import Cluster
+from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
+from gradwire.launch.staffing import Staffing
 from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
 from tests.launch.elastic import COUNTING, counting, ranks_before, results
@@ -91,6 +97,13 @@ def test_a_spoilt_slot_returns_after_its_cooldown_until_the_limit_of_recoveries(
     with pytest.raises(gw.Error, match=r"its limit of 1 recoveries.*First cause: worker 1 "):
         run_job(spec)
     assert "generation 1 has 2 workers" in capfd.readouterr().err
+
+
+def test_a_worker_that_crowds_a_host_does_not_displace_the_one_with_the_slot():
+    slots = number(Role.WORKER, "aa")
+    capacity = SimpleNamespace(slots=lambda: {"a": 1})
+    workers = [Process(0, slots[0], is_crowding=True), Process(1, slots[1])]
+    assert Staffing(JobSpec(max_restarts=1), Cluster(slots), capacity, None).select(workers) == (workers, {})
 
 
 def test_losing_every_worker_costs_one_restart_of_the_whole_job(run):

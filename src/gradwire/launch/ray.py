@@ -30,7 +30,9 @@ try:
         PlacementGroupSchedulingStrategy,
     )
 except ImportError:
-    raise UsageError("running on Ray needs the extra `ray`: pip install 'gradwire[ray]'") from None
+    raise UsageError(
+        'running on Ray needs the extra `ray`: run `pip install ".[ray]"` in your clone of gradwire'
+    ) from None
 
 _BATCH_LINES = 64
 _CLOSE_TIMEOUT_S = 15.0

@@ -53,7 +53,9 @@ class Staffing:
         for worker in workers:
             if len(wanted) < self.maximum and (worker.is_crowding or free[worker.slot.host] > 0):
                 wanted.append(worker)
-                free[worker.slot.host] -= 1
+                free[worker.slot.host] -= not worker.is_crowding
+        # Last, so that a worker beyond its host's slots never displaces the one that has the slot.
+        free.subtract(worker.slot.host for worker in wanted if worker.is_crowding)
         return wanted, +free
 
     def find_host(self, free: Counter[str], preferred: str | None) -> str | None:
