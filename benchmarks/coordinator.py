@@ -66,7 +66,9 @@ def measure(count: int) -> dict[str, float]:
     cpu_before_s, start = probe()[0], time.perf_counter()
     members = [join(endpoint, settings, rank) for rank in range(count)]
     for rank, member in enumerate(members):
-        _, place = (member.receive(TIMEOUT_S).header["value"] for _ in range(2))
+        while (reply := member.receive(TIMEOUT_S).header).get("id") != 1:
+            pass  # the welcome, and the answer to the join
+        place = reply["value"]
         if place["local_rank"] != rank % WORKERS_PER_HOST:
             raise RuntimeError(f"worker {rank} was given the wrong place: {place}")
     start_s, cpu_started_s = time.perf_counter() - start, probe()[0]

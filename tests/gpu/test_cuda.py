@@ -2,6 +2,7 @@
 
 import copy
 import os
+import signal
 import time
 from functools import partial
 
@@ -11,8 +12,9 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import gradwire as gw
-from tests.support.gpus import nccl_pool, one_gpu_pool
+from tests.support.gpus import OVER_LOOPBACK, nccl_pool, one_gpu_pool, pose_as_a_host
 from tests.support.pool import Pool
+from tests.support.requirements import ROOT
 from tests.training import test_optimizer as loops
 from tests.training.reference import adam, batch, both, large_mlp, loss_of, mlp, share, simple_step
 
@@ -175,4 +177,43 @@ def test_a_peer_that_dies_under_a_running_kernel_is_an_error():
         return time.monotonic() - started
 
     with nccl_pool(make=Pool) as pool:
-        assert pool.outcomes(check)[0] < 30
+        assert pool.outcomes(check)[0] < 10
+
+
+def train_with_a_slow_gpu(folder, kills):
+    """`kills` maps a step to "before" or "after" its commit. Rank 1's GPU lags behind its script there."""
+    pose_as_a_host()
+    torch.manual_seed(0)
+    model = on_gpu(large_mlp)().double()
+    optimizer = gw.DistributedOptimizer(optim.SGD(model.parameters(), 0.01, momentum=0.9), model)
+    batches = [batch(step).to(gw.device()) for step in range(6)]
+
+    def is_doomed(step):
+        return gw.rank() == 1 and step in kills and not (folder / str(step)).exists()
+
+    def reach(step, phase):
+        if is_doomed(step) and kills[step] == phase:
+            (folder / str(step)).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    @gw.elastic
+    def loop(state):
+        for step in range(state.step, len(batches)):
+            if is_doomed(step):
+                torch.cuda._sleep(3_000_000_000)
+            simple_step(model, optimizer, share(batches[step]))
+            reach(step, "before")
+            state.step += 1
+            state.commit()
+            reach(step, "after")
+
+    loop(gw.State(model=model, optimizer=optimizer, step=0))
+    return {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+
+def test_recovery_over_nccl_keeps_nothing_from_an_unfinished_kernel(tmp_path):
+    env = {"PYTHONPATH": str(ROOT), "GRADWIRE_TRANSPORT": "nccl", **OVER_LOOPBACK}
+    kills = {2: "before", 4: "after"}
+    rough = gw.run(train_with_a_slow_gpu, (tmp_path, kills), workers=2, max_restarts=2, env=env)
+    assert len(list(tmp_path.iterdir())) == len(kills)
+    assert_close(rough, gw.run(train_with_a_slow_gpu, (tmp_path, {}), workers=2, env=env), rtol=0, atol=0)

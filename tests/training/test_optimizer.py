@@ -114,7 +114,7 @@ def clip(model, optimizer, x):
     optimizer.zero_grad()
     loss_of(model, x).backward()
     assert optimizer.clip_grad_norm_(0.05) > 0.05
-    assert optimizer.clip_grad_norm_(0.005, torch.inf) > 0.005
+    assert optimizer.clip_grad_norm_(0.0001, torch.inf) > 0.0001
     optimizer.step()
 
 

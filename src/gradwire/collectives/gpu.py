@@ -21,6 +21,8 @@ from gradwire.errors import PeerError, UsageError
 
 _ABORT_AFTER_S = 3.0
 
+_open_runners: "set[GpuRunner]" = set()
+
 
 class LaunchOrder:
     """Makes all workers launch the operations of overlapping groups in one order, as NCCL requires.
@@ -72,12 +74,27 @@ class GpuRunner:
         self._aborted = False
         self._watcher = threading.Thread(target=self._watch, name="gradwire-nccl", daemon=True)
         self._watcher.start()
+        _open_runners.add(self)
 
     def run(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
-        device = operation.device
-        assert device is not None and operation.ready_on_gpu is not None
+        self._require_intact()
+        try:
+            return self._launch(operation, match, announce)
+        except torch.distributed.DistError as error:
+            raise self._links.explain(error) from error
+
+    def await_results(self) -> None:
+        for finished, _ in list(self._in_flight):
+            finished.synchronize()  # the watcher ends this wait if a peer is lost
+        self._require_intact()
+
+    def _require_intact(self) -> None:
         if self._aborted:
             raise PeerError("a worker was lost during an earlier NCCL operation, whose result is undefined")
+
+    def _launch(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
+        device = operation.device
+        assert device is not None and operation.ready_on_gpu is not None
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device, priority=-1)
         stream = self._streams[device]
@@ -93,7 +110,7 @@ class GpuRunner:
             torch.cuda.device(device),
             torch.cuda.stream(stream),
         ):
-            transport = self._transport(tuple(gpus))
+            transport = self._transport(tuple(gpus), device)
             announce(transport)
             stream.wait_event(operation.ready_on_gpu)
             result = operation.run(transport, match)
@@ -108,18 +125,19 @@ class GpuRunner:
         while self._busy() and time.monotonic() < deadline:
             time.sleep(0.01)
         self._closed.set()
+        _open_runners.discard(self)
         self._watcher.join(_ABORT_AFTER_S)
         for communicator in self._communicators.values():
             communicator.close()
 
-    def _transport(self, gpus: tuple[str, ...]) -> Transport:
+    def _transport(self, gpus: tuple[str, ...], device: torch.device) -> Transport:
         possible = len(set(gpus)) == len(gpus) and torch.distributed.is_nccl_available()
         if self._choice == "nccl" and not possible:
             raise UsageError("NCCL is forced, but needs a GPU for each rank; unset GRADWIRE_TRANSPORT")
         if not possible or self._choice not in ("auto", "nccl"):
             return self._staged
         if gpus not in self._communicators:
-            self._communicators[gpus] = NcclTransport(self._links, str(len(self._communicators)))
+            self._communicators[gpus] = NcclTransport(self._links, str(len(self._communicators)), device)
         return self._communicators[gpus]
 
     def _busy(self) -> bool:
@@ -130,7 +148,7 @@ class GpuRunner:
         healthy_at = time.monotonic()
         while not self._closed.wait(CHECK_INTERVAL_S):
             communicators = list(self._communicators.values())
-            if not (any(communicator.peer_is_gone() for communicator in communicators) and self._busy()):
+            if not (any(communicator.is_broken() for communicator in communicators) and self._busy()):
                 healthy_at = time.monotonic()
             elif time.monotonic() - healthy_at > _ABORT_AFTER_S:
                 self._aborted = True
@@ -151,5 +169,25 @@ def hand_over(operation: Operation) -> None:
     stream.wait_event(operation.finished_on_gpu)
     for leaf in tree_leaves(operation.result):
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-            for part in (leaf._indices(), leaf._values()) if leaf.is_sparse else (leaf,):
+            for part in _dense_parts(leaf):
                 part.record_stream(stream)
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor,)
+
+
+def await_gpu_results() -> None:
+    """Returns once every CUDA operation that was launched has its true result, or else raises.
+
+    A call returns when its kernels are queued, and a peer's death then leaves garbage in their output.
+    Whatever keeps state for later must call this first.
+    """
+    for runner in list(_open_runners):
+        runner.await_results()

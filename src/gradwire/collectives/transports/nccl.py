@@ -1,6 +1,8 @@
 """Collectives among distinct GPUs."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,16 @@ from gradwire.job import Role
 from gradwire.trace.meter import meter
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# By default torch answers a lost peer by waiting a minute for a dump, and then aborts the whole process.
+# A survivor must raise instead, so that it can name the cause or recover.
+_LEAVE_FAILURES_TO_US = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_DESYNC_DEBUG": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 
 class NcclTransport(ProcessGroupTransport):
@@ -21,15 +33,16 @@ class NcclTransport(ProcessGroupTransport):
 
     name = "nccl"
 
-    def __init__(self, links: Links, purpose: str) -> None:
+    def __init__(self, links: Links, purpose: str, device: torch.device) -> None:
         self._links = links
         self._store = CoordinatorStore(links, f"nccl/{purpose}")
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = BACKEND_TIMEOUT
         size = len(links.ranks)
-        super().__init__(
-            dist.ProcessGroupNCCL(self._store, links.position, size, options), links.position, size
-        )
+        with _environment(_LEAVE_FAILURES_TO_US):
+            backend = dist.ProcessGroupNCCL(self._store, links.position, size, options)
+        links.directory.unless_disrupted(lambda: backend.eager_connect_single_device(device))
+        super().__init__(backend, links.position, size)
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         if not (out.numel() and out.dtype in _FLOATS and op in ("sum", "mean")):
@@ -58,9 +71,12 @@ class NcclTransport(ProcessGroupTransport):
         meter.moved_bytes += out.nbytes // self.size
         self._finish([self._backend._allgather_base(out, out.split(counts[0])[self.index])])
 
-    def peer_is_gone(self) -> bool:
-        member = self._links.directory.member
+    def is_broken(self) -> bool:
+        """Whether a kernel that is still running may wait for ever."""
+        member, backend = self._links.directory.member, self._backend
         if member.ended.is_set() or member.disruption:
+            return True
+        if backend is not None and backend.get_error().name != "SUCCESS":
             return True
         return any(member.departure(Role.WORKER, rank) for rank in self._links.ranks)
 
@@ -76,3 +92,16 @@ class NcclTransport(ProcessGroupTransport):
     def _finish(self, works: Sequence[Any]) -> None:
         for work in works:
             work.wait()  # makes the current stream wait, not this thread
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """A backend reads its variables as it is made, so the script's own groups keep their settings."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

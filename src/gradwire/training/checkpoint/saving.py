@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradwire.collectives import runtime
+from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
 from gradwire.storage import tensor_file
@@ -43,6 +44,7 @@ def save(
     in_background: bool,
     steps: tuple[int, int],
 ) -> None:
+    await_gpu_results()
     saving = _Save(keep, in_background)
     saving.capture(named_parts, history, url, client)
     history.visit(Visit(locate(url, client).absolute().url, client, True, True, keep, steps))

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwire.collectives import operations, runtime
+from gradwire.collectives.gpu import await_gpu_results
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport, only
 from gradwire.training.checkpoint import parts
@@ -65,6 +66,7 @@ class Commits:
 
     def make(self, named_parts: Mapping[str, Any], step: int, wishes: Wishes) -> Wishes:
         """Every worker calls this, and gets all workers' wishes. No exception leaves `held` half changed."""
+        await_gpu_results()
         stores = parts.find_stores(named_parts)
         for store in stores:
             store.checkpoint.settle()
