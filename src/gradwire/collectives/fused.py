@@ -155,10 +155,11 @@ def _scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> O
 
 
 def _reduce_single(transport: Transport, tensor: Tensor, how: Reduction, in_place: bool) -> Tensor:
-    source = flatten(tensor)
     if in_place and is_flattenable(tensor):
+        source = tensors.flat_view(tensor)
         _reduce(transport, source, source, how)
         return tensor
+    source = flatten(tensor)
     out = torch.empty_like(source)
     _reduce(transport, source, out, how)
     result = in_layout_of(tensor, out.view(tensor.shape))

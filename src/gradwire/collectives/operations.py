@@ -30,7 +30,7 @@ def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> O
     direct = in_place and is_flattenable(tensor)
     if in_place and not direct:
         tensors.check_writable(tensor, "allreduce_")
-    source = flatten(tensor)
+    source = tensors.flat_view(tensor) if direct else flatten(tensor)
 
     def run(transport: Transport, match: Match) -> Tensor:
         out = source if direct else torch.empty_like(source)

@@ -39,6 +39,8 @@ def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
     dtype = out.dtype
     if dtype in _FULL_PRECISION or (dtype in _NATIVE_INTEGERS and op != "mean"):
         _fold(out, parts, op)
+    elif dtype is torch.bfloat16 and len(parts) == 2:
+        _fold(out, parts, op)  # torch widens each operation by itself, and this range is float32's
     elif dtype.is_floating_point or dtype.is_complex:
         wide = [part.to(torch.complex64 if dtype.is_complex else torch.float32) for part in parts]
         out.copy_(_fold(wide[0], wide, op))
@@ -66,8 +68,10 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def divide_(total: Tensor, count: int) -> Tensor:
-    exact = total.is_floating_point() or total.is_complex()
-    return total.div_(count, rounding_mode=None if exact else "trunc")
+    if not (total.is_floating_point() or total.is_complex()):
+        return total.div_(count, rounding_mode="trunc")
+    # Multiplying is faster, and for a power of two gives the same bits.
+    return total.div_(count) if count & (count - 1) else total.mul_(1 / count)
 
 
 def neutral(shape: Sequence[int], dtype: torch.dtype, op: str, device: torch.device) -> Tensor:
@@ -92,11 +96,7 @@ def _fold(out: Tensor, parts: Sequence[Tensor], op: str) -> Tensor:
         for part in parts[2:-1]:
             combine(total, part, out=total)
     combine(total, parts[-1], out=out)
-    if op != "mean":
-        return out
-    count = len(parts)
-    # Multiplying is faster, and for a power of two gives the same bits.
-    return out.div_(count) if count & (count - 1) else out.mul_(1 / count)
+    return divide_(out, len(parts)) if op == "mean" else out
 
 
 def _floored_mean(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -44,10 +44,15 @@ def is_flattenable(tensor: Tensor) -> bool:
 
 def flatten(tensor: Tensor) -> Tensor:
     """The elements in row-major order, outside autograd."""
+    if not is_flattenable(tensor):
+        tensor = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    return flat_view(tensor)
+
+
+def flat_view(tensor: Tensor) -> Tensor:
+    """`flatten` for a tensor that is known to be flattenable."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if not is_flattenable(tensor):
-        tensor = tensor.to_dense().resolve_conj().resolve_neg().contiguous()
     return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 

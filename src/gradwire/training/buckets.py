@@ -65,6 +65,8 @@ class Averaging(NamedTuple):
             source, exclusive = self._outgoing(gradient)
             out = source if exclusive else torch.empty_like(source)
             self.transport.allreduce(source, out, "mean")
+            if out.dtype is not gradient.dtype and gradient.is_contiguous() and _is_unshared(gradient):
+                out = gradient.view(-1).copy_(out)  # memory that is already mapped
             in_place = out.data_ptr() == gradient.data_ptr()
             mean = self._incoming(out, gradient.dtype)
             means[index] = gradient if in_place else mean.view(gradient.shape)
@@ -137,11 +139,8 @@ class Averaging(NamedTuple):
                 yield index, parameter, gradient, forms
 
     def _outgoing(self, gradient: Tensor) -> tuple[Tensor, bool]:
-        """The flat tensor to send, and whether it may be overwritten.
-
-        Autograd can hand a parameter a view of a gradient that the rest of backward is still reading.
-        """
-        unshared = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2  # with our handle
+        """The flat tensor to send, and whether it may be overwritten."""
+        unshared = _is_unshared(gradient)
         source = self._on_wire(gradient.contiguous().view(-1))
         return source, unshared or source.data_ptr() != gradient.data_ptr()
 
@@ -154,3 +153,8 @@ class Averaging(NamedTuple):
             mean = mean.to(dtype)
         size = self.transport.size
         return mean if self.contributors == size else mean.mul_(size / self.contributors)
+
+
+def _is_unshared(gradient: Tensor) -> bool:
+    """Autograd can hand a parameter a view of a gradient that the rest of backward is still reading."""
+    return bool(torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2)  # with our handle

@@ -26,7 +26,7 @@ from gradwire.collectives.exchange import PIECE_BYTES, Exchange
 from gradwire.collectives.links import Links
 from gradwire.wire import SharedMemory
 
-SLOT_BYTES = 512 << 10
+SLOT_BYTES = 1 << 20
 _SEMAPHORE_BYTES = 128  # a cache line of its own, on processors that fetch lines in pairs too
 _PAGE_BYTES = 4096
 _MESSAGE_SLOT_BYTES = PIECE_BYTES + _PAGE_BYTES

@@ -16,7 +16,7 @@ from gradwire.collectives.exchange import PIECE_BYTES, SocketExchange
 from gradwire.collectives.links import Links
 from gradwire.collectives.reduction import reduce_into
 from gradwire.collectives.transports.base import offsets
-from gradwire.collectives.transports.process_group import ProcessGroupTransport
+from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore
 
 _WAIT_SLICE = timedelta(seconds=CHECK_INTERVAL_S)
@@ -43,7 +43,7 @@ class GlooTransport(ProcessGroupTransport):
         self._exchange = SocketExchange(links, team)
         self._small_bytes = PIECE_BYTES // len(team)
         self._store = CoordinatorStore(links, f"gloo/{purpose}")
-        self._unfinished: Sequence[Any] = ()
+        self._unfinished: set[Any] = set()
         settings = links.directory.member.settings
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=settings.bind_address)]
@@ -86,7 +86,7 @@ class GlooTransport(ProcessGroupTransport):
             super().broadcast(tensor, root)
 
     def close(self) -> None:
-        works, self._unfinished = self._unfinished, ()
+        works, self._unfinished = list(self._unfinished), set()
         if not all(work.is_completed() for work in works):
             # Gloo cannot abort, and its destructor would wait for the abandoned call, even at exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
@@ -101,8 +101,21 @@ class GlooTransport(ProcessGroupTransport):
         messages = self._exchange.exchange(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
         return [torch.frombuffer(bytearray(message), dtype=tensor.dtype) for message in messages]
 
+    def _start(self, shifts: Sequence[Shift]) -> list[Any]:
+        # Gloo sends only once the receiver has said that it is ready. Its alltoall says so after its own
+        # data, on the same connection, so the two directions take turns. Receiving first lets them overlap.
+        backend = self._backend
+        try:
+            works = [backend.recv([s.incoming], s.origin, 0) for s in shifts if s.incoming.numel()]
+            works += [backend.send([s.outgoing], s.target, 0) for s in shifts if s.outgoing.numel()]
+        except RuntimeError as error:
+            raise self._links.explain(error) from error
+        transfers = _Transfers(works)
+        self._unfinished.add(transfers)
+        return [transfers]
+
     def _finish(self, works: Sequence[Any]) -> None:
-        self._unfinished = works
+        self._unfinished.update(works)
         for work in works:
             try:
                 while not _completes_soon(work):
@@ -110,7 +123,32 @@ class GlooTransport(ProcessGroupTransport):
                 work.wait()
             except RuntimeError as error:
                 raise self._links.explain(error) from error
-        self._unfinished = ()
+        self._unfinished.difference_update(works)
+
+
+class _Transfers:
+    """Sends and receives as one work that can be polled. Polling Gloo's own would end the backend."""
+
+    def __init__(self, works: Sequence[Any]) -> None:
+        self._error: RuntimeError | None = None
+        self._waiter = threading.Thread(target=self._await, args=(works,), name="gradwire-gloo", daemon=True)
+        self._waiter.start()
+
+    def is_completed(self) -> bool:
+        return not self._waiter.is_alive()
+
+    def wait(self, timeout: timedelta = BACKEND_TIMEOUT) -> bool:
+        self._waiter.join(timeout.total_seconds())
+        if self.is_completed() and self._error is not None:
+            raise self._error
+        return self.is_completed()
+
+    def _await(self, works: Sequence[Any]) -> None:
+        try:
+            for work in works:
+                work.wait(BACKEND_TIMEOUT)
+        except RuntimeError as error:
+            self._error = error
 
 
 def _free_when_done(backend: Any, works: Sequence[Any]) -> None:

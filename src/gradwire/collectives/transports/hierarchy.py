@@ -119,7 +119,7 @@ class HierarchicalTransport(Transport):
 
     def _complete(self, combined: Tensor, op: str) -> None:
         if op == "mean" and combined.dtype not in _HALVES:
-            combined.div_(self.size)
+            divide_(combined, self.size)
 
     def _host_counts(self, counts: Sequence[int]) -> list[int]:
         return [sum(counts[rank] for rank in ranks) for ranks in self._hosts]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.collectives.links import Links
-from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport
+from gradwire.collectives.transports.base import only
+from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore
 from gradwire.job import Role
 from gradwire.trace.meter import meter
@@ -88,6 +89,14 @@ class NcclTransport(ProcessGroupTransport):
     def close(self) -> None:
         self.abort()
         self._backend = None
+
+    def _start(self, shifts: Sequence[Shift]) -> list[Any]:
+        works, options = [], dist.AllToAllOptions()
+        for outgoing, target, incoming, origin in shifts:
+            sizes_in = only(origin, incoming.numel(), self.size)
+            sizes_out = only(target, outgoing.numel(), self.size)
+            works.append(self._backend.alltoall_base(incoming, outgoing, sizes_in, sizes_out, options))
+        return works
 
     def _finish(self, works: Sequence[Any]) -> None:
         for work in works:

@@ -7,13 +7,13 @@ both offer: send a run of bytes to one rank while receiving a run from another.
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.reduction import reduce_into
+from gradwire.collectives.reduction import divide_, reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
 from gradwire.trace.meter import meter
 
@@ -25,10 +25,23 @@ _MESSAGE_BYTES = 1 << 30  # the backends count bytes in 32 bits here and there
 _REDUCE_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "product": "PRODUCT"}
 
 
+class Shift(NamedTuple):
+    """Bytes for one rank, and room for another's. Either may be empty, as its other end then knows."""
+
+    outgoing: Tensor
+    target: int
+    incoming: Tensor
+    origin: int
+
+
 class ProcessGroupTransport(Transport):
     def __init__(self, backend: Any, index: int, size: int) -> None:
         self._backend = backend
         self.index, self.size = index, size
+
+    @abstractmethod
+    def _start(self, shifts: Sequence[Shift]) -> list[Any]:
+        """Gives the works for `_finish`."""
 
     @abstractmethod
     def _finish(self, works: Sequence[Any]) -> None:
@@ -54,17 +67,25 @@ class ProcessGroupTransport(Transport):
         options = _options(dist.AllreduceOptions(), reduceOp=getattr(dist.ReduceOp, _REDUCE_OPS[op]))
         self._finish([self._backend.allreduce([message], options) for message in _messages(out)])
         if op == "mean":
-            out.div_(self.size)
+            divide_(out, self.size)
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
         runs = source.split(list(counts))
-        step = max(_SCRATCH_BYTES // self.size // source.itemsize, 1)
-        scratch = source.new_empty(self.size, min(step, counts[self.index]))
-        for done in range(0, max(counts), step):
+        step = max(_SCRATCH_BYTES // 2 // self.size // source.itemsize, 1)
+        scratch = source.new_empty(2, self.size, min(step, counts[self.index]))
+
+        def start(done: int) -> tuple[list[Any], list[Tensor]]:
             sent = [run[done : done + step] for run in runs]
-            parts = list(scratch[:, : sent[self.index].numel()])
+            parts = list(scratch[done // step % 2, :, : sent[self.index].numel()])
             parts[self.index] = sent[self.index]
-            self._finish(self._trade(sent, parts))
+            return self._trade(sent, parts), parts
+
+        # One window travels while the one before it is reduced.
+        following = None
+        for done in range(0, max(counts), step):
+            works, parts = following or start(done)
+            following = start(done + step) if done + step < max(counts) else None
+            self._finish(works)
             reduce_into(out[done : done + step], parts, op)
 
     def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
@@ -92,15 +113,12 @@ class ProcessGroupTransport(Transport):
 
     def _trade(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
         """Starts sending `sent[r]` to each other rank r, and receiving `received[r]` from it, in place."""
-        works, options = [], _options(dist.AllToAllOptions())
+        shifts = []
         for distance in range(1, self.size):
             target, origin = (self.index + distance) % self.size, (self.index - distance) % self.size
-            outgoing, incoming = _bytes(sent[target]), _bytes(received[origin])
-            sizes_out, sizes_in = [0] * self.size, [0] * self.size
-            sizes_out[target], sizes_in[origin] = outgoing.numel(), incoming.numel()
-            meter.moved_bytes += outgoing.numel()
-            works.append(self._backend.alltoall_base(incoming, outgoing, sizes_in, sizes_out, options))
-        return works
+            shifts.append(Shift(_bytes(sent[target]), target, _bytes(received[origin]), origin))
+            meter.moved_bytes += sent[target].nbytes
+        return self._start(shifts)
 
 
 def _options(options: Any, **values: Any) -> Any:

@@ -23,8 +23,8 @@ class SharedMemoryTransport(Transport):
         self.index, self.size = channel.index, channel.size
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
-        if source.nbytes <= (SLOT_BYTES if self.size == 2 else _REDUNDANT_BYTES):
-            if source.nbytes:
+        if (nbytes := source.nbytes) <= (SLOT_BYTES if self.size == 2 else _REDUNDANT_BYTES):
+            if nbytes:
                 self._reduce_everywhere(source, out, op)
             return
         count = SLOT_BYTES // source.itemsize
