@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TEST_JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -8,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/gradwire run -n 2 examples/digits.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,4 +22,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+# Under PYTHONDONTWRITEBYTECODE, every process of every job would compile the package again.
+	$(BIN)/python -m compileall -q src tests benchmarks
 	touch $@

@@ -59,6 +59,7 @@ def test_other_optimizers_are_recorded(tmp_path, build, api, nbytes):
     assert found.total.moved_bytes == found.total.steps * nbytes
 
 
+@pytest.mark.alone
 def test_two_optimizers_share_a_step_and_the_phases_add_up_to_the_clock(tmp_path):
     first, second = (SlowSGD([torch.nn.Parameter(torch.ones(50))]) for _ in range(2))
     ends = []

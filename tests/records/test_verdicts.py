@@ -16,6 +16,8 @@ from tests.support.jobs import finish, started, write_script
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT, missing
 
+pytestmark = pytest.mark.alone
+
 
 def fed(data_s):
     train(lambda step: 0.04, batches=gw.Feed(SlowData(data_s, 2 * (STEPS + 1)), batch_size=1))

@@ -1,7 +1,6 @@
 """The `gradwire` command group."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -15,10 +14,10 @@ _COMMANDS = ("run", "status", "report", "feed", "bench", "doctor")
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if find_spec(f"gradwire.cli.{name}")]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _COMMANDS:
             return None
         return getattr(import_module(f"gradwire.cli.{cmd_name}"), cmd_name)
 
