@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TEST_JOBS ?= 3
+PYTEST_ARGS ?= -m "not slow"
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 

@@ -9,6 +9,8 @@ from tests.chaos.saboteur import Saboteur
 from tests.support import hosts
 from tests.support.requirements import missing, require_program
 
+pytestmark = pytest.mark.slow
+
 SHAPE = plan.Shape()
 EVICT_AFTER_S = 3
 

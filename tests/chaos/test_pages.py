@@ -33,6 +33,7 @@ def test_a_program_of_the_kvstore(page, number):
     assert [f"[{rank}] {line}" for rank, lines in enumerate(by_rank) for line in lines] == output.splitlines()
 
 
+@pytest.mark.slow
 def test_the_program_that_kills_its_own_worker(tmp_path):
     [(program, command, output)] = programs("failures.md")
     write_script(tmp_path, program, command.split()[-1])

@@ -128,6 +128,7 @@ def check_all_roles(pool, place):
     return undisturbed[0]
 
 
+@pytest.mark.slow
 def test_workers_servers_and_feeders_save_one_step_and_resume_at_any_size(tmp_path):
     pool = shared_pool(workers=2, servers=2, feeders=1)
     expected = check_all_roles(pool, tmp_path)

@@ -62,6 +62,7 @@ class TestOneGpuShared(TestNccl):
 @pytest.mark.parametrize(
     ("workers", "env"), [(2, None), (3, {"GRADWIRE_TRANSPORT": "gloo"})], ids=["shm", "gloo"]
 )
+@pytest.mark.slow
 def test_a_tensor_above_two_gigabytes(workers, env):
     def check():
         if gw.rank() < 2:

@@ -45,6 +45,7 @@ def test_replacements_end_with_the_same_bits(tmp_path, device):
     assert len(list((tmp_path / "rough/run").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_job_that_shrinks_in_mid_accumulation_counts_each_sample_once(tmp_path):
     faults = [("kill", 0, 3, "update"), ("kill", 1, 9, "backward")]
     options = {"shard": True, "noisy": False, "to_neighbour": True}

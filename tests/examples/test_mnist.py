@@ -31,6 +31,7 @@ def files():
     }
 
 
+@pytest.mark.slow
 def test_two_workers_learn_real_digits():
     # 2,049 images give one worker a batch more than the other.
     arguments = ["--data", require_data("mnist"), "--epochs", 1, "--limit", 2049]
@@ -43,6 +44,7 @@ def test_the_demo():
     assert json.loads(outcome.lines(0)[-1])["accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_download_and_training_alone(tmp_path, files):
     for name, data in files.items():
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(data))

@@ -90,6 +90,7 @@ def test_adult_reaches_its_figure_in_one_epoch():
     assert metrics["auc"] > 0.905 and (metrics["test_rows"], metrics["synthetic"]) == (16_281, False)
 
 
+@pytest.mark.slow
 def test_adult_on_synthetic_records():
     alone = json.loads(run_command(located(COMMANDS[-1])).succeeded().stdout.splitlines()[-1])
     assert alone["auc"] > 0.8 and (alone["store"], alone["synthetic"]) == ("local_allreduce_device", True)
@@ -113,6 +114,7 @@ def test_lstnet_scores_the_reference_split():
     assert (metrics["test_rows"], round(metrics["last_value_rse"], 4)) == (1518, 0.0329)
 
 
+@pytest.mark.slow
 def test_lstnet_beats_the_baseline_on_waves_through_sagemaker(tmp_path):
     np.savetxt(tmp_path / "waves", np.sin(np.arange(702)[:, None] / [3, 5]))
     write, rehearse = (words for words in COMMANDS if "channels" in " ".join(words))

@@ -75,6 +75,7 @@ def read_through_faults(markers, faults):
     return state.batches, state.validated
 
 
+@pytest.mark.slow
 def test_every_sample_counts_once_through_replacements_and_a_shrink(tmp_path):
     faults = {
         ("train", 0, 1): (Role.FEEDER, 0),

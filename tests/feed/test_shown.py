@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.jobs import gradwire_run, write_script
 from tests.support.requirements import ROOT, require_data
 
@@ -16,6 +18,7 @@ def test_the_pages_program_runs_as_printed(tmp_path):
     assert (outcome.stdout, outcome.stderr) == (output, "")
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_reports_its_waiting():
     flags = ["--data", require_data("mnist"), "--limit", 640, "--batch-size", 32, "--blur-passes", 2]
     outcome = gradwire_run("-n", 2, "--feeders", 1, ROOT / "examples" / "mnist_feed.py", *flags).succeeded()

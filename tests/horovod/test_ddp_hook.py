@@ -134,6 +134,7 @@ def test_on_gpus(tmp_path):
     shared_pool(2).run(case)
 
 
+@pytest.mark.slow
 def test_the_manuals_program_runs_under_torchrun(tmp_path):
     program, session = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/ddp.md").read_text(), re.DOTALL)[:2]
     command, *output = session.splitlines()

@@ -42,6 +42,7 @@ def check_training(reports):
         assert report["weights"] == reports[0]["weights"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dropped_host_then_a_kill_below_the_minimum_then_a_new_host(tmp_path):
     list_hosts(tmp_path, "localhost:2\n127.0.0.1:1\n")
     plan = {2: "localhost:2\n", 7: 0}
@@ -63,6 +64,7 @@ def test_a_dropped_host_then_a_kill_below_the_minimum_then_a_new_host(tmp_path):
     assert (newcomer["ranks"], newcomer["sizes"], newcomer["variables"]) == ([1, 1], [2], ["1", "2", "1"])
 
 
+@pytest.mark.slow
 def test_run_shrinks_to_one_worker_and_grows_after_the_cooldown(tmp_path):
     list_hosts(tmp_path, "localhost:2\n")
     (report,) = horovod.run(
@@ -77,6 +79,7 @@ def test_run_shrinks_to_one_worker_and_grows_after_the_cooldown(tmp_path):
     assert report["sizes"] == [2, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_replacement_for_rank_0_takes_the_survivors_state(tmp_path):
     outcome = gradwire_run("-n", 2, "--max-restarts", 1, elastic_job.__file__, tmp_path, json.dumps({5: 0}))
     replacement, survivor = reports = reports_of(outcome)

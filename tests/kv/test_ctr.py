@@ -165,6 +165,7 @@ def test_two_async_workers_learn_from_files_and_score_every_row_once(tmp_path):
     assert metrics["auc"] > 0.65 and "examples/s" in output[0]
 
 
+@pytest.mark.slow
 def test_alone_and_without_files_it_says_that_its_rows_are_synthetic():
     output = (
         run_command([sys.executable, ROOT / "examples/ctr.py", "--epochs", 2]).succeeded().stdout.splitlines()

@@ -80,6 +80,7 @@ def train(folder, faults, *, every_kind):
     return weights, [tally.pull("pushes").unique().tolist() for tally in tallies], store.num_workers
 
 
+@pytest.mark.slow
 def test_killing_each_worker_and_a_server_changes_no_bit(pool, tmp_path_factory):
     expected = pool.run(train, tmp_path_factory.mktemp("calm"), {}, every_kind=True)
     folder = tmp_path_factory.mktemp("faults")
@@ -92,6 +93,7 @@ def test_killing_each_worker_and_a_server_changes_no_bit(pool, tmp_path_factory)
 
 
 @pytest.mark.parametrize("servers", [1, 0])
+@pytest.mark.slow
 def test_a_job_shrinks_and_shards_inside_workers_come_from_the_checkpoint(tmp_path_factory, servers):
     expected, _, _ = train(tmp_path_factory.mktemp("calm"), {}, every_kind=False)
     folder = tmp_path_factory.mktemp("faults")

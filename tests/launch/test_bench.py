@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from tests.support.jobs import GRADWIRE, run_command
 
 
+@pytest.mark.slow
 def test_bench_measures_all_three_roles():
     command = [*GRADWIRE, "bench", "--servers", 1, "--feeders", 1, "--seconds", 0, "--json"]
     report = json.loads(run_command(command).succeeded().lines(0)[-1])

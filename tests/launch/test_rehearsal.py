@@ -1,3 +1,5 @@
+import pytest
+
 from tests.launch.scripts import reports, worker_script
 from tests.support.jobs import gradwire_run
 
@@ -46,6 +48,7 @@ def test_an_argument_that_the_adapter_cannot_give_is_explained(tmp_path):
     assert outcome.status == 1 and "'epochs'" in outcome.stderr and "channel_input_dirs" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_a_restarted_job_resumes_from_checkpoint_folders_that_its_hosts_did_not_share(tmp_path):
     script = worker_script(
         tmp_path,

@@ -145,6 +145,7 @@ KILLED_THEN_RAISES = """
 """
 
 
+@pytest.mark.slow
 def test_records_outlive_a_kill_and_an_exception_and_the_cause_comes_last(tmp_path):
     script = write_script(tmp_path, KILLED_THEN_RAISES)
     outcome = gradwire_run(

@@ -5,6 +5,7 @@ Their output shows with the test that was running.
 """
 
 import atexit
+import gc
 import os
 import pickle
 import queue
@@ -198,6 +199,7 @@ def _answer(call):
 
 
 def _serve():
+    gc.set_threshold(20_000)  # collections are a fifth of the time that importing torch takes
     with call_launcher() as connection:
         while True:
             try:
