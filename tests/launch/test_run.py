@@ -102,6 +102,14 @@ def test_worker_0s_progress_bar_moves_and_it_reads_the_keyboard(tmp_path, termin
     assert b"[0] 100%" in seen and b"[1] 100%" in seen and b"[1] 10% " not in seen
 
 
+def test_a_job_stops_when_nobody_reads_its_output():
+    with started([*GRADWIRE, "run", "-n", 2, "sh", "-c", "while echo more; do sleep 0.05; done"]) as launcher:
+        launcher.stdout.readline()
+        launcher.stdout.close()
+        assert launcher.wait(60) == 143
+        assert b"the pipe that took the job's output has closed" in launcher.stderr.read()
+
+
 def test_two_jobs_run_side_by_side_on_loopback_with_secrets_of_their_own(tmp_path):
     script = worker_script(
         tmp_path,

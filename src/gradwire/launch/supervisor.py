@@ -402,4 +402,5 @@ class Job:
         was_broken = self._console.is_broken
         self._crew.relay_output(report)
         if self._console.is_broken and not was_broken:  # as in `gradwire run ... | head`
+            self._console.note("the pipe that took the job's output has closed, so the job gets SIGTERM")
             self.interrupt(signal.SIGTERM)
