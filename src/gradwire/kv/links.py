@@ -144,7 +144,7 @@ class RemoteLink:
         self._pulled_keys: Sequence[Key] = ()
         self._arena = Arena(ARENA_BYTES)
         self._shared: np.ndarray | None = None
-        self._gallery = np.empty(0, np.uint8)
+        self._gallery: np.ndarray = np.empty(0, np.uint8)
         self.has_gallery = False
         memory = None
         if self._connection.is_local:
