@@ -1,5 +1,5 @@
 PYTHON ?= python3
-TEST_JOBS ?= 3
+TEST_JOBS ?= 2
 PYTEST_ARGS ?= -m "not slow"
 BIN := .venv/bin
 INSTALLED := .venv/.installed

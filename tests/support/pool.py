@@ -27,7 +27,8 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__
 _TIMEOUT_S = 150
 # How long the other ranks may take once one has raised, before `run` gives up on them.
 _STRAGGLER_S = 20
-_MAX_SHARED_POOLS = 6
+# Each takes about 400 MB. The two pools that were last used stay in any case, since a test may use both.
+_MAX_SHARED_PROCESSES = 11
 _shared = {}
 
 
@@ -160,8 +161,11 @@ def shared_pool(workers=2, servers=0, feeders=0, env=None):
         atexit.register((pool := Pool(workers, servers, feeders, env)).close)
         _shared[key] = pool
     _shared[key] = _shared.pop(key)  # most recently used last
-    for stale in list(_shared.values())[:-_MAX_SHARED_POOLS]:
-        stale.close()
+    processes = 0
+    for age, (shape, pool) in enumerate(reversed(_shared.items())):
+        processes += sum(shape[:3])
+        if age >= 2 and processes > _MAX_SHARED_PROCESSES:
+            pool.close()
     return _shared[key]
 
 
