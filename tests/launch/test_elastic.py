@@ -175,7 +175,8 @@ def test_a_bad_discovery_script_is_named(run, script, status, words):
     [
         "os.kill(int(open(f'/proc/{os.getppid()}/stat').read().split()[3]), signal.SIGTERM)",
         "kill(signal.SIGTERM)",
-        "kill_other('server', 0, signal.SIGTERM)",
+        # A server handles the signal only once it has started, which it shows by giving its address.
+        "member.get('kv/server/0', 60); kill_other('server', 0, signal.SIGTERM)",
     ],
     ids=["launcher", "worker", "server"],
 )
