@@ -112,6 +112,7 @@ def test_each_worker_resumes_bit_for_bit_with_its_own_randomness_and_statistics(
 
 
 @pytest.mark.parametrize("saved_sharded", [False, True])
+@pytest.mark.slow
 def test_other_numbers_of_workers_match_one_process(tmp_path, saved_sharded):
     expected = plain_pytorch()
     shared_pool(workers=2).run(run, "dense", tmp_path, shard=saved_sharded)

@@ -168,6 +168,7 @@ def test_a_peer_that_has_left_is_named(connected):
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.slow
 def test_a_peer_killed_in_the_middle_of_a_transfer_is_named(transport):
     def check():
         tensor = torch.ones(1 << 20)

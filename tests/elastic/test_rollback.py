@@ -38,6 +38,7 @@ def pool():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.slow
 def test_a_rollback_at_any_phase_changes_no_bit(pool, tmp_path, shard, device):
     options = {"shard": shard, "to_neighbour": shard, "device": device}
     expected = pool.run(train, tmp_path / "calm", **options)

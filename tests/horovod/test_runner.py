@@ -211,6 +211,7 @@ def test_run_raises():
         horovod.run(lambda: 1 / 0, executable=sys.executable)
 
 
+@pytest.mark.slow
 def test_the_example_learns_with_no_compiler_on_the_path():
     source = (ROOT / "examples/horovod_regression.py").read_text()
     assert "gradwire" not in source
@@ -221,6 +222,7 @@ def test_the_example_learns_with_no_compiler_on_the_path():
     assert metrics["workers"] == 2 and 0.9 < metrics["test_loss"] < 2
 
 
+@pytest.mark.slow
 def test_the_manuals_program_runs_as_printed(tmp_path):
     page = (ROOT / "docs/horovod.md").read_text()
     program, session = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]

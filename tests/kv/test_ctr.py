@@ -145,6 +145,7 @@ def write_synthetic(path, count, seed):
     return path
 
 
+@pytest.mark.slow
 def test_two_async_workers_learn_from_files_and_score_every_row_once(tmp_path):
     train, valid = write_synthetic(tmp_path / "train", 8001, 0), write_synthetic(tmp_path / "valid", 1501, 1)
     options = [

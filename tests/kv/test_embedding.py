@@ -56,6 +56,7 @@ def test_two_lookups_make_one_update_equal_to_sparse_adam(rows):
 
 
 @pytest.mark.parametrize("rows", [ROWS, None])
+@pytest.mark.slow
 def test_any_layout_trains_like_one_process_and_prefetching_changes_no_bit(any_pool, rows):
     def work():
         share = slice(gw.rank() - 1, None, gw.size() - 1) if gw.rank() else slice(0)  # rank 0 has no samples

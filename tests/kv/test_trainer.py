@@ -67,6 +67,7 @@ def test_equals_torch_with_or_without_zero_grad_and_accumulates_between_steps(op
 
 
 @pytest.mark.parametrize("options", CLUSTER)
+@pytest.mark.slow
 def test_workers_sum_start_from_rank_0_and_follow_a_schedule(any_pool, options):
     def work():
         model, size = network(gw.rank()), gw.size()

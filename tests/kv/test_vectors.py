@@ -90,6 +90,7 @@ def test_one_process_scenarios_pass_except_those_of_mxnets_nag_quirk(vectors):
 
 
 @pytest.mark.parametrize("layout", ["one server", "three servers over tcp"])
+@pytest.mark.slow
 def test_cluster_scenarios_pass(vectors, layout):
     scenarios = [scenario for scenario in vectors["scenarios"] if scenario["servers"]]
     assert len(scenarios) == 8

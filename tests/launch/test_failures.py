@@ -31,6 +31,7 @@ def verdict(outcome):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_first_cause_is_printed_last(tmp_path, fault, status, ending):
     script = worker_script(tmp_path, f"barrier('start')\nif rank == 1:\n    {fault}\nbarrier('end')")
     outcome = gradwire_run("-n", 3, "--stop-timeout", 1, script)

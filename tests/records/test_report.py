@@ -27,6 +27,7 @@ def report(*arguments, **options):
     return CliRunner().invoke(main, ["report", *map(str, arguments)], **options)
 
 
+@pytest.mark.slow
 def test_the_page_draws_everything_offline_and_shows_text_as_text(run):
     from playwright.sync_api import sync_playwright
 
