@@ -11,6 +11,7 @@ import pytest
 import gradwire as gw
 from gradwire.job import Role
 from gradwire.job.hosts import number
+from gradwire.kv.service import address_key
 from gradwire.launch.cluster import Cluster
 from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
@@ -176,7 +177,7 @@ def test_a_bad_discovery_script_is_named(run, script, status, words):
         "os.kill(int(open(f'/proc/{os.getppid()}/stat').read().split()[3]), signal.SIGTERM)",
         "kill(signal.SIGTERM)",
         # A server handles the signal only once it has started, which it shows by giving its address.
-        "member.get('kv/server/0', 60); kill_other('server', 0, signal.SIGTERM)",
+        f"member.get({address_key(Role.SERVER, 0)!r}, 60); kill_other('server', 0, signal.SIGTERM)",
     ],
     ids=["launcher", "worker", "server"],
 )
