@@ -6,8 +6,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from gradwire.job import Role
-from gradwire.launch.agent import usable_cores
+from gradwire.job import Role, usable_cores
 from gradwire.launch.orders import thread_share
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job

@@ -25,6 +25,7 @@ from functools import partial
 from typing import Any
 
 from gradwire._version import __version__
+from gradwire.job import usable_cores
 
 MARK = b"@gradwire "
 # The working folder is taken off the path: a user's `signal.py` must not break the agent.
@@ -48,21 +49,6 @@ def decode(line: bytes) -> Message | None:
         return json.loads(line.partition(MARK)[2])
     except ValueError:
         return None
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, under its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            words: list[str] = []
-            for name in names:
-                with open(f"/sys/fs/cgroup/{name}") as file:
-                    words += file.read().split()
-            quota, period = map(int, words)
-            if quota > 0:
-                cores = min(cores, max(1, quota // period))
-    return cores
 
 
 def _prctl(option: int, value: int) -> None:
