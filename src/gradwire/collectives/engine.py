@@ -22,10 +22,9 @@ from gradwire.collectives.links import Links
 from gradwire.collectives.matching import JOIN, Header, Matcher, disagreement, name_ranks
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.routes import Routes
-from gradwire.collectives.transports.channel import usable_cores
 from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
-from gradwire.job import Settings
+from gradwire.job import Settings, usable_cores
 from gradwire.trace.meter import meter
 
 logger = logging.getLogger("gradwire")
@@ -49,6 +48,7 @@ class Engine:
         self._links = make_links(self._while_waiting)
         self._make_routes = make_routes
         self._pack = msgpack.Packer().pack
+        self._cores = usable_cores()
 
         # Guarded by `_lock`.
         self._lock = threading.Lock()
@@ -77,7 +77,7 @@ class Engine:
         """Whether moving CPU tensors in the background would only take time from the script's own threads."""
         routes = self._routes
         in_memory = routes is not None and isinstance(routes.cpu, SharedMemoryTransport)
-        return in_memory and torch.get_num_threads() * self._settings.local_size >= usable_cores()
+        return in_memory and torch.get_num_threads() * self._settings.local_size >= self._cores
 
     def run(self, operation: Operation) -> None:
         """Submits an operation and waits until it has finished, with a result or an error."""

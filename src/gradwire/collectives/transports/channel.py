@@ -14,7 +14,6 @@ processor, let a waiter sleep in the kernel, and are not locks: a rank that dies
 """
 
 import ctypes
-import os
 import struct
 import time
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ import torch
 from gradwire.collectives.directory import CHECK_INTERVAL_S
 from gradwire.collectives.exchange import PIECE_BYTES, Exchange
 from gradwire.collectives.links import Links
+from gradwire.job import usable_cores
 from gradwire.wire import SharedMemory
 
 SLOT_BYTES = 1 << 20
@@ -163,7 +163,3 @@ class Channel(Exchange):
             if value.value <= 0:
                 silent.append(self._team[peer])
         return silent
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
