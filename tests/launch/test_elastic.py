@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import stat
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ import pytest
 import gradwire as gw
 from gradwire.job import Role
 from gradwire.job.hosts import number
-from gradwire.kv.service import address_key
 from gradwire.launch.cluster import Cluster
 from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
@@ -19,7 +19,7 @@ from gradwire.launch.staffing import Staffing
 from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
 from tests.launch.elastic import COUNTING, counting, ranks_before, results
-from tests.support.jobs import GRADWIRE, finish, is_running, run_command, started, wait_until
+from tests.support.jobs import GRADWIRE, finish, is_running, run_command, started, wait_until, write_script
 
 
 @pytest.fixture
@@ -176,8 +176,7 @@ def test_a_bad_discovery_script_is_named(run, script, status, words):
     [
         "os.kill(int(open(f'/proc/{os.getppid()}/stat').read().split()[3]), signal.SIGTERM)",
         "kill(signal.SIGTERM)",
-        # A server handles the signal only once it has started, which it shows by giving its address.
-        f"member.get({address_key(Role.SERVER, 0)!r}, 60); kill_other('server', 0, signal.SIGTERM)",
+        "kill_other('server', 0, signal.SIGTERM)",
     ],
     ids=["launcher", "worker", "server"],
 )
@@ -189,6 +188,41 @@ def test_sigterm_stops_at_a_checkpoint_from_which_the_same_command_resumes(run, 
     outcome = run(*job)
     assert outcome.status == 75 and "saved a checkpoint" in verdict(outcome), outcome
     assert results(run("-n 2"), 2)[0]["first_step"] == 3
+
+
+@pytest.mark.parametrize(("role", "is_launched"), [("server", True), ("feeder", True), ("server", False)])
+def test_a_sigterm_that_comes_before_a_process_has_joined_leads_to_a_checkpoint(tmp_path, role, is_launched):
+    signal_at_step_3 = f"""
+        import os, signal, time
+        if os.environ.get("GRADWIRE_ROLE") == {role!r}:
+            while not os.path.exists({str(tmp_path / "fault-0-0")!r}):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGTERM)
+    """
+    write_script(tmp_path, signal_at_step_3, "sitecustomize.py")
+    fault = [0, 3, f"wait(lambda: member.stop_requested or member.departure(Role({role!r}), 0))"]
+    variables = {"PYTHONPATH": tmp_path}
+    if is_launched:
+        command = counting(tmp_path, f"--{role}s 1", fault)
+    else:
+        command = [sys.executable, COUNTING]
+        variables |= {"GRADWIRE_SERVERS": 1, "FOLDER": tmp_path, "FAULTS": json.dumps([fault])}
+    outcome = run_command(command, env=variables)
+    assert outcome.status == 75, outcome
+    assert json.loads((tmp_path / "checkpoint").read_text()) == [3, 6]
+
+
+def test_a_sigterm_to_mxnets_scheduler_leads_to_a_checkpoint(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": probe.getsockname()[1]}
+    job |= {"DMLC_NUM_WORKER": 1, "FOLDER": tmp_path}
+    with started([sys.executable, COUNTING], env=job | {"DMLC_ROLE": "scheduler"}) as scheduler:
+        signalling = f"os.kill({scheduler.pid}, signal.SIGTERM)"
+        faults = [[0, 3, f"{signalling}; wait(lambda: member.stop_requested or member.ended.is_set())"]]
+        variables = job | {"DMLC_ROLE": "worker", "FAULTS": json.dumps(faults)}
+        outcome = run_command([sys.executable, COUNTING], env=variables)
+        assert (outcome.status, finish(scheduler).status) == (75, 0), outcome
+    assert json.loads((tmp_path / "checkpoint").read_text()) == [3, 6]
 
 
 def test_under_another_engine_a_sigterm_to_every_process_leads_to_a_checkpoint(tmp_path):

@@ -56,7 +56,8 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _prepare_child(agent_pid: int) -> None:
+def _prepare_child(agent_pid: int, blocked_signals: list[int]) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, blocked_signals)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != agent_pid:
         os._exit(1)
@@ -188,6 +189,7 @@ class Agent:
         search_path: list[str],
         stdin: int | None,
         terminals: dict[str, list[int]],
+        blocked_signals: list[int],
     ) -> None:
         environment = {**defaults, **os.environ, **environment}
         if search_path:
@@ -206,7 +208,7 @@ class Agent:
                 stdout=ends["stdout"],
                 stderr=ends["stderr"],
                 start_new_session=True,
-                preexec_fn=partial(_prepare_child, os.getpid()),
+                preexec_fn=partial(_prepare_child, os.getpid(), blocked_signals),
             )
         except (OSError, ValueError) as error:
             status = 127 if isinstance(error, FileNotFoundError) else 126

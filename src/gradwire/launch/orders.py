@@ -1,5 +1,6 @@
 """What exactly each process runs: its command, its environment and its streams."""
 
+import signal
 import sys
 from collections import Counter
 from dataclasses import asdict, replace
@@ -72,6 +73,8 @@ def start_order(
         "search_path": [] if is_worker else spec.search_path(),
         "stdin": stdin if is_foreground(slot) and agent.is_here else None,
         "terminals": _terminals(spec, slot) if is_foreground(slot) else {},
+        # Until `membership.join` can turn it into a request for a checkpoint.
+        "blocked_signals": [] if is_worker else [signal.SIGTERM],
     }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -42,11 +43,16 @@ class Companions:
 
     def _start(self, slot: Slot) -> None:
         variables = replace(self._member.settings, **asdict(slot)).to_environment()
-        process = subprocess.Popen(
-            [sys.executable, "-m", ROLE_MODULES[slot.role]],
-            env={"OMP_NUM_THREADS": "1", **child_environment({**variables, "CUDA_VISIBLE_DEVICES": ""})},
-            stdin=subprocess.DEVNULL,
-        )
+        # The child inherits the mask, and keeps it until `join` can turn SIGTERM into a request to stop.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-m", ROLE_MODULES[slot.role]],
+                env={"OMP_NUM_THREADS": "1", **child_environment({**variables, "CUDA_VISIBLE_DEVICES": ""})},
+                stdin=subprocess.DEVNULL,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # mpirun and srun bind a worker to its cores, which its companions should not have to share.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setaffinity(process.pid, range(os.cpu_count() or 1))

@@ -95,6 +95,11 @@ class Coordinator:
         return self._registry.generation
 
     @property
+    def is_looping(self) -> bool:
+        """Whether workers are in the elastic loop, where `request_stop` reaches them."""
+        return self._registry.is_looping
+
+    @property
     def has_everybody(self) -> bool:
         """Whether every process has joined, even if some have left since."""
         return all(len(self._registry.members[role]) >= n for role, n in self._registry.counts.items())

@@ -1,6 +1,7 @@
 """The one member that stands for this process, from its first `join` until it exits."""
 
 import atexit
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -39,6 +40,8 @@ def join(settings: Settings, info: Any = None) -> Member:
         if settings.role is not Role.WORKER:
             # Engines signal every process, and the workers need this one for their last checkpoint.
             _member.termination.take_over()
+            # Whoever started this process blocked the signal, so one that came earlier arrives now.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         return _member
 
 

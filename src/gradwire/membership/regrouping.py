@@ -43,8 +43,12 @@ class ElasticRegistry(Registry):
         self._held: list[tuple[Session, int | None]] = []
         self._unswitched: set[Session] = set()
 
+    @property
+    def is_looping(self) -> bool:
+        return self._flags["is_looping"]
+
     def disrupt(self, cause: str) -> None:
-        if self._flags["is_looping"] and self._flags["disruption"] is None:
+        if self.is_looping and self._flags["disruption"] is None:
             self._set_flags(disruption=cause)
             self.announce()
             self.store.fail_doomed_waits()

@@ -27,6 +27,7 @@ from gradwire.membership.coordinator import Coordinator
 from gradwire.membership.keeper import Keeper
 from gradwire.membership.member import Member
 from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
+from gradwire.membership.termination import Termination
 from gradwire.wire import Endpoint
 
 _WARN_AFTER_S = 30.0
@@ -183,6 +184,8 @@ def _schedule(settings: Settings, engine: Engine) -> NoReturn:
     # Behind address translation, the name that the others use is not one of ours.
     address = address if is_this_host(address) else ALL_INTERFACES
     with Coordinator(settings.secret, settings.counts, address=address, port=port) as coordinator:
+        termination = Termination(lambda: coordinator.is_looping)
+        termination.take_over()
         with _invitation(settings, engine, coordinator.endpoint, []):
             while not coordinator.has_everybody:
                 if time.monotonic() > deadline:
@@ -192,7 +195,9 @@ def _schedule(settings: Settings, engine: Engine) -> NoReturn:
                         "check that each was started"
                     )
                 time.sleep(0.02)
-        coordinator.ended.wait()
+        while not coordinator.ended.wait(0.1):
+            if termination.was_received:
+                coordinator.request_stop()
     raise SystemExit(0)
 
 
