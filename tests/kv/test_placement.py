@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradwire.kv.arena import Arena
-from gradwire.kv.kernels import rows, two_bit
+from gradwire.kv.kernels import copies, rows, two_bit
 from gradwire.kv.placement import KeySpec, Placement
 
 INT64 = st.integers(-(2**63), 2**63 - 1)
@@ -63,3 +63,15 @@ def test_an_arena_never_hands_out_a_byte_twice(actions):
             taken[offset] = action
         used = [byte for start, size in taken.items() for byte in range(start, start + size)]
         assert len(set(used)) == len(used) and max(used, default=0) < 100
+
+
+@given(st.lists(st.integers(0, 39), unique=True), st.integers(0, 70), st.sampled_from(["f4", "f8", "u1"]))
+def test_rows_are_copied_as_indexing_would(slots, width, dtype):
+    slots, matrix = np.array(slots, np.int64), np.arange(40 * width).astype(dtype).reshape(40, width)
+    gathered = np.empty((len(slots), width), dtype)
+    copies.gather(matrix, slots, gathered)
+    assert np.array_equal(gathered, matrix[slots])
+    scattered, expected = np.zeros_like(matrix), np.zeros_like(matrix)
+    copies.scatter(scattered, slots, gathered)
+    expected[slots] = gathered
+    assert np.array_equal(scattered, expected)

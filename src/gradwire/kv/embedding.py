@@ -20,6 +20,7 @@ from gradwire.kv import protocol, state_file, tensors
 from gradwire.kv.client import RowQuery, Rows
 from gradwire.kv.factory import as_store
 from gradwire.kv.interface import Call, KVStore
+from gradwire.kv.kernels import copies
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import Optimizer, Schedule, require_optimizer
 from gradwire.kv.placement import KeySpec
@@ -55,7 +56,9 @@ class _Expand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, positions: np.ndarray, shape: torch.Size) -> Tensor:
         ctx.positions, ctx.count = positions, len(rows)
-        return torch.from_numpy(rows.detach().numpy().take(positions.reshape(shape), axis=0, mode="clip"))
+        out = np.empty((*shape, rows.shape[1]), np.float32)
+        copies.gather(rows.detach().numpy(), positions, out.reshape(-1, rows.shape[1]))
+        return torch.from_numpy(out)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.errors import ProtocolError
+from gradwire.kv.kernels import copies
 from gradwire.kv.kernels import rows as row_kernels
 
 Key = int | str
@@ -60,7 +61,7 @@ class KeySpec(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Some rows of a matrix, as a request's input or output. It spares copying them together first."""
+    """Some rows of a contiguous matrix, as a request's input or output. It spares a copy."""
 
     matrix: np.ndarray
     rows: np.ndarray
@@ -70,13 +71,12 @@ class Selection(NamedTuple):
         return int(len(self.rows) * self.matrix.shape[1] * self.matrix.itemsize)
 
     def gather(self, raw: np.ndarray | None = None) -> np.ndarray:
-        # The default mode would go through a temporary, to leave `out` untouched on a bad index.
-        return self.matrix.take(
-            self.rows, axis=0, out=None if raw is None else self._shaped(raw), mode="clip"
-        )
+        out = self._shaped(np.empty(self.nbytes, np.uint8) if raw is None else raw)
+        copies.gather(self.matrix, self.rows, out)
+        return out
 
     def scatter(self, raw: np.ndarray) -> None:
-        self.matrix[self.rows] = self._shaped(raw)
+        copies.scatter(self.matrix, self.rows, self._shaped(raw))
 
     def _shaped(self, raw: np.ndarray) -> np.ndarray:
         return raw.view(self.matrix.dtype).reshape(len(self.rows), self.matrix.shape[1])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.errors import UsageError
-from gradwire.kv.kernels import counter, updates
+from gradwire.kv.kernels import copies, counter, updates
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.placement import Placement
 from gradwire.kv.rule import STATE_COUNTS, Rule
@@ -71,7 +71,7 @@ class Table:
 
     def read_rows(self, ids: np.ndarray, out: np.ndarray, state_arrays: int | None) -> None:
         """With `state_arrays` None, a growing table gives a missing row's first value without adding it."""
-        self.weight.take(self.slots(ids, state_arrays or 0), axis=0, out=out, mode="clip")
+        copies.gather(self.weight, self.slots(ids, state_arrays or 0), out)
 
     def check(self, rule: Rule | None) -> None:
         """Raises what `apply` would otherwise meet halfway."""

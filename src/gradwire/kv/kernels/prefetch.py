@@ -40,8 +40,16 @@ def _prefetch_row(start: int, nbytes: int) -> None:
 
 
 @inlined_kernel
-def look_ahead(weight: np.ndarray, state: np.ndarray, slots: np.ndarray, i: int) -> None:
+def look_ahead_in(matrix: np.ndarray, slots: np.ndarray, i: int) -> None:
     """Call it at row `i` of `slots`."""
+    if i + _ROWS_AHEAD < len(slots):
+        nbytes = matrix.strides[0]
+        _prefetch_row(np.int64(matrix.ctypes.data) + slots[i + _ROWS_AHEAD] * nbytes, nbytes)
+
+
+@inlined_kernel
+def look_ahead(weight: np.ndarray, state: np.ndarray, slots: np.ndarray, i: int) -> None:
+    """`look_ahead_in` the weights and every array of state."""
     if i + _ROWS_AHEAD < len(slots):
         nbytes = weight.strides[0]
         offset = slots[i + _ROWS_AHEAD] * nbytes

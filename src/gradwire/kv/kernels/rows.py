@@ -27,17 +27,23 @@ def _mix(value: Any) -> Any:
 
 @kernel
 def insert(index: Array, known: Array, count: int, ids: Array, slots: Array) -> int:
-    """Appends the new `ids` to `known[:count]`, writes each id's position to `slots`, and gives the count."""
+    """Appends the new `ids` to `known[:count]`, writes each id's position to `slots`, and gives the count.
+
+    `known` needs room for all of `ids`. Whether an id is new cannot be predicted, so no branch asks: each is
+    written past the end first, where a free cell leads to it.
+    """
     mask = np.uint64(len(index) - 1)
     for i, row_id in enumerate(ids):
         cell = _mix(row_id) & mask
-        while index[cell] and known[index[cell] - 1] != row_id:
+        known[count] = row_id
+        while True:
+            entry = np.int64(index[cell])
+            slot = entry - 1 if entry else count
+            if known[np.uint64(slot)] == row_id:
+                break
             cell = (cell + np.uint64(1)) & mask
-        if not index[cell]:
-            known[count] = row_id
-            count += 1
-            index[cell] = count
-        slots[i] = index[cell] - 1
+        index[cell], slots[i] = slot + 1, slot
+        count += slot == count
     return count
 
 
@@ -71,26 +77,30 @@ def new_index(entries: int) -> Array:
 def distinct(ids: Array) -> tuple[Array, Array]:
     """The distinct ids in order of first appearance, and each id's position among them."""
     known, positions = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-    count = insert(new_index(len(ids)), known, 0, ids, positions)
+    count = insert(new_index(2 * len(ids)), known, 0, ids, positions)  # room is cheaper than collisions
     return known[:count], positions
 
 
 @intrinsic
 def _trailing_zeros(context: Any, word: Any) -> Any:
-    return word(word), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)
+    return word(word), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.false_bit)
 
 
 @kernel
 def _ascending_by_bitmap(ids: Array, rows: int) -> Array:
     one = np.uint64(1)
-    bitmap, found, count = np.zeros((rows + 63) // 64, np.uint64), np.empty(len(ids), np.int64), 0
+    bitmap, found, count = np.zeros((rows + 63) // 64, np.uint64), np.empty(len(ids) + 1, np.int64), 0
     for row_id in ids:
-        bitmap[row_id >> 6] |= one << np.uint64(row_id & 63)
+        bitmap[np.uint64(row_id >> 6)] |= one << np.uint64(row_id & 63)
     for i, word in enumerate(bitmap):
-        while word:
-            found[count] = 64 * i + np.int64(_trailing_zeros(word))
-            count += 1
-            word &= word - one
+        while True:
+            # Most words have two bits at most, and a write that does not count costs less than a branch.
+            for _ in range(2):
+                found[np.uint64(count)] = 64 * i + np.int64(_trailing_zeros(word))
+                count += word != 0
+                word &= word - one
+            if not word:
+                break
     return found[:count]
 
 

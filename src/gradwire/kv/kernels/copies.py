@@ -1,0 +1,48 @@
+"""Copies scattered rows of contiguous matrices. NumPy's indexing would wait for memory at every row.
+
+Numba's cache watches only this file, so clear it after a change to `look_ahead_in`.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from gradwire.kv.kernels import inlined_kernel, intrinsic, kernel
+from gradwire.kv.kernels.prefetch import look_ahead_in
+
+Array = np.ndarray
+
+
+@intrinsic
+def _copy_bytes(context: Any, destination: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2]]
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], itemsize=1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@inlined_kernel
+def _copy_row(destination: Array, to_row: int, source: Array, from_row: int) -> None:
+    nbytes = source.shape[1] * source.itemsize
+    to_start, from_start = np.int64(destination.ctypes.data), np.int64(source.ctypes.data)
+    _copy_bytes(to_start + to_row * nbytes, from_start + from_row * nbytes, nbytes)
+
+
+@kernel
+def gather(matrix: Array, slots: Array, out: Array) -> None:
+    """`out[:] = matrix[slots]`."""
+    for i, r in enumerate(slots):
+        look_ahead_in(matrix, slots, i)
+        _copy_row(out, i, matrix, r)
+
+
+@kernel
+def scatter(matrix: Array, slots: Array, rows: Array) -> None:
+    """`matrix[slots] = rows`."""
+    for i, r in enumerate(slots):
+        look_ahead_in(matrix, slots, i)
+        _copy_row(matrix, r, rows, i)
