@@ -122,6 +122,61 @@ def test_other_numbers_of_workers_match_one_process(tmp_path, saved_sharded):
         torch.testing.assert_close(results, [expected] * 4, rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("through", ["checkpoint", "state_dict"])
+def test_a_fused_optimizer_takes_over_the_slices_of_channels_last_weights(tmp_path, through):
+    def build(**options):
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+        optimizer = gw.DistributedOptimizer(optimizer, model, **options)
+        return gw.State(model=model, optimizer=optimizer)
+
+    def step(state, number):
+        torch.manual_seed(number)
+        state.optimizer.zero_grad()
+        state.model(torch.randn(2, 3, 3, 3)).square().mean().backward()
+        state.optimizer.step()
+
+    def check():
+        sharded, whole = build(shard=True), build()
+        step(sharded, 0)
+        if through == "checkpoint":
+            sharded.save(tmp_path)
+            whole.load(tmp_path)
+        else:
+            sharded.optimizer.consolidate()
+            whole.model.load_state_dict(sharded.model.state_dict())
+            whole.optimizer.load_state_dict(sharded.optimizer.state_dict())
+        for state in (sharded, whole):
+            step(state, 1)
+        torch.testing.assert_close(whole.model.state_dict(), sharded.model.state_dict())
+
+    shared_pool(workers=2).run(check)
+
+
+@pytest.mark.parametrize("saved_sharded", [False, True])
+@pytest.mark.parametrize("shard", [False, True])
+def test_an_optimizer_whose_parameters_changed_places_is_refused(tmp_path, saved_sharded, shard):
+    def build(order, shard):
+        state = marked(order)
+        optimizer = torch.optim.Adam(list(state.model.parameters())[::order])
+        state.optimizer = gw.DistributedOptimizer(optimizer, state.model, shard=shard)
+        return state
+
+    def check():
+        saved, state = build(1, saved_sharded), build(-1, shard)
+        saved.model(torch.ones(2)).sum().backward()
+        saved.optimizer.step()
+        saved.save(tmp_path)
+        with pytest.raises(
+            gw.UsageError, match=r"'optimizer' does not fit .*parameter 0 .*\(2, 2\), not \(2,\)"
+        ):
+            state.load(tmp_path)
+        assert state.step == -1 and state.model.weight.unique().tolist() == [-1]
+
+    shared_pool(workers=2).run(check)
+
+
 def check_all_roles(pool, place):
     undisturbed = pool.run(run, "table", place, shard=True)
     assert {"store-0.shard-0.safetensors", "store-0.shard-1.safetensors"} < file_names(place)

@@ -205,6 +205,7 @@ class DistributedOptimizer(Optimizer):
         sliced = self.state
         self.state = defaultdict(dict, {shards.all[index].parameter: state for index, state in whole.items()})
         try:
+            optimizer_state.match_layouts(self)
             with shards.showing(self.param_groups, "parameter"):
                 return super().state_dict()
         finally:
@@ -238,10 +239,7 @@ class DistributedOptimizer(Optimizer):
             for held, loaded in zip(groups, self.param_groups, strict=True):
                 held.update(loaded)
             self.param_groups = groups
-        for state in self.state.values():
-            state.update(
-                {key: v.contiguous() for key, v in state.items() if isinstance(v, Tensor) and not v.is_sparse}
-            )
+        optimizer_state.match_layouts(self)
         self._gradwire_consolidated = None
 
     def _gradwire_parameters(self) -> list[Tensor]:

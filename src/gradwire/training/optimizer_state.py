@@ -1,10 +1,11 @@
 """An optimizer's state as pieces that do not depend on how it is sharded. Nothing here communicates."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
@@ -95,6 +96,29 @@ def pieces_of_whole(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> list
         for index, (key, parameter) in enumerate(zip(keys, parameters, strict=True))
         if key in state_dict["state"]
     ]
+
+
+def load_in_place(optimizer: Optimizer, load: Callable[[], object]) -> None:
+    """Keeps the groups' dicts, which `load` would replace: a script or a scheduler may hold on to them."""
+    groups = optimizer.param_groups
+    load()
+    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
+        if held is not loaded:
+            held.clear()
+            held.update(loaded)
+    optimizer.param_groups = groups
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """Fused optimizers walk a parameter and its state in memory order, so both need the same strides."""
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        for key, value in state.items() if _is_dense(parameter) else ():
+            if _is_dense(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not is_lazy(value)
 
 
 def _owned(optimizer: Optimizer) -> list[StatePiece]:

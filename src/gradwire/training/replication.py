@@ -5,6 +5,7 @@ A worker that joins a running job skips the checks and copies: it gets a survivo
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -17,6 +18,7 @@ from gradwire.collectives import operations, runtime
 from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
+from gradwire.training import optimizer_state
 
 _NAME = "gradwire.replicate"
 _FUTURES_AT_ONCE = 256
@@ -113,24 +115,6 @@ def copy_optimizer(optimizer: Optimizer, root: int, group: Group) -> None:
         return
     sends = root == runtime.rank()
     state_dict = copy_nest(optimizer.state_dict() if sends else None, root, group)
-    if sends:
-        return
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(state_dict)
-    # A script may hold on to a group, which loading replaces: on these ranks, but not on the root.
-    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
-        held.clear()
-        held.update(loaded)
-    optimizer.param_groups = groups
-    match_layouts(optimizer)
-
-
-def match_layouts(optimizer: Optimizer) -> None:
-    """Fused optimizers walk a parameter and its state in memory order, so both need the same strides."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, Tensor) and not parameter.is_contiguous():
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse:
-                    state[key] = torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(
-                        value
-                    )
+    if not sends:
+        optimizer_state.load_in_place(optimizer, partial(optimizer.load_state_dict, state_dict))
+        optimizer_state.match_layouts(optimizer)

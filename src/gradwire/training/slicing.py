@@ -41,6 +41,12 @@ def choose_split(optimizer: torch.optim.Optimizer, shard: bool | str) -> str | N
     return known
 
 
+def has_state_per_element(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this is one of torch's optimizers whose state has the parameters' shapes, wrapped or not."""
+    kind = type(optimizer)
+    return kind.__module__.startswith("torch.optim") and _SPLITS.get(kind.__name__) == ELEMENTS
+
+
 def _defines_step(kind: type) -> bool:
     """Torch gives every subclass a `step` of its own, which may only wrap the inherited one."""
     step = vars(kind).get("step")

@@ -77,8 +77,8 @@ class State:
         """Restore the newest intact checkpoint in `url`, or the one that `url` is. False if there is none.
 
         Every worker calls this. Objects and tensors are restored in place; other values are replaced, so
-        read them from the State afterwards. If all checkpoints are damaged, or this State has a part that
-        does not fit, it raises and changes nothing.
+        read them from the State afterwards. If all checkpoints are damaged, a part was not saved, or a
+        parameter has another shape, it raises and changes nothing.
         """
         self.wait()
         found = loading.load(vars(self), self._history, url, client)

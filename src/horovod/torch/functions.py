@@ -1,7 +1,6 @@
 """Copies parameters, optimizer state and objects between ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from gradwire.collectives.compiled import eager
 from gradwire.errors import MismatchError, UsageError
 from gradwire.training import replication
 from gradwire.training.named_gradients import zero_gradient
+from gradwire.training.slicing import sparse_weights
 from horovod.common import session
 from horovod.common.exceptions import internal_error
 from horovod.common.process_sets import ProcessSet, global_process_set
@@ -64,13 +64,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         raise internal_error(error) from error
     if not optimizer.state:
         _set_zero_gradients(optimizer, model)
-    sends = current.job_ranks[current.slot.rank] == root
-    state_dict = replication.copy_nest(
-        optimizer.state_dict() if sends else None, root, current.lend(current.world)
-    )
-    if not sends:
-        load_in_place(optimizer, partial(optimizer.load_state_dict, state_dict))
-        replication.match_layouts(optimizer)
+    replication.copy_optimizer(optimizer, root, current.lend(current.world))
 
 
 @eager
@@ -90,23 +84,8 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     return objects.allgather_object(obj, name=call.name, group=call.session.lend(call.group))
 
 
-def load_in_place(optimizer: Optimizer, load: Callable[[], object]) -> None:
-    """Loading replaces the groups' dicts, which would cut off a scheduler of the unwrapped optimizer."""
-    groups = list(optimizer.param_groups)
-    load()
-    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
-        if held is not loaded:
-            held.clear()
-            held.update(loaded)
-    optimizer.param_groups = groups
-
-
 def _set_zero_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
-    sparse = {
-        module.weight
-        for module in (() if model is None else model.modules())
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-    }
+    sparse = set() if model is None else sparse_weights(model)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.requires_grad:

@@ -19,12 +19,12 @@ from gradwire.errors import UsageError
 from gradwire.trace.meter import meter
 from gradwire.training.ddp import overlap_pays
 from gradwire.training.named_gradients import NamedGradients, PassError, in_name_order
+from gradwire.training.optimizer_state import load_in_place
 from horovod.common import basics, session
 from horovod.common.process_sets import ProcessSet, global_process_set, group_of
 from horovod.torch import calls, mpi_ops
 from horovod.torch.calls import Adasum, Average
 from horovod.torch.compression import Compression
-from horovod.torch.functions import load_in_place
 
 _Groups = int | Sequence[Sequence[Tensor]] | None
 

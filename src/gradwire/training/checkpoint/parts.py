@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import nn
 
 from gradwire.errors import UsageError
 from gradwire.storage.shards import StoreCheckpoint
-from gradwire.training import optimizer_state
+from gradwire.training import optimizer_state, slicing
 from gradwire.training.checkpoint import modules
 
 MODULE = "module"
@@ -113,12 +113,35 @@ def _misfit(part: Any, saved: Captured | None) -> str | None:
     if kind == MODULE:
         return modules.misfit(part, saved.state)
     if kind == OPTIMIZER and "param_groups" in saved.state:
-        before = [len(group["params"]) for group in saved.state["param_groups"]]
-        now = [len(parameters) for parameters in optimizer_state.parameters_by_group(part)]
-        return None if before == now else f"its groups have {now} parameters, not {before}"
+        return _optimizer_misfit(part, saved)
     if isinstance(part, nn.Parameter) and part.shape != getattr(saved.state, "shape", None):
         return f"no tensor of the shape {tuple(part.shape)} was saved"
     return None
+
+
+def _optimizer_misfit(optimizer: torch.optim.Optimizer, saved: Captured) -> str | None:
+    """Torch pairs state with parameters by their order, and takes any shape."""
+    groups = optimizer_state.parameters_by_group(optimizer)
+    before = [len(group["params"]) for group in saved.state["param_groups"]]
+    if before != (now := list(map(len, groups))):
+        return f"its groups have {now} parameters, not {before}"
+    parameters = [parameter for group in groups for parameter in group]
+    for index, shape in _saved_shapes(optimizer, saved):
+        if not nn.parameter.is_lazy(parameter := parameters[index]) and parameter.shape != shape:
+            return f"its parameter {index} was saved with the shape {shape}, not {tuple(parameter.shape)}"
+    return None
+
+
+def _saved_shapes(optimizer: torch.optim.Optimizer, saved: Captured) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The parameters' numbers and shapes, as far as their saved state shows them."""
+    if saved.kind == OPTIMIZER_SLICE:
+        yield from ((piece["index"], tuple(piece["shape"])) for piece in saved.state["pieces"])
+    elif slicing.has_state_per_element(optimizer):
+        keys = (key for group in saved.state["param_groups"] for key in group["params"])
+        for index, key in enumerate(keys):
+            values = saved.state["state"].get(key, {}).values()
+            if shapes := [value.shape for value in values if isinstance(value, torch.Tensor) and value.dim()]:
+                yield index, tuple(shapes[0])
 
 
 def restore(parts: MutableMapping[str, Any], captured: Mapping[str, Captured]) -> None:
@@ -145,6 +168,8 @@ def restore(parts: MutableMapping[str, Any], captured: Mapping[str, Captured]) -
             _restore_generator(part, state)
         else:
             part.load_state_dict(state)
+        if kind in (OPTIMIZER, OPTIMIZER_SLICE):
+            optimizer_state.match_layouts(part)
 
 
 def _restored_value(present: Any, saved: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire.errors import UsageError
 from gradwire.trace.meter import meter
-from gradwire.training import optimizer_state, replication
+from gradwire.training import optimizer_state
 from gradwire.training.checkpoint import codec, manifest, parts
 from gradwire.training.elastic import copies, progress
 from gradwire.training.optimizer import DistributedOptimizer
@@ -89,8 +89,6 @@ def restore(
     parts.restore(named_parts, captured)
     restore_modes(named_parts, outline.modes)
     for name, optimizer in _optimizers(named_parts):
-        if not optimizer_state.is_sharded(optimizer):
-            replication.match_layouts(optimizer)
         key = _progress_name(name)
         progress.restore(optimizer, captured[key].state, [other.part(key).state for other in everyone])
     for index, store in enumerate(parts.find_stores(named_parts)):

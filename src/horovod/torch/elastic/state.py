@@ -9,15 +9,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from gradwire.training.optimizer_state import load_in_place
 from horovod.common import basics
 from horovod.common.elastic import ObjectState
 from horovod.torch.elastic.sampler import ElasticSampler
-from horovod.torch.functions import (
-    broadcast_object,
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    load_in_place,
-)
+from horovod.torch.functions import broadcast_object, broadcast_optimizer_state, broadcast_parameters
 
 
 class StateHandler(ABC):
