@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from gradwire.errors import Error
 from gradwire.job import Settings
 from gradwire.kv import contents, optimizer
-from gradwire.kv.client import Client, RowQuery, Rows
+from gradwire.kv.client import Client, RowQuery
 from gradwire.kv.links import LocalLink
 from gradwire.kv.optimizers import Schedule
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, Mode, Request
 from gradwire.kv.shard import Shard
+from gradwire.kv.values import Rows
 
 ROWS, DIM = 40, 3
 FIXED = KeySpec.of("fixed", (ROWS, DIM), "float32")._replace(normal=(1, 1.0))

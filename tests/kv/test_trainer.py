@@ -9,7 +9,8 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.kv import staging
-from gradwire.kv.client import Absent, Client
+from gradwire.kv.client import Client
+from gradwire.kv.values import Absent
 from tests.kv.helpers import seeded
 
 ONE_PROCESS = [

@@ -4,9 +4,8 @@ import os
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,38 +14,18 @@ from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
 from gradwire.kv.background import Background
-from gradwire.kv.kernels import counter, two_bit
-from gradwire.kv.links import Link, LocalLink, NoLink, Payload, fill
-from gradwire.kv.placement import Key, KeySpec, Placement, Selection
+from gradwire.kv.kernels import counter
+from gradwire.kv.links import Link, LocalLink, NoLink, fill
+from gradwire.kv.parcels import Parcel, Parcels, exchange, round_trip
+from gradwire.kv.placement import Key, KeySpec, Placement
 from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.shard import Shard
 from gradwire.kv.table import Table
+from gradwire.kv.values import Codes, Rows, Value, divide, divide_rows, first_values
 from gradwire.trace.meter import meter
 
 _SPIN_S = 1e-3
-
-
-class Rows(NamedTuple):
-    """A row-sparse value with distinct ids."""
-
-    ids: np.ndarray
-    rows: np.ndarray
-
-
-class Codes(NamedTuple):
-    """A compressed value, one code to a byte until it is sent."""
-
-    codes: np.ndarray
-    threshold: float
-
-
-class Absent(Enum):
-    STAGED = protocol.STAGED  # the shard has the value already
-    NOTHING = protocol.NOTHING  # this worker adds nothing to the round
-
-
-Value = np.ndarray | Rows | Codes | Absent
 
 
 class RowQuery(NamedTuple):
@@ -56,15 +35,6 @@ class RowQuery(NamedTuple):
     state_arrays: int | None = None
 
 
-class _Parcel(NamedTuple):
-    """One key's share of a request to one shard."""
-
-    item: Any
-    inputs: Sequence[Payload] = ()
-    outputs: Sequence[Payload] = ()
-
-
-_Parcels = defaultdict[int, list[_Parcel]]
 # Gives a new link to every shard. The argument says whether these are the worker's main ones.
 LinkMaker = Callable[[bool], list[Link]]
 
@@ -164,28 +134,29 @@ class Client:
         self.versions.update(dict.fromkeys(made, 0))
 
     def _init_on_shards(self, placements: Sequence[Placement], values: Sequence[np.ndarray | None]) -> None:
-        parcels: _Parcels = defaultdict(list)
+        parcels: Parcels = defaultdict(list)
         for placement, value in zip(placements, values, strict=True):
             for part, shard in enumerate(placement.shards):
                 if self._rank == 0:
-                    parcels[shard] += _first_values(placement, part, value)
+                    chunks = first_values(placement, part, value)
+                    parcels[shard] += [Parcel((placement.spec, first), (rows,)) for first, rows in chunks]
                 else:
-                    parcels[shard].append(_Parcel(placement.spec))
+                    parcels[shard].append(Parcel(placement.spec))
         if self._rank:
             # Rank 0 may see a key as smaller, and keep it on its home shard alone. So ask that one first.
-            homes: _Parcels = defaultdict(list)
+            homes: Parcels = defaultdict(list)
             for placement in placements:
-                homes[placement.home].append(_Parcel(placement.spec))
-            self._exchange("match", homes)
-        self._exchange("match" if self._rank else "init", parcels)
+                homes[placement.home].append(Parcel(placement.spec))
+            exchange(self.links, "match", homes)
+        exchange(self.links, "match" if self._rank else "init", parcels)
 
     def join(self, keys: Iterable[Key]) -> None:
         if not (self.mode.synchronous or self.is_detached):
-            self._exchange("join", self._by_shard((key, key) for key in keys), reply=False)
+            exchange(self.links, "join", self._by_shard((key, key) for key in keys), reply=False)
 
     def stage(self, values: Mapping[Key, Value]) -> None:
         parcels, threshold = self._divide(values)
-        self._exchange("stage", parcels, lambda _: (threshold,), reply=False)
+        exchange(self.links, "stage", parcels, lambda _: (threshold,), reply=False)
 
     def push(self, values: Mapping[Key, Value], rule: Rule | None) -> None:
         """Returns once the values are sent. Every shard of a key hears of the push, so all count alike."""
@@ -200,7 +171,7 @@ class Client:
         # Only the shard knows if the caller is too far ahead, or if another worker set an optimizer.
         reply = not self.mode.synchronous and (rule is None or self.mode.staleness is not None)
         try:
-            self._exchange("push", parcels, arguments, reply=reply)
+            exchange(self.links, "push", parcels, arguments, reply=reply)
         except Error:
             if not self.mode.synchronous:  # some shard may have applied it, so its numbers are used up
                 self.pushes.update(values.keys())
@@ -232,7 +203,7 @@ class Client:
 
     def settle(self, keys: Sequence[Key] | None = None) -> None:
         keys = list(self._unsettled) if keys is None else keys
-        self._exchange("settle", self._by_shard((key, key) for key in keys))
+        exchange(self.links, "settle", self._by_shard((key, key) for key in keys))
         self._mark_settled(keys)
 
     def pull(self, outs: Mapping[Key, np.ndarray]) -> None:
@@ -242,12 +213,12 @@ class Client:
         if is_read:
             self._mark_settled(outs)
             return
-        parcels: _Parcels = defaultdict(list)
+        parcels: Parcels = defaultdict(list)
         for key, out in outs.items():
             placement = self.placements[key]
             for part, shard in enumerate(placement.shards):
-                parcels[shard].append(_Parcel(key, (), (placement.select(out, part),)))
-        self._exchange("pull", parcels)
+                parcels[shard].append(Parcel(key, (), (placement.select(out, part),)))
+        exchange(self.links, "pull", parcels)
         self._mark_settled(outs)
 
     def pull_rows(self, queries: Sequence[RowQuery]) -> list[np.ndarray]:
@@ -270,11 +241,11 @@ class Client:
 
     def reset_states(self, items: Iterable[tuple[Key, str | None, int]]) -> None:
         """Gives each key zeroed state for a kernel, and a count of updates."""
-        self._exchange("reset_states", self._by_shard((item[0], item) for item in items))
+        exchange(self.links, "reset_states", self._by_shard((item[0], item) for item in items))
 
     def ask_all(self, operation: str, *arguments: Any, links: Sequence[Link] = ()) -> list[Any]:
         """All shards work at once. Their results come back in order."""
-        return _round_trip([(link, (operation, arguments, (), (), True)) for link in links or self.links])
+        return round_trip([(link, (operation, arguments, (), (), True)) for link in links or self.links])
 
     def ask(
         self,
@@ -284,7 +255,7 @@ class Client:
         inputs: Sequence[Any] = (),
         outputs: Sequence[Any] = (),
     ) -> Any:
-        return _round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
+        return round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
 
     def _read_in_place(self, outs: Mapping[Key, np.ndarray], deadline: float) -> bool:
         """A small pull on the shards' host needs no request, if its round completes within moments."""
@@ -312,140 +283,36 @@ class Client:
         for key in keys:
             self._unsettled.pop(key, None)
 
-    def _by_shard(self, items: Iterable[tuple[Key, Any]]) -> _Parcels:
-        parcels: _Parcels = defaultdict(list)
+    def _by_shard(self, items: Iterable[tuple[Key, Any]]) -> Parcels:
+        parcels: Parcels = defaultdict(list)
         for key, item in items:
             for shard in self.placements[key].shards:
-                parcels[shard].append(_Parcel(item))
+                parcels[shard].append(Parcel(item))
         return parcels
-
-    def _divide(self, values: Mapping[Key, Value]) -> tuple[_Parcels, float]:
-        parcels: _Parcels = defaultdict(list)
-        threshold = 0.0
-        for key, value in values.items():
-            placement = self.placements[key]
-            shares: Sequence[Sequence[Payload]]
-            if isinstance(value, np.ndarray):
-                form, shares = protocol.DENSE, [(placement.select(value, p),) for p in range(placement.parts)]
-            elif isinstance(value, Rows):
-                form, shares = protocol.ROWS, list(_divide_rows(placement, value))
-            elif isinstance(value, Codes):
-                form, threshold = protocol.PACKED, value.threshold
-                shares = [(_pack(placement, value, p),) for p in range(placement.parts)]
-            else:
-                form, shares = value.value, [()] * placement.parts
-            for shard, inputs in zip(placement.shards, shares, strict=True):
-                parcels[shard].append(_Parcel((key, form, self.pushes[key] + 1), inputs))
-        return parcels, threshold
 
     def _pull_rows(
         self, queries: Sequence[RowQuery], links: Sequence[Link], sequences: Sequence[int]
     ) -> list[np.ndarray]:
-        parcels: _Parcels = defaultdict(list)
+        parcels: Parcels = defaultdict(list)
         results = []
         for key, ids, state_arrays in queries:
             placement = self.placements[key]
             results.append(np.empty((len(ids), placement.width), placement.dtype))
-            shares = _divide_rows(placement, Rows(ids, results[-1]))
+            shares = divide_rows(placement, Rows(ids, results[-1]))
             for shard, (own_ids, rows) in zip(placement.shards, shares, strict=True):
-                parcels[shard].append(_Parcel((key, state_arrays), (own_ids,), (rows,)))
-        self._exchange("pull_rows", parcels, lambda shard: (sequences[shard],), links=links)
+                parcels[shard].append(Parcel((key, state_arrays), (own_ids,), (rows,)))
+        exchange(links, "pull_rows", parcels, lambda shard: (sequences[shard],))
         return results
 
-    def _exchange(
-        self,
-        operation: str,
-        parcels: _Parcels,
-        arguments: Callable[[int], tuple[Any, ...]] = lambda _: (),
-        *,
-        reply: bool = True,
-        links: Sequence[Link] = (),
-    ) -> None:
-        """Sends each shard its parcels, in as few frames as the limits allow."""
-        links = links or self.links
-        batches = {shard: _batches(own, self.local_shard is None) for shard, own in parcels.items()}
-        for wave in range(max(map(len, batches.values()), default=0)):
-            requests = []
-            for shard, own in batches.items():
-                if wave < len(own):
-                    items, inputs, outputs = own[wave]
-                    requests.append(
-                        (links[shard], (operation, (items, *arguments(shard)), inputs, outputs, reply))
-                    )
-            _round_trip(requests)
-
-
-def _round_trip(requests: Sequence[tuple[Link, tuple[Any, ...]]]) -> list[Any]:
-    """Collects every reply even after an error, so that all links stay in step."""
-    errors, awaited, results = [], [], []
-    for link, request in requests:
-        try:
-            link.send(*request)
-        except Error as error:
-            errors.append(error)
-            break
-        if request[-1]:
-            awaited.append(link)
-    for link in awaited:
-        try:
-            results.append(link.receive())
-        except Error as error:
-            errors.append(error)
-    try:
-        if errors:
-            raise errors[0]
-        return results
-    finally:
-        errors.clear()  # a cycle through the traceback would keep the store open
-
-
-def _batches(
-    parcels: Sequence[_Parcel], limited: bool
-) -> list[tuple[list[Any], list[Payload], list[Payload]]]:
-    batches: list[tuple[list[Any], list[Payload], list[Payload]]] = [([], [], [])]
-    total = 0
-    for item, inputs, outputs in parcels:
-        if limited:
-            nbytes = sum([payload.nbytes for payload in (*inputs, *outputs)])
-            if nbytes > protocol.LIMITS.payload_bytes:
-                key = item[0] if isinstance(item, tuple) else item
-                raise UsageError(
-                    f"key {key!r} needs {nbytes} bytes on one shard, and a call carries at most "
-                    f"{protocol.LIMITS.payload_bytes}; use more servers or fewer rows"
-                )
-            total += nbytes
-            if batches[-1][0] and (
-                total > protocol.BATCH_BYTES or len(batches[-1][0]) == protocol.BATCH_ITEMS
-            ):
-                batches.append(([], [], []))
-                total = nbytes
-        batch = batches[-1]
-        batch[0].append(item)
-        batch[1].extend(inputs)
-        batch[2].extend(outputs)
-    return batches
-
-
-def _first_values(placement: Placement, part: int, value: np.ndarray | None) -> Iterator[_Parcel]:
-    if value is None or not value.size or not placement.count(part):
-        yield _Parcel((placement.spec, 0), (np.empty(0, np.uint8),))
-        return
-    share = placement.select(value.reshape(placement.rows, placement.width), part)
-    step = max(protocol.BATCH_BYTES // (placement.width * value.itemsize), 1)
-    for first in range(0, placement.count(part), step):
-        rows = slice(first, first + step)
-        chunk = share._replace(rows=share.rows[rows]) if isinstance(share, Selection) else share[rows]
-        yield _Parcel((placement.spec, first), (chunk,))
-
-
-def _divide_rows(placement: Placement, value: Rows) -> Iterator[tuple[np.ndarray, Payload]]:
-    if placement.parts == 1:
-        yield value
-    else:
-        for positions in placement.positions(value.ids):
-            yield value.ids[positions], Selection(value.rows, positions)
-
-
-def _pack(placement: Placement, value: Codes, part: int) -> np.ndarray:
-    share = placement.select(value.codes, part)
-    return two_bit.pack((share.gather() if isinstance(share, Selection) else share).reshape(-1))
+    def _divide(self, values: Mapping[Key, Value]) -> tuple[Parcels, float]:
+        """Also gives the threshold of the compressed values."""
+        parcels: Parcels = defaultdict(list)
+        threshold = 0.0
+        for key, value in values.items():
+            placement = self.placements[key]
+            form, shares = divide(placement, value)
+            for shard, inputs in zip(placement.shards, shares, strict=True):
+                parcels[shard].append(Parcel((key, form, self.pushes[key] + 1), inputs))
+            if isinstance(value, Codes):
+                threshold = value.threshold
+        return parcels, threshold

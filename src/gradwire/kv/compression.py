@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradwire.errors import UsageError
-from gradwire.kv.client import Codes
 from gradwire.kv.kernels import two_bit
 from gradwire.kv.placement import Key
+from gradwire.kv.values import Codes
 
 
 def threshold_of(params: Any) -> float:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradwire.errors import Error, UsageError
 from gradwire.kv import protocol, state_file, tensors
-from gradwire.kv.client import RowQuery, Rows
+from gradwire.kv.client import RowQuery
 from gradwire.kv.factory import as_store
 from gradwire.kv.interface import Call, KVStore
 from gradwire.kv.kernels import copies
@@ -26,6 +26,7 @@ from gradwire.kv.optimizers import Optimizer, Schedule, require_optimizer
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.rule import STATE_COUNTS, Rule
 from gradwire.kv.store import ShardedStore
+from gradwire.kv.values import Rows
 from gradwire.storage.shards import StoreCheckpoint
 from gradwire.trace.meter import meter
 

@@ -15,7 +15,7 @@ from gradwire.job import Role, label
 from gradwire.kv import protocol
 from gradwire.kv.arena import ARENA_BYTES, Arena
 from gradwire.kv.gallery import Exhibit
-from gradwire.kv.placement import Key, Selection
+from gradwire.kv.placement import Key, Payload, Selection
 from gradwire.kv.protocol import Mode, Request, StoreId
 from gradwire.kv.service import address_key, await_departure
 from gradwire.kv.shard import Shard
@@ -23,8 +23,6 @@ from gradwire.kv.sockets import await_input, new_poller, tune
 from gradwire.membership import Member
 from gradwire.trace.meter import meter
 from gradwire.wire import Endpoint, SharedMemory, connect
-
-Payload = np.ndarray | Selection
 
 # Below this a socket is as fast.
 _SHARED_BYTES = 16 << 10

@@ -82,6 +82,9 @@ class Selection(NamedTuple):
         return raw.view(self.matrix.dtype).reshape(len(self.rows), self.matrix.shape[1])
 
 
+Payload = np.ndarray | Selection
+
+
 class Placement:
     """Sees a key as a matrix, and divides its rows into parts: part `p` lives on shard `shards[p]`.
 
@@ -127,7 +130,7 @@ class Placement:
     def slots(self, part: int, ids: np.ndarray) -> np.ndarray:
         return ids // self.parts if self.is_dealt else ids - self.start(part)
 
-    def select(self, array: np.ndarray, part: int) -> np.ndarray | Selection:
+    def select(self, array: np.ndarray, part: int) -> Payload:
         """A part of a whole, contiguous value, without a copy."""
         if self.parts == 1:
             return array

@@ -1,19 +1,14 @@
 """One shard of one store. The same class runs in a one-process store, inside a worker, and in a server.
 
-Why a synchronous store is deterministic: each worker has its own queue of pushes for each key, and a round
-takes the head of every queue and sums them by rank. A worker's pull waits until its own queue is empty. The
-next round then cannot complete until that worker pushes again, so the pull sees exactly the round it joined.
-
 A request is checked in full before it changes anything.
 
 A `Shard` serves one generation of the job. Its successor inherits the tables and their journal, but no queue,
 so half-finished rounds vanish. It serves nothing until it has returned to a commit or loaded a checkpoint.
 """
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +16,12 @@ from gradwire.errors import Error, MismatchError, ProtocolError, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
 from gradwire.kv.journal import Journal
-from gradwire.kv.kernels import two_bit
 from gradwire.kv.placement import Key, KeySpec, Placement
 from gradwire.kv.protocol import Mode, Request, typed
 from gradwire.kv.roster import Roster
-from gradwire.kv.rule import STATE_COUNTS, Rule
+from gradwire.kv.rule import Rule
 from gradwire.kv.shard_files import ShardFiles
+from gradwire.kv.stream import Stream
 from gradwire.kv.table import Table, Term, new_table
 
 _OPERATIONS = (
@@ -36,24 +31,6 @@ _OPERATIONS = (
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
-
-
-class _Push(NamedTuple):
-    term: Term | None  # None from a worker that has no gradient for this round
-    rule: Rule | None
-
-
-class _Stream:
-    """The traffic of one key."""
-
-    def __init__(self, table: Table, workers: int, *, is_new: bool = True) -> None:
-        self.table = table
-        self.unfilled = table.count if is_new and not table.placement.spec.normal else 0
-        self.unjoined = set(range(workers if is_new else 0))
-        self.queues: list[deque[_Push]] = [deque() for _ in range(workers)]
-        self.clocks = [0] * workers
-        self.staged: dict[int, Term | None] = {}
-        self.failure: list[str] | None = None
 
 
 class Shard:
@@ -67,7 +44,7 @@ class Shard:
         self.tables: dict[Key, Table] = {}
         self._lock = self.roster.changed
         self._files = ShardFiles(self.tables, self._lock, index, shard_count)
-        self._streams: dict[Key, _Stream] = {}
+        self._streams: dict[Key, Stream] = {}
         self._sequences = [0] * workers  # of each worker's last push
         self._shared_rule: Rule | None = None
         self._journal = Journal(self.tables, undoes=mode.synchronous)
@@ -101,13 +78,13 @@ class Shard:
 
     def init(self, request: Request, items: Sequence[tuple[Any, int]]) -> None:
         """Rank 0 makes keys and fills them. An item is a spec and the first slot of its input."""
-        made: dict[Key, _Stream] = {}
+        made: dict[Key, Stream] = {}
         writes = []
         for (fields, first), raw in zip(items, request.inputs, strict=True):
             spec = KeySpec.parse(fields)
             stream = made.get(spec.key) or self._streams.get(spec.key)
             if stream is None:
-                stream = made[spec.key] = _Stream(self._new_table(spec), self.roster.workers)
+                stream = made[spec.key] = Stream(self._new_table(spec), self.roster)
             elif not (first and stream.unfilled):
                 raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
             if raw.nbytes:
@@ -186,13 +163,11 @@ class Shard:
                 raise _out_of_order(worker, sequence)
             self._sequences[worker] = sequence
             self._lock.notify_all()
-            weight, queue = stream.table.weight, stream.queues[worker]
-            if len(queue) > protocol.MAX_UNSETTLED_PUSHES or len(value) != weight.nbytes:
+            weight = stream.table.weight
+            if stream.is_full(worker) or len(value) != weight.nbytes:
                 raise ProtocolError(f"worker {worker} is too many rounds ahead, or sent the wrong size")
             stream.table.check(rule)
-            queue.append(_Push(Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule))
-            if all(stream.queues):
-                self._complete_round(stream)
+            stream.add_to_round(worker, Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule)
 
     def pull_small(self, request: Request, key: Key) -> bytes:
         """A synchronous `pull` of one value."""
@@ -206,7 +181,7 @@ class Shard:
         """Returns once this worker's pushes of `keys` are applied."""
         with self._lock:
             for key in keys:
-                self._await_round(request.worker, self._stream(key))
+                self._stream(key).await_round(request.worker)
 
     def pull(self, request: Request, keys: Sequence[Key]) -> None:
         for position, (key, raw) in enumerate(zip(keys, request.outputs, strict=True)):
@@ -270,7 +245,7 @@ class Shard:
         """The last worker to call this makes the mark. The others must not go on until it has."""
         with self._lock:
             for stream in list(self._streams.values()):
-                self._await_round(request.worker, stream)
+                stream.await_round(request.worker)
             self._committers.add(request.worker)
             if len(self._committers) == self.roster.workers:
                 self._committers.clear()
@@ -313,13 +288,13 @@ class Shard:
     def _open_streams(self) -> None:
         for key, table in self.tables.items():
             table.set_rounds(0)
-            self._streams[key] = _Stream(table, self.roster.workers, is_new=False)
+            self._streams[key] = Stream(table, self.roster, is_new=False)
 
     def _require_workers(self) -> None:
         if not self._outlives_workers:
             self.roster.require_no_casualty()
 
-    def _stream(self, key: Key) -> _Stream:
+    def _stream(self, key: Key) -> Stream:
         stream = self._streams.get(key)
         if stream is None or stream.unfilled:
             raise UsageError(f"key {key!r} is unknown; init it first")
@@ -327,35 +302,17 @@ class Shard:
 
     def _read_terms(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
-    ) -> Iterator[tuple[_Stream, Term | None]]:
+    ) -> Iterator[tuple[Stream, Term | None]]:
         if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form, _ in items):
             raise ProtocolError("a push has the wrong number of payloads")
         inputs = iter(request.inputs)
         for key, form, _ in items:
             stream = self._stream(key)
-            table = stream.table
-            dtype, shape = table.weight.dtype, table.weight.shape
-            if form == protocol.NOTHING:
-                yield stream, None
-            elif form == protocol.STAGED:
-                yield stream, stream.staged.pop(request.worker)
-            elif form == protocol.ROWS:
-                ids = typed(next(inputs), np.int64, -1)
-                rows = typed(next(inputs), dtype, len(ids), shape[1])
-                yield stream, Term(rows, table.slots(ids, STATE_COUNTS[rule.kernel] if rule else 0))
-            elif table.placement.spec.max_bytes:
-                raise UsageError(f"the growing table {key!r} takes only rows")
-            elif form == protocol.DENSE:
-                yield stream, Term(typed(next(inputs), dtype, *shape))
-            else:
-                packed = typed(next(inputs), np.uint8, two_bit.packed_bytes(table.weight.size))
-                rows = np.empty(shape, dtype)
-                two_bit.unpack(packed, two_bit.levels(threshold), rows.reshape(-1))
-                yield stream, Term(rows)
+            yield stream, stream.read_term(request.worker, form, inputs, threshold, rule)
 
     def _admit(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
-    ) -> list[tuple[_Stream, Term | None]]:
+    ) -> list[tuple[Stream, Term | None]]:
         for key, _, _ in items:
             self._stream(key).table.check(rule)
         return list(self._read_terms(request, items, threshold, rule))
@@ -364,24 +321,10 @@ class Shard:
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
     ) -> None:
         admitted = self._admit(request, items, threshold, rule)
-        if any(len(stream.queues[request.worker]) > protocol.MAX_UNSETTLED_PUSHES for stream, _ in admitted):
+        if any(stream.is_full(request.worker) for stream, _ in admitted):
             raise ProtocolError(f"worker {request.worker} is too many rounds ahead")
         for stream, term in admitted:
-            stream.queues[request.worker].append(_Push(term, rule))
-            if all(stream.queues):
-                self._complete_round(stream)
-
-    def _complete_round(self, stream: _Stream) -> None:
-        pushes = [queue.popleft() for queue in stream.queues]
-        terms = [push.term for push in pushes if push.term is not None]
-        try:
-            if terms:
-                stream.table.apply(terms, next((push.rule for push in pushes if push.rule), None))
-            stream.table.set_rounds(stream.table.rounds + 1)
-        except (Error, MemoryError) as error:
-            if len(pushes) == 1:
-                raise
-            stream.failure = protocol.pack_error(error)  # the round was everybody's, so everybody hears
+            stream.add_to_round(request.worker, term, rule)
 
     def _push_alone(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None, sender: int
@@ -392,7 +335,7 @@ class Shard:
             if rule is None:
                 raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
             if stream.unjoined:
-                self._await_joins(worker, stream)
+                stream.await_joins(worker)
             if self.mode.staleness is not None:
                 self._await_slowest(worker, stream, stream.clocks[worker] + 1 - max(self.mode.staleness, 1))
         self._require_workers()
@@ -403,13 +346,7 @@ class Shard:
                 stream.table.apply([term], rule)
                 self._applied[key, sender] = number
 
-    def _await_joins(self, worker: int, stream: _Stream) -> None:
-        def missing() -> list[int]:
-            return sorted(filter(self.roster.is_running, stream.unjoined))
-
-        self.roster.wait(worker, missing, f"init key {stream.table.key!r}")
-
-    def _await_slowest(self, worker: int, stream: _Stream, step: int) -> None:
+    def _await_slowest(self, worker: int, stream: Stream, step: int) -> None:
         """A worker that has finished, or waits at the barrier, holds nobody back."""
 
         def behind() -> list[int]:
@@ -418,18 +355,9 @@ class Shard:
 
         self.roster.wait(worker, behind, f"catch up on key {stream.table.key!r}")
 
-    def _await_round(self, worker: int, stream: _Stream) -> None:
-        def missing() -> list[int]:
-            return [rank for rank, queue in enumerate(stream.queues) if stream.queues[worker] and not queue]
-
-        if stream.queues[worker]:
-            self.roster.wait(worker, missing, f"push key {stream.table.key!r}")
-        if stream.failure is not None:
-            raise protocol.unpack_error(stream.failure)
-
     def _settled(self, worker: int, key: Key) -> Table:
         stream = self._stream(key)
-        self._await_round(worker, stream)
+        stream.await_round(worker)
         return stream.table
 
     @contextmanager
@@ -438,7 +366,7 @@ class Shard:
         with self._lock:
             stream = self._stream(key)
             if self.mode.synchronous:
-                self._await_round(worker, stream)
+                stream.await_round(worker)
             else:
                 self._require_workers()
                 if self.mode.staleness is not None:

@@ -13,13 +13,14 @@ from gradwire.errors import UsageError
 from gradwire.job import Settings
 from gradwire.kv import cluster, compression, state_file, tensors
 from gradwire.kv.checkpoint import StoreCheckpointer
-from gradwire.kv.client import Client, RowQuery, Rows, Value
+from gradwire.kv.client import Client, RowQuery
 from gradwire.kv.interface import Call, Keys, KVStore, Path, Tensor, Updater, Values
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import Optimizer, Schedule, require_optimizer
 from gradwire.kv.placement import Key, Placement
 from gradwire.kv.protocol import StoreId
 from gradwire.kv.rule import Rule
+from gradwire.kv.values import Rows, Value
 from gradwire.storage.shards import StoreCheckpoint
 
 _log = logging.getLogger("gradwire")

@@ -9,9 +9,9 @@ import torch
 import torch.cuda.comm
 
 from gradwire.errors import UsageError
-from gradwire.kv.client import Rows
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.placement import STORED_DTYPES, Key, KeySpec, Placement
+from gradwire.kv.values import Rows
 
 Tensor = torch.Tensor
 

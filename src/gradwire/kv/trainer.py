@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradwire.collectives import api, async_api, runtime
 from gradwire.errors import UsageError
 from gradwire.kv import state_file, tensors
-from gradwire.kv.client import Absent, Client, Value
+from gradwire.kv.client import Client
 from gradwire.kv.factory import as_store
 from gradwire.kv.gradients import GradientWatch
 from gradwire.kv.horovod import HorovodStore
@@ -27,6 +27,7 @@ from gradwire.kv.rule import Rule
 from gradwire.kv.staging import Stager
 from gradwire.kv.store import Follower, ShardedStore
 from gradwire.kv.trainer_checkpoint import TrainerCheckpointer
+from gradwire.kv.values import Absent, Value
 from gradwire.storage.shards import StoreCheckpoint
 from gradwire.trace.meter import meter, optimizer_step
 
