@@ -114,14 +114,28 @@ class TransportSuite:
             for length in (1, 50_000):
                 large = torch.full((length,), 60_000.0, dtype=torch.float16)
                 assert_close(gw.allreduce(put(large)).cpu(), large, rtol=2e-3, atol=0)
-                for dtype, value in ((torch.int8, 127), (torch.int64, 2**60 + 1)):
-                    whole = torch.full((length,), value, dtype=dtype)
+                for dtype in (torch.int8, torch.int64, torch.uint64):
+                    limits = torch.iinfo(dtype)
+                    whole = torch.tensor([limits.min, limits.max] * length, dtype=dtype)
                     assert torch.equal(gw.allreduce(put(whole)).cpu(), whole)
                 for op in ("min", "max", "sum"):
                     poisoned = torch.full((length,), torch.nan if gw.rank() == 1 else 1.0)
                     assert gw.allreduce(put(poisoned), op).isnan().all()
 
         self.run(pool, check)
+
+    def test_small_tensors_count_as_moved(self, pool):
+        def check(put):
+            from gradwire.trace.meter import meter  # the worker's own, not a pickled copy
+
+            moved = []
+            for collective in (gw.allreduce, gw.reducescatter, gw.allgather):
+                before = meter.moved_bytes
+                collective(put(torch.ones(12)))
+                moved.append(meter.moved_bytes - before)
+            return moved
+
+        assert min(self.run(pool, check)[-1]) >= 24
 
     def test_any_layout(self, pool):
         forms = {
@@ -191,6 +205,7 @@ class TransportSuite:
             assert gw.allgather_object_async(gw.rank()).wait() == list(range(gw.size()))
             assert gw.broadcast_object(objects[1] if gw.rank() == 1 else None, root=1) == objects[1]
             assert gw.broadcast_object_async(lambda rank=gw.rank(): rank).wait()() == 0  # noqa: B008
+            assert gw.broadcast_object(gw.rank(), group=iter(range(gw.size()))) == 0
             with pytest.raises(gw.UsageError, match="worker 1 cannot pickle"):
                 gw.allgather_object((x for x in ()) if gw.rank() == 1 else 0)
 

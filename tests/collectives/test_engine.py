@@ -1,5 +1,6 @@
 """Progress, stalls, lost peers and the life cycle."""
 
+import contextlib
 import logging
 import os
 import random
@@ -8,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import psutil
@@ -18,6 +20,7 @@ import gradwire as gw
 from gradwire.collectives import operations, runtime
 from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.operation import Operation
+from gradwire.collectives.routes import Routes
 from gradwire.job import Settings
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool, WorkerDied, shared_pool
@@ -111,6 +114,34 @@ def test_threads_share_a_group():
     shared_pool(3).run(check)
 
 
+def test_threads_that_first_name_the_same_ranks_together_get_one_group():
+    def check():
+        both, new_group = threading.Barrier(2), runtime.Runtime.new_group
+
+        def slowly(*arguments):
+            with contextlib.suppress(threading.BrokenBarrierError):
+                both.wait(0.3)
+            return new_group(*arguments)
+
+        with Restarted(), mock.patch.object(runtime.Runtime, "new_group", slowly):
+            with ThreadPoolExecutor(2) as threads:
+                one, other = threads.map(runtime.resolve, [[0, 1]] * 2)
+            return one is other
+
+    assert all(shared_pool(3).run(check))
+
+
+def test_the_mean_of_large_integers_leaves_out_a_rank_that_has_joined():
+    def check():
+        mean = None
+        if gw.rank():
+            mean = gw.allreduce(torch.tensor([2**63 - gw.rank(), gw.rank() - 2**63, -gw.rank()])).tolist()
+        runtime.current().world._join(partial(operations.stand_in_for_allreduce, device=torch.device("cpu")))
+        return mean
+
+    assert shared_pool(3).run(check)[1:] == [[2**63 - 2, 2 - 2**63, -1]] * 2
+
+
 def test_inference_mode_and_compiled_code():
     def check():
         with torch.inference_mode():
@@ -185,6 +216,19 @@ def test_a_peer_killed_in_the_middle_of_a_transfer_is_named(transport):
     for error in (first, last):
         assert isinstance(error, gw.PeerError)
         assert "allreduce 'weights' failed" in str(error) and "worker 1" in str(error)
+
+
+def test_operations_end_with_their_cause_even_if_a_transport_cannot_close():
+    def check():
+        with Restarted(), mock.patch.object(Routes, "close", side_effect=RuntimeError("a broken GPU")):
+            world = runtime.current().world
+            future = world._submit(Operation(None, {"kind": "fault"}, lambda *_: 1 / 0), in_background=False)
+            with pytest.raises(RuntimeError, match="a broken GPU"):
+                future.wait()
+            with pytest.raises(gw.Error, match="cut short by ZeroDivisionError"):
+                future.wait()
+
+    shared_pool(2).run(check)
 
 
 def test_without_shared_memory_gloo_takes_over_and_says_so():

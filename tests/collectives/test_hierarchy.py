@@ -1,6 +1,9 @@
 """Several hosts. The suite runs on pretended ones, which needs no privileges; real namespaces follow."""
 
+import contextlib
 import json
+import select
+import subprocess
 import sys
 from unittest import mock
 
@@ -10,7 +13,7 @@ import gradwire as gw
 from gradwire.collectives.links import Links
 from tests.collectives.suite import TransportSuite
 from tests.support import hosts
-from tests.support.jobs import run_command, write_script
+from tests.support.jobs import run_command, started, write_script
 from tests.support.pool import shared_pool
 from tests.support.requirements import missing, require_program
 from tests.training.reference import compare, large_mlp
@@ -77,3 +80,38 @@ def test_each_byte_crosses_the_network_once_per_host(tmp_path):
     for rank in range(3):
         values, copies_sent = json.loads(outcome.lines(rank)[-1])
         assert values == [pytest.approx(1.0)] and 0.9 < copies_sent < 1.15
+
+
+@pytest.mark.service
+def test_a_call_to_a_host_that_has_vanished_ends_without_our_launcher(tmp_path):
+    if reason := hosts.unavailable():
+        missing(reason)
+    script = write_script(
+        tmp_path,
+        """
+        import gradwire as gw, gradwire.membership.network as network
+        network._UNACKNOWLEDGED_LIMIT_S = 2
+        gw.barrier()
+        print("ready", flush=True)
+        input()
+        try:
+            gw.barrier()
+        except gw.PeerError as error:
+            print(error, flush=True)
+        """,
+    )
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "host0", "MASTER_PORT": 29500}
+    with hosts.Network(2) as network, contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                started(host.command(sys.executable, script), env=job | {"RANK": rank}, stdin=subprocess.PIPE)
+            )
+            for rank, host in enumerate(network)
+        ]
+        assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * 2
+        with network.unplugged(network[1]):
+            for rank, worker in enumerate(workers):
+                worker.stdin.write(b"\n")
+                worker.stdin.flush()
+                assert select.select([worker.stdout], [], [], 25)[0], "the barrier hangs"
+                assert f"barrier failed: worker {1 - rank}" in worker.stdout.readline().decode()

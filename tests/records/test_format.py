@@ -48,8 +48,9 @@ def test_a_later_version_is_refused_and_an_unknown_line_is_not(tmp_path):
         Records.read(path)
 
 
-def test_a_long_run_stays_within_its_bound_and_keeps_its_totals(tmp_path):
-    file = RecordFile(tmp_path / "worker-0-a.jsonl", HEADER, max_bytes=40_000)
+def test_a_long_run_stays_within_its_bound_and_keeps_its_totals(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwire.trace.record_file.MAX_BYTES", 40_000)
+    file = RecordFile(tmp_path / "worker-0-a.jsonl", HEADER)
     file.append(Records(facts={"api": "kv"}, recoveries=[Recovery(1.0, 2.0, 3, "lost")]))
     seconds = dict.fromkeys(PHASES, 0.125)
     for n in range(2000):

@@ -129,6 +129,7 @@ def test_a_flood_of_values_is_averaged(tmp_path):
             gw.log(step=step, value=step)
     points = Run.read(tmp_path).metrics()["value"][0]
     assert len(points) < 15_000 and points[-1].step == 49_999
+    assert points[:4096] == [(step, step, 1) for step in range(4096)]
     assert sum(value * weight for _, value, weight in points) == pytest.approx(sum(range(50_000)))
 
 

@@ -34,7 +34,8 @@ def test_a_starved_job_is_told_how_many_feeders_it_needs(tmp_path):
     with_feeders = shared_pool(2, feeders=2)
     with_feeders.run(fed, 0)  # the feeders load torch
     cured = record(with_feeders, tmp_path / "cured", fed, 0.035)
-    assert cured.verdict.cause == "compute" and cured.per_step("data") < alone.per_step("data") / 3, cured
+    assert "compute takes" in cured.verdict.finding, cured
+    assert cured.per_step("data") < alone.per_step("data") / 3, cured
 
     # Twice as many feeders would just keep up with this.
     heavier = record(with_feeders, tmp_path / "heavier", fed, 0.09)
@@ -49,7 +50,7 @@ def test_a_plain_dataloader_counts_as_data(tmp_path):
         train(lambda step: 0.04, batches=loader)
 
     starved, cured = (record(shared_pool(2), tmp_path / str(n), job, n) for n in (0, 2))
-    assert starved.verdict.cause == "data" and "num_workers" in starved.verdict.remedy, starved
+    assert "waits for data" in starved.verdict.finding and "num_workers" in starved.verdict.remedy, starved
     assert cured.per_step("data") < starved.per_step("data") / 2, cured
 
 
@@ -61,7 +62,7 @@ def test_a_slow_rank_is_named_and_not_taken_for_communication(tmp_path):
     ratio = re.match(r"rank 1 on \S+ is (\d\.\d)x slower than the rest", uneven.verdict.finding)
     assert ratio and 2 < float(ratio[1]) < 3.5, uneven
     even = record(shared_pool(2), tmp_path / "even", job, [0.06, 0.06])
-    assert even.verdict.cause == "compute" and even.step_s < uneven.step_s, even
+    assert "compute takes" in even.verdict.finding and even.step_s < uneven.step_s, even
 
 
 def test_ranks_that_take_turns_at_being_late(tmp_path):
@@ -69,8 +70,8 @@ def test_ranks_that_take_turns_at_being_late(tmp_path):
         train(lambda step: 0.08 * ((step + shift * gw.rank()) % 2))
 
     unequal, equal = (record(shared_pool(2), tmp_path / str(shift), job, shift) for shift in (1, 0))
-    assert unequal.verdict.cause == "imbalance", unequal
-    assert equal.verdict.cause == "compute" and equal.step_s < 0.8 * unequal.step_s, equal
+    assert "whichever worker" in unequal.verdict.finding, unequal
+    assert "compute takes" in equal.verdict.finding and equal.step_s < 0.8 * unequal.step_s, equal
 
 
 def test_a_costly_optimizer_is_sharded(tmp_path):
@@ -78,7 +79,7 @@ def test_a_costly_optimizer_is_sharded(tmp_path):
         record(shared_pool(2), tmp_path / str(shard), train, lambda step: 0, plain=SlowSGD, shard=shard)
         for shard in (False, "elements")
     )
-    assert whole.verdict.cause == "optimizer" and "shard=True" in whole.verdict.remedy, whole
+    assert "optimizer takes" in whole.verdict.finding and "shard=True" in whole.verdict.remedy, whole
     assert sliced.step_s < 0.8 * whole.step_s and "shard" not in sliced.verdict.remedy, sliced
 
 
@@ -97,7 +98,7 @@ def test_frequent_checkpoints_are_made_rarer(tmp_path):
         train(after=lambda: next(steps) % every or state.save(tmp_path / "saved", keep=1))
 
     often, rarely = (record(shared_pool(2), tmp_path / str(every), job, every) for every in (1, 8))
-    assert often.verdict.cause == "checkpoint" and often.per_step("checkpoint") >= 0.06, often
+    assert "checkpoints take" in often.verdict.finding and often.per_step("checkpoint") >= 0.06, often
     assert rarely.per_step("checkpoint") > 0 and rarely.step_s < 0.7 * often.step_s, rarely
 
 
@@ -125,7 +126,8 @@ def test_a_slow_link_is_relieved_by_compression_without_our_launcher(tmp_path):
             finish(one).succeeded(), finish(other).succeeded()
     plain, halved = Recorded(tmp_path / "None"), Recorded(tmp_path / "bf16")
     assert [worker.host for worker in plain.run.workers()] == ["host0", "host1"]
-    assert plain.verdict.cause == "communication" and 'compression="bf16"' in plain.verdict.remedy, plain
+    assert "communication takes" in plain.verdict.finding, plain
+    assert 'compression="bf16"' in plain.verdict.remedy, plain
     assert plain.total.moved_bytes == 2 * halved.total.moved_bytes == 2 * STEPS * (2 << 20)
     assert halved.step_s < 0.85 * plain.step_s and "compression" not in halved.verdict.remedy, halved
 

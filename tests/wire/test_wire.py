@@ -86,7 +86,7 @@ def test_wrong_secret_stale_generation_and_silence_stop_only_that_caller():
 
 def test_shared_memory_travels_as_a_descriptor():
     with Listener(SECRET) as listener, connect(listener.endpoint, SECRET) as near, listener.accept(30) as far:
-        mine = SharedMemory.create(4096)
+        mine = SharedMemory.create(4096, "test")
         near.send("segment", descriptors=[mine.descriptor])
         theirs = SharedMemory(far.receive(30).descriptors[0])
         mine.view[:2] = b"hi"

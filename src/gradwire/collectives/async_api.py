@@ -39,6 +39,7 @@ def _start_in_place(
 def allreduce_async(
     tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
 ) -> Future[Tensor]:
+    """Starts `allreduce`, and does not block. Leave `tensor` alone until `wait` returns."""
     return _start(
         tensor, operations.allreduce(tensor, op, name, in_place=False), resolve(group), derivatives.allreduce
     )
@@ -48,6 +49,8 @@ def allreduce_async(
 def allreduce_async_(
     tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
 ) -> Future[Tensor]:
+    """Starts `allreduce_`, and does not block. Leave `tensor` alone until `wait` returns."""
+
     def build(in_place: bool) -> Operation:
         return operations.allreduce(tensor, op, name, in_place=in_place)
 
@@ -56,6 +59,7 @@ def allreduce_async_(
 
 @eager
 def allgather_async(tensor: Tensor, *, name: str | None = None, group: Ranks = None) -> Future[Tensor]:
+    """Starts `allgather`, and does not block. Leave `tensor` alone until `wait` returns."""
     return _start(tensor, operations.allgather(tensor, name), resolve(group), derivatives.allgather)
 
 
@@ -63,6 +67,7 @@ def allgather_async(tensor: Tensor, *, name: str | None = None, group: Ranks = N
 def broadcast_async(
     tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
 ) -> Future[Tensor]:
+    """Starts `broadcast`, and does not block. Leave `tensor` alone until `wait` returns."""
     members = resolve(group)
     operation = operations.broadcast(tensor, root, name, members, in_place=False)
     return _start(tensor, operation, members, derivatives.broadcast)
@@ -72,6 +77,7 @@ def broadcast_async(
 def broadcast_async_(
     tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
 ) -> Future[Tensor]:
+    """Starts `broadcast_`, and does not block. Leave `tensor` alone until `wait` returns."""
     members = resolve(group)
 
     def build(in_place: bool) -> Operation:
@@ -88,6 +94,8 @@ def alltoall_async(
     name: str | None = None,
     group: Ranks = None,
 ) -> Future[Any]:
+    """Starts `alltoall`, and does not block. Leave `tensor` alone until `wait` returns."""
+
     def derivative(source: Tensor, traded: Any, operation: Operation, members: Group) -> Any:
         result = derivatives.alltoall(source, traded, operation, members)
         return result if splits is None else (result, traded[1])
@@ -100,6 +108,7 @@ def alltoall_async(
 def reducescatter_async(
     tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
 ) -> Future[Tensor]:
+    """Starts `reducescatter`, and does not block. Leave `tensor` alone until `wait` returns."""
     return _start(
         tensor, operations.reducescatter(tensor, op, name), resolve(group), derivatives.reducescatter
     )
@@ -107,4 +116,5 @@ def reducescatter_async(
 
 @eager
 def barrier_async(*, name: str | None = None, group: Ranks = None) -> Future[None]:
+    """Starts `barrier`, and does not block."""
     return resolve(group)._submit(operations.barrier(name))

@@ -9,6 +9,7 @@ from typing import TypeVar
 from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Role
 from gradwire.membership import Member
+from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
 CHECK_INTERVAL_S = 0.1
@@ -45,6 +46,8 @@ class Directory:
                 )
                 if connection is not None:
                     connection.peer = f"worker {peer}"
+                    # A round sends before it waits, so keepalive alone would miss a host that has vanished.
+                    limit_unacknowledged_time(connection, self._settings.evict_after_s)
                     return connection
             check()
 

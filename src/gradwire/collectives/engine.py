@@ -321,13 +321,15 @@ class Engine:
             if self._failure is not None:
                 return
             self._failure = failure
-        self._links.close(None if orderly or self._closing else str(failure))
-        if self._routes is not None:
-            self._routes.close()
-            self._routes = None
-        for operation in list(self._outstanding):
-            operation.error = self._explain(operation, failure)
-            self._finish(operation)
+        routes, self._routes = self._routes, None
+        try:
+            self._links.close(None if orderly or self._closing else str(failure))
+            if routes is not None:
+                routes.close()
+        finally:
+            for operation in list(self._outstanding):
+                operation.error = self._explain(operation, failure)
+                self._finish(operation)
 
     def _explain(self, operation: Operation, failure: Error) -> Error:
         remedy = ""

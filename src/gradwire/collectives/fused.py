@@ -101,6 +101,7 @@ def allgather(inputs: Sequence[Tensor], name: str | None) -> Operation:
 
 
 def reducescatter(inputs: Sequence[Tensor], how: Reduction, name: str | None) -> Operation:
+    """For a sum or a mean."""
     _describe("reducescatter", inputs, name)
     return _in_turn([_scaled_reducescatter(tensor, how, name) for tensor in inputs])
 
@@ -214,8 +215,7 @@ def _gather_sparse(transport: Transport, tensor: Tensor, sparse_dim: int, how: R
 def _summand(tensor: Tensor, how: Reduction) -> Tensor:
     """A prescaled copy. Integers are widened for a mean, whose sum alone might overflow."""
     scaled = _times(tensor, how.prescale, tensor.dtype)
-    exact = tensor.is_floating_point() or tensor.is_complex()
-    return scaled.long() if how.op == "mean" and not exact else scaled
+    return scaled.long() if how.op == "mean" and _is_whole(tensor) else scaled
 
 
 def _rescaled(total: Tensor, how: Reduction, size: int, dtype: torch.dtype) -> Tensor:
@@ -227,5 +227,8 @@ def _times(tensor: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
     """Always a new tensor."""
     if factor == 1:
         return tensor.to(dtype, copy=True)
-    exact = tensor.is_floating_point() or tensor.is_complex()
-    return ((tensor if exact else tensor.double()) * factor).to(dtype)
+    return ((tensor.double() if _is_whole(tensor) else tensor) * factor).to(dtype)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -72,16 +72,24 @@ class GpuRunner:
         self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
         self._closed = threading.Event()
         self._aborted = False
+        self._is_launching = False
         self._watcher = threading.Thread(target=self._watch, name="gradwire-nccl", daemon=True)
         self._watcher.start()
         _open_runners.add(self)
 
     def run(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
         self._require_intact()
+        self._is_launching = True
         try:
-            return self._launch(operation, match, announce)
-        except torch.distributed.DistError as error:
-            raise self._links.explain(error) from error
+            result = self._launch(operation, match, announce)
+        except Exception as error:
+            if self._aborted or isinstance(error, torch.distributed.DistError):
+                raise self._links.explain(error) from error
+            raise
+        finally:
+            self._is_launching = False
+        self._require_intact()
+        return result
 
     def await_results(self) -> None:
         for finished, _ in list(self._in_flight):
@@ -90,7 +98,7 @@ class GpuRunner:
 
     def _require_intact(self) -> None:
         if self._aborted:
-            raise PeerError("a worker was lost during an earlier NCCL operation, whose result is undefined")
+            raise PeerError("a worker was lost during an NCCL operation, whose result is undefined")
 
     def _launch(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
         device = operation.device
@@ -103,7 +111,7 @@ class GpuRunner:
         def latest_of(proposal: int) -> int:
             shared = self._exchange.share((proposal, _identity(device)))
             gpus.extend(gpu for _, gpu in shared)
-            return int(max(time for time, _ in shared))
+            return int(max(at for at, _ in shared))
 
         with (
             self._order.turn(self._links.key, latest_of, self._links.check),
@@ -122,8 +130,9 @@ class GpuRunner:
 
     def close(self) -> None:
         deadline = time.monotonic() + _ABORT_AFTER_S
-        while self._busy() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        with suppress(RuntimeError):  # after a CUDA error, every query raises it again
+            while self._busy() and time.monotonic() < deadline:
+                time.sleep(0.01)
         self._closed.set()
         _open_runners.discard(self)
         self._watcher.join(_ABORT_AFTER_S)
@@ -141,7 +150,8 @@ class GpuRunner:
         return self._communicators[gpus]
 
     def _busy(self) -> bool:
-        return any(not finished.query() for finished, _ in list(self._in_flight))
+        """A launch counts, because one that reads from the GPU, as a sparse one does, awaits its kernels."""
+        return self._is_launching or any(not finished.query() for finished, _ in list(self._in_flight))
 
     def _watch(self) -> None:
         """A kernel that waits for a dead peer never ends, and the script waits for it outside our calls."""

@@ -10,6 +10,7 @@ import torch
 from gradwire.collectives.api import Ranks
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
+from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.operations import check_name
 from gradwire.collectives.runtime import resolve
@@ -29,31 +30,33 @@ def allgather_object(obj: Any, *, name: str | None = None, group: Ranks = None) 
 
 @eager
 def allgather_object_async(obj: Any, *, name: str | None = None, group: Ranks = None) -> Future[list[Any]]:
+    """Starts `allgather_object`, and does not block. `obj` is pickled at once."""
     return resolve(group)._submit(*_allgather(obj, name))
 
 
 @eager
 def broadcast_object(obj: Any = None, root: int = 0, *, name: str | None = None, group: Ranks = None) -> Any:
     """A copy of `root`'s object. The root gets its own back, and what the others pass is ignored."""
-    operation, finish = _broadcast(obj, root, name, group)
-    return finish(resolve(group)._run(operation))
+    members = resolve(group)
+    operation, finish = _broadcast(obj, root, name, members)
+    return finish(members._run(operation))
 
 
 @eager
 def broadcast_object_async(
     obj: Any = None, root: int = 0, *, name: str | None = None, group: Ranks = None
 ) -> Future[Any]:
-    return resolve(group)._submit(*_broadcast(obj, root, name, group))
+    """Starts `broadcast_object`, and does not block. `obj` is pickled at once."""
+    members = resolve(group)
+    return members._submit(*_broadcast(obj, root, name, members))
 
 
 def _allgather(obj: Any, name: str | None) -> _Prepared:
-    return _gather_pickles(name, {"kind": "allgather_object"}, _dump(obj)), lambda pickles: list(
-        map(_load, pickles)
-    )
+    operation = _gather_pickles(name, {"kind": "allgather_object"}, _dump(obj))
+    return operation, lambda pickles: list(map(_load, pickles))
 
 
-def _broadcast(obj: Any, root: int, name: str | None, group: Ranks) -> _Prepared:
-    members = resolve(group)
+def _broadcast(obj: Any, root: int, name: str | None, members: Group) -> _Prepared:
     origin = members._position(root)
     sends = origin == members._position()
     signature = {"kind": "broadcast_object", "root": members.ranks[origin]}

@@ -37,9 +37,7 @@ def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> O
         if op == "adasum":
             adasum(transport, source, out)
         elif match.absent and op == "mean":
-            total = reduction.widened(source)
-            transport.allreduce(total, total, "sum")
-            out.copy_(reduction.divide_(total, transport.size - len(match.absent)))
+            reduction.mean_by_sum(transport, source, out, transport.size - len(match.absent))
         else:
             transport.allreduce(source, out, op)
         if direct:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gradwire.collectives.transports.base import Transport
 from gradwire.errors import UsageError
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {
@@ -14,16 +15,17 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "max": torch.maximum,
     "product": torch.mul,
 }
-OPS = tuple(_COMBINE)
+_OPS = tuple(_COMBINE)
 
 _FULL_PRECISION = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 _NATIVE_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _SIGN_BIT = -(1 << 63)
+_LOW_DIGIT = (1 << 32) - 1
 
 
 def check_op(op: str, dtype: torch.dtype) -> None:
-    if op not in OPS:
-        raise UsageError(f"op={op!r} is not one of {', '.join(OPS)} (or adasum, for allreduce)")
+    if op not in _OPS:
+        raise UsageError(f"op={op!r} is not one of {', '.join(_OPS)} (or adasum, for allreduce)")
     if dtype is torch.bool and op == "mean":
         raise UsageError('booleans have no mean: use op="max" for any, op="min" for all, or cast to float')
     if dtype.is_complex and op in ("min", "max"):
@@ -42,7 +44,7 @@ def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
     elif dtype is torch.bfloat16 and len(parts) == 2:
         _fold(out, parts, op)  # torch widens each operation by itself, and this range is float32's
     elif dtype.is_floating_point or dtype.is_complex:
-        wide = [part.to(torch.complex64 if dtype.is_complex else torch.float32) for part in parts]
+        wide = [part.to(_wide_dtype(dtype)) for part in parts]
         out.copy_(_fold(wide[0], wide, op))
     elif dtype is torch.uint64:
         # torch has no unsigned 64-bit arithmetic. Flipping the top bit maps its order onto int64's.
@@ -58,13 +60,22 @@ def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
         out.copy_(_fold(wide[0], wide, op))
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """A copy in a dtype in which a sum over ranks keeps its range."""
-    if tensor.dtype in _FULL_PRECISION:
-        return tensor.clone()
-    if tensor.is_complex():
-        return tensor.to(torch.complex64)
-    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64, copy=True)
+def mean_by_sum(transport: Transport, source: Tensor, out: Tensor, count: int) -> None:
+    """The sum over all ranks, divided by `count`. It is added up in a form that keeps its range."""
+    dtype = source.dtype
+    if dtype not in (torch.int64, torch.uint64):
+        total = source.to(_wide_dtype(dtype), copy=True)
+        transport.allreduce(total, total, "sum")
+        out.copy_(divide_(total, count))
+        return
+    # No dtype is wider, so this is long division with two digits of 32 bits.
+    bits = source.view(torch.int64)
+    digits = torch.stack([bits >> 32 if dtype.is_signed else (bits >> 32) & _LOW_DIGIT, bits & _LOW_DIGIT])
+    transport.allreduce(digits.view(-1), digits.view(-1), "sum")
+    high, low = digits
+    low += (high % count) << 32
+    floor = ((high // count) << 32) + low // count
+    out.view(torch.int64).copy_(floor + ((low % count != 0) & (floor < 0)) if dtype.is_signed else floor)
 
 
 def divide_(total: Tensor, count: int) -> Tensor:
@@ -86,6 +97,12 @@ def neutral(shape: Sequence[int], dtype: torch.dtype, op: str, device: torch.dev
     else:
         value = torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
     return torch.full(tuple(shape), value, dtype=dtype, device=device)
+
+
+def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype in _FULL_PRECISION:
+        return dtype
+    return torch.complex64 if dtype.is_complex else torch.float32 if dtype.is_floating_point else torch.int64
 
 
 def _fold(out: Tensor, parts: Sequence[Tensor], op: str) -> Tensor:

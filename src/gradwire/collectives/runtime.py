@@ -69,6 +69,7 @@ class Runtime:
         self._followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
         self._groups: dict[Group, str] = {}  # with the key by which their members meet
         self._groups_by_ranks: dict[tuple[int, ...], Group] = {}
+        self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
         self.world = self._add_group(tuple(range(settings.workers)), "world")
 
@@ -137,7 +138,9 @@ class Runtime:
         if members == self.world.ranks:
             return self.world
         if members not in self._groups_by_ranks:
-            self._groups_by_ranks[members] = self.new_group(members, "by ranks")
+            with self._first_use:
+                if members not in self._groups_by_ranks:
+                    self._groups_by_ranks[members] = self.new_group(members, "by ranks")
         return self._groups_by_ranks[members]
 
     def close(self, *, drain: bool) -> None:
@@ -274,7 +277,7 @@ def device() -> torch.device:
 
 
 def new_group(ranks: Iterable[int]) -> Group:
-    """A group of these ranks. All of them call this; the others may. Does not block."""
+    """A group of these ranks, until `shutdown`. All of them call this; the others may. Does not block."""
     return current().new_group(ranks)
 
 

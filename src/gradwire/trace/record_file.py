@@ -13,12 +13,12 @@ _MAX_ENTRIES = 2048
 class RecordFile:
     """For one thread. Every method may raise `OSError`.
 
-    A file that would pass `max_bytes` is replaced, in one rename, by a coarser one of at most half that size.
+    A file that passes `MAX_BYTES` is replaced, in one rename, by a coarser one of at most half that size.
     So a long run loses resolution, evenly, but neither its beginning nor its totals.
     """
 
-    def __init__(self, path: Path, header: Header, max_bytes: int = MAX_BYTES) -> None:
-        self.path, self._max_bytes = path, max_bytes
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path = path
         opening = Records(header).encode()
         with path.open("xb") as file:
             file.write(opening)
@@ -29,12 +29,12 @@ class RecordFile:
         with self.path.open("ab") as file:
             file.write(data)
         self._size += len(data)
-        if self._size > self._max_bytes:
+        if self._size > MAX_BYTES:
             self._shrink()
 
     def _shrink(self) -> None:
         records, entries = Records.read(self.path), _MAX_ENTRIES
-        while len(data := _coarsened(records, entries).encode()) > self._max_bytes // 2 and entries > 1:
+        while len(data := _coarsened(records, entries).encode()) > MAX_BYTES // 2 and entries > 1:
             entries //= 2
         draft = self.path.with_suffix(".draft")
         draft.write_bytes(data)

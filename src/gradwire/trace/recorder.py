@@ -135,9 +135,9 @@ class Recorder:
             name, step, value = ready.popleft()
             records.metrics.setdefault(name, []).append(Point(step, value))
         for name, points in records.metrics.items():
+            exact = max(_EXACT_POINTS - self._logged[name], 0)
             self._logged[name] += len(points)
-            if self._logged[name] > _EXACT_POINTS:
-                records.metrics[name] = merge_points(points, 1 + self._logged[name] // _EXACT_POINTS)
+            points[exact:] = merge_points(points[exact:], 1 + self._logged[name] // _EXACT_POINTS)
         return records
 
     def _facts(self) -> dict[str, object]:

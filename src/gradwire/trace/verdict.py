@@ -29,7 +29,6 @@ class Worker:
 
 
 class Verdict(NamedTuple):
-    cause: str  # a phase, "straggler", "imbalance" or "unknown"
     finding: str
     remedy: str
 
@@ -52,7 +51,7 @@ def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
     workers = [worker for worker in workers if worker.total.steps >= MIN_STEPS]
     total = sum((worker.total for worker in workers), Window())
     if not total.duration_s:
-        return Verdict("unknown", "too few steps to judge", f"run more than {MIN_STEPS}")
+        return Verdict("too few steps to judge", f"run more than {MIN_STEPS}")
     shares = shares_of([worker.total for worker in workers])
 
     # A rank that is early waits inside a collective. That time belongs to whatever made the others late.
@@ -75,20 +74,19 @@ def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
         share /= 1 - shares["recovery"]  # of a step, and no longer of the job's time
     percent = f"{share:.0%}"
     if cause == "data":
-        return Verdict(cause, f"{percent} of each step waits for data", _more_data(share, facts))
+        return Verdict(f"{percent} of each step waits for data", _more_data(share, facts))
     if cause == "communication":
         finding = f"communication takes {percent} of each step"
-        return Verdict(cause, finding, _less_communication(total, facts))
+        return Verdict(finding, _less_communication(total, facts))
     if cause == "optimizer":
-        return Verdict(cause, f"the optimizer takes {percent} of each step", _cheaper_update(facts))
+        return Verdict(f"the optimizer takes {percent} of each step", _cheaper_update(facts))
     if cause == "checkpoint":
         remedy = "save and commit less often, or save with background=True"
-        return Verdict(cause, f"checkpoints take {percent} of the time", remedy)
+        return Verdict(f"checkpoints take {percent} of the time", remedy)
     if cause == "recovery":
         remedy = "remove the causes, which `gradwire report` lists, or shorten the script's start"
-        return Verdict(cause, f"recoveries take {percent} of the time", remedy)
+        return Verdict(f"recoveries take {percent} of the time", remedy)
     return Verdict(
-        cause,
         f"{percent} of each step waits for whichever worker is late",
         "give all workers batches of equal cost, and cores of their own",
     )
@@ -116,7 +114,7 @@ def _straggler(workers: Sequence[Worker], facts: Mapping[str, Any]) -> tuple[flo
         remedy = "it waits longer for data, so check its disk and its share of the files"
     else:
         remedy = "check that it has no more work than they have, and that nothing else uses its cores or GPU"
-    return (slow_s - usual_s) / slowest.per_step(*PHASES), Verdict("straggler", finding, remedy)
+    return (slow_s - usual_s) / slowest.per_step(*PHASES), Verdict(finding, remedy)
 
 
 def _more_data(share: float, facts: Mapping[str, Any]) -> str:
@@ -170,4 +168,4 @@ def _compute(share: float, facts: Mapping[str, Any]) -> Verdict:
         remedy = "that includes waiting for the GPU and for NCCL, which torch.profiler tells apart"
     else:
         remedy = "more workers or a faster model would help most"
-    return Verdict("compute", f"compute takes {share:.0%} of each step", remedy)
+    return Verdict(f"compute takes {share:.0%} of each step", remedy)

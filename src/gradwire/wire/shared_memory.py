@@ -26,7 +26,7 @@ class SharedMemory:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     @classmethod
-    def create(cls, nbytes: int, label: str = "segment") -> "SharedMemory":
+    def create(cls, nbytes: int, label: str) -> "SharedMemory":
         """Raises OSError where the system has no memfd."""
         if not hasattr(os, "memfd_create"):
             raise OSError("this Python or system has no memfd_create")

@@ -11,7 +11,7 @@ class Transport(ABC):
     """Moves flat, contiguous tensors of any dtype among `size` ranks, of which we are number `index`.
 
     The engine has already matched the operation: all ranks make the same calls in the same order, with
-    agreeing arguments. Calls block, give every rank the same bits, and use scratch memory of a fixed size.
+    agreeing arguments. Calls give every rank the same bits, and block; NCCL's only queue their work.
     Counts are in elements. After an exception the transport is unusable.
     """
 

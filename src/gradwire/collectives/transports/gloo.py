@@ -18,6 +18,7 @@ from gradwire.collectives.reduction import reduce_into
 from gradwire.collectives.transports.base import offsets
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore
+from gradwire.trace.meter import meter
 
 _WAIT_SLICE = timedelta(seconds=CHECK_INTERVAL_S)
 
@@ -74,7 +75,7 @@ class GlooTransport(ProcessGroupTransport):
     def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
         if out.nbytes <= self._small_bytes:
             own = out.data_ptr() + sum(counts[: self.index]) * out.itemsize
-            runs = self._exchange.exchange(ctypes.string_at(own, counts[self.index] * out.itemsize))
+            runs = self._swap(own, counts[self.index] * out.itemsize)
             ctypes.memmove(out.data_ptr(), b"".join(runs), out.nbytes)
         else:
             super().allgather(out, counts)
@@ -98,8 +99,12 @@ class GlooTransport(ProcessGroupTransport):
         self._backend = None
 
     def _everyones(self, tensor: Tensor) -> list[Tensor]:
-        messages = self._exchange.exchange(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+        messages = self._swap(tensor.data_ptr(), tensor.nbytes)
         return [torch.frombuffer(bytearray(message), dtype=tensor.dtype) for message in messages]
+
+    def _swap(self, address: int, nbytes: int) -> list[bytes]:
+        meter.moved_bytes += nbytes
+        return self._exchange.exchange(ctypes.string_at(address, nbytes))
 
     def _start(self, shifts: Sequence[Shift]) -> list[Any]:
         # Gloo sends only once the receiver has said that it is ready. Its alltoall says so after its own

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gradwire.collectives.reduction import divide_, widened
+from gradwire.collectives.reduction import divide_, mean_by_sum
 from gradwire.collectives.transports.base import Transport, offsets, only
 
 _BLOCK_BYTES = 32 << 20
@@ -41,9 +41,7 @@ class HierarchicalTransport(Transport):
         count = _BLOCK_BYTES // source.itemsize
         for block, result in zip(source.split(count), out.split(count), strict=True):
             if op == "mean" and not _averages_in_stages(block):
-                total = widened(block)
-                self.allreduce(total, total, "sum")
-                result.copy_(divide_(total, self.size))
+                mean_by_sum(self, block, result, self.size)
                 continue
             host_op = self._reduce_on_host(block, result, op)
             if self._across is not None:

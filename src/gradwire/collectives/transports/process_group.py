@@ -19,7 +19,7 @@ from gradwire.trace.meter import meter
 
 # Liveness checks end our waits. This is only the backends' last resort.
 BACKEND_TIMEOUT = timedelta(hours=24)
-INTEGERS = frozenset({torch.uint8, torch.int8, torch.int32, torch.int64})
+_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int32, torch.int64})
 _SCRATCH_BYTES = 8 << 20
 _MESSAGE_BYTES = 1 << 30  # the backends count bytes in 32 bits here and there
 _REDUCE_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "product": "PRODUCT"}
@@ -49,7 +49,7 @@ class ProcessGroupTransport(Transport):
 
     def _reduces(self, dtype: torch.dtype, op: str) -> bool:
         """Whether the backend's own reduction gives what `reduce_into` does. Its min and max drop NaNs."""
-        if dtype in INTEGERS:
+        if dtype in _INTEGERS:
             return op != "mean"
         return dtype in (torch.float32, torch.float64) and op not in ("min", "max")
 
