@@ -88,6 +88,13 @@ def test_the_innermost_engine_gives_the_rank(variables, engine, rank, workers):
     )
 
 
+@pytest.mark.parametrize(
+    ("master", "one_host"), [("127.0.0.2", True), ("LocalHost", True), ("::1", True), ("127.rack-a", False)]
+)
+def test_only_a_loopback_master_means_one_host(master, one_host):
+    assert Settings.from_environment(TORCHRUN | {"MASTER_ADDR": master}).engine.one_host is one_host
+
+
 def test_a_secret_file_gives_the_same_secret_however_it_was_saved(tmp_path):
     (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf0123456789abcdef\r\n")
     settings = Settings.from_environment({**SRUN, "GRADWIRE_SECRET_FILE": str(tmp_path / "secret")})

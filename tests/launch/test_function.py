@@ -58,6 +58,7 @@ def test_what_cannot_be_sent_is_refused_before_anything_starts():
         lambda: gw.run(print, [threading.Lock()]),
         lambda: gw.run(2),
         lambda: gw.run(print, workers=0),
+        lambda: gw.run(print, env={"OMP_NUM_THREADS": 1}),
     ):
         with pytest.raises(gw.UsageError):
             call()

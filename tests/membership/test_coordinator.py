@@ -190,7 +190,7 @@ def test_a_generation_has_new_ranks_and_keys_and_refuses_those_it_left_behind(jo
     wait_until(lambda: server.generation == 1, "the server to hear")
     assert not calls[1].done(), "workers wait for the server's callbacks"
     switched.set()
-    assert [peer[1:] for peer in calls[1].result(60).workers] == [(2, "c"), (None, "n")]
+    assert calls[1].result(60).workers == ((2, "c"), (None, "n"))
     calls[2].result(60)
     assert [(m.settings.rank, m.settings.workers) for m in (workers[2], newcomer)] == [(0, 2), (1, 2)]
     assert newcomer.get("address") == "kept" and workers[2].departure(WORKER, 0) is None

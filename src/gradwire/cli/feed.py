@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 from gradwire.errors import UsageError
 from gradwire.feed.addresses import AWS_PORT, SERVICE_PORT
 from gradwire.feed.credentials import clean_secret, read_file
+from gradwire.job import usable_cores
 from gradwire.job.settings import LOOPBACK
 
 _PORT = click.IntRange(0, 65535)
@@ -64,7 +64,7 @@ def serve(context: click.Context, /, targets: tuple[str, ...], **flags: Any) -> 
 
     aws = service.AwsOptions(*(flags[name] for name in _AWS_ONLY)) if flags["aws"] else None
     options = service.ServeOptions(
-        feeders=flags["feeders"] or len(psutil.Process().cpu_affinity()),
+        feeders=flags["feeders"] or usable_cores(),
         bind=flags["bind"].strip("[]"),
         port=flags["port"],
         secret=secret,

@@ -10,6 +10,7 @@ import click
 
 from gradwire.errors import Error, UsageError
 from gradwire.membership.status import read_status, read_statuses
+from gradwire.trace.summary import printable
 
 
 @click.command()
@@ -62,18 +63,14 @@ def _render(job: dict[str, Any]) -> str:
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [heading, *(["-" if cell is None else _printable(str(cell)) for cell in row] for row in rows)]
+    cells = [heading, *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _command(job: dict[str, Any]) -> str:
-    return _printable(shlex.join(job["command"]))
+    return printable(shlex.join(job["command"]))
 
 
 def _clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,4 +1,4 @@
-"""Roles, ranks, hosts and settings. The environment is read here and nowhere else."""
+"""Roles, ranks, hosts and settings, as the environment gives them."""
 
 from gradwire.job.cores import usable_cores
 from gradwire.job.roles import Role, label

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.errors import UsageError
+from gradwire.job.hosts import is_loopback
 from gradwire.job.roles import Role
 from gradwire.job.variables import Variables
 
@@ -65,10 +66,6 @@ def detect_engine(variables: Variables, *, has_secret: bool) -> tuple[Engine | N
 _Found = tuple[dict[str, Any], dict[str, Any]] | None
 
 
-def _is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
 def _dmlc(variables: Variables) -> _Found:
     if "DMLC_ROLE" not in variables:
         return None
@@ -77,7 +74,7 @@ def _dmlc(variables: Variables) -> _Found:
     details = {
         "name": "dmlc",
         "job_id": f"{host}:{port}",
-        "one_host": _is_loopback(host),
+        "one_host": is_loopback(host),
         "address": (host, port),
         "reuses_names": True,
         "is_scheduler": role == "scheduler",
@@ -106,7 +103,7 @@ def _torchrun(variables: Variables) -> _Found:
     details = {
         "name": "torchrun",
         "job_id": ":".join([host, str(port), *attempt]),
-        "one_host": variables.count("LOCAL_WORLD_SIZE", workers if _is_loopback(host) else 0) == workers,
+        "one_host": variables.count("LOCAL_WORLD_SIZE", workers if is_loopback(host) else 0) == workers,
         "node": variables.text("GROUP_RANK", ""),
         "reuses_names": variables.count("TORCHELASTIC_MAX_RESTARTS", 0) > 0,
         "address": (host, port),

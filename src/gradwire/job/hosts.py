@@ -51,6 +51,11 @@ class Slot:
         return label(self.role, self.rank)
 
 
+def is_loopback(name: str) -> bool:
+    """Whether a name or an address is loopback as it is written. Nothing is looked up."""
+    return re.fullmatch(r"localhost|::1|127(\.[0-9]+){1,3}", name.lower()) is not None
+
+
 def parse_hosts(text: str) -> list[Host]:
     """Parse `a:2,b:workers=2:servers=1,c`. A bare name has one worker; repeated names add up."""
     entries = [entry.strip() for entry in text.split(",") if entry.strip()]

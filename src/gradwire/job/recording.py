@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from gradwire.job.variables import Variables
 
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-
 
 @dataclass(frozen=True, kw_only=True)
 class RecordingOptions:
@@ -23,8 +21,8 @@ class RecordingOptions:
     def from_environment(cls, environ: Mapping[str, str] | None = None) -> "RecordingOptions":
         variables = Variables(os.environ if environ is None else environ)
         return cls(
-            record=variables.choice("GRADWIRE_RECORD", _YES + _NO, "1") in _YES,
-            progress=variables.choice("GRADWIRE_PROGRESS", _YES + _NO, "1") in _YES,
+            record=variables.flag("GRADWIRE_RECORD", default=cls.record),
+            progress=variables.flag("GRADWIRE_PROGRESS", default=cls.progress),
             tensorboard=variables.flag("GRADWIRE_TENSORBOARD"),
             runs_dir=variables.text("GRADWIRE_RUNS_DIR", cls.runs_dir),
             keep_runs=variables.count("GRADWIRE_KEEP_RUNS", cls.keep_runs),

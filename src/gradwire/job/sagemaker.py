@@ -162,8 +162,8 @@ def read_environment(environ: Mapping[str, str] | None = None) -> Environment:
     )
 
 
-def read_launch_options(environ: Mapping[str, str] | None = None) -> LaunchOptions:
-    variables = Variables(os.environ if environ is None else environ)
+def read_launch_options() -> LaunchOptions:
+    variables = Variables(os.environ)
     job = f"{variables.text('TRAINING_JOB_ARN', '')}/{variables.text('TRAINING_JOB_NAME', '')}"
     framework = _read_object(variables, "SM_FRAMEWORK_PARAMS", None)
     return LaunchOptions(

@@ -49,9 +49,9 @@ class Variables:
                 return choice
         raise self._refuse(name, "one of " + ", ".join(choices))
 
-    def flag(self, name: str) -> bool:
+    def flag(self, name: str, *, default: bool = False) -> bool:
         yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-        return self.choice(name, yes + no, "0") in yes
+        return self.choice(name, yes + no, str(default)) in yes
 
     def _refuse(self, name: str, expected: str) -> UsageError:
         return UsageError(f"{name}={self._environ[name]!r} is not valid: set it to {expected}")

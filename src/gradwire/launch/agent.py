@@ -2,7 +2,7 @@
 
 Orders arrive on standard input and reports leave on standard output, as marked lines of ASCII JSON.
 Those pass unharmed through ssh and srun, carry any bytes, and stand out from a login shell's chatter.
-No argument, variable or secret of the job ever meets a shell or a command line.
+So the job's arguments, variables and secret reach a host without meeting a shell or a command line.
 
 Nothing is left behind: the end of input, which even a SIGKILL of the launcher causes, makes the agent
 kill all its descendants. As a subreaper it inherits those that have left their parents, and the kernel

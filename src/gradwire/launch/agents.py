@@ -55,6 +55,7 @@ class Agents:
         self._route: Message | None = None
         self._outward = "127.0.0.1"
         self._threads: list[tuple[HostAgent, threading.Thread]] = []
+        self._complaints: dict[str, str] = {}  # by host
         self._closed = threading.Event()
 
     def __iter__(self) -> Iterator[HostAgent]:
@@ -104,8 +105,17 @@ class Agents:
             self._open(host)
         return lost_at is None
 
-    def bring_up(self, agent: HostAgent, report: Message) -> None:
-        """Takes one step with an agent that is not ready. Raises `JobError` if it never will be."""
+    def bring_up(self, agent: HostAgent, report: Message, note: Callable[[str], None]) -> None:
+        """Takes one step with an agent that is not ready. If it never will be, hangs up and says why once."""
+        try:
+            self._advance(agent, report)
+        except JobError as error:
+            self.hang_up(agent)
+            if self._complaints.get(agent.name) != str(error):
+                note(f"{error}; it will be tried again")
+            self._complaints[agent.name] = str(error)
+
+    def _advance(self, agent: HostAgent, report: Message) -> None:
         if report["kind"] in ("lost", "error"):
             raise JobError(f"cannot start on the host {agent.name}: {report['message']}")
         if report["kind"] == "hello":

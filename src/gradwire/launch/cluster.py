@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from gradwire.job import Role
 from gradwire.job.hosts import Host, Slot
 from gradwire.launch.links import Link
+from gradwire.membership.network import own_addresses
 
 
 class Cluster:
@@ -36,6 +37,12 @@ class Cluster:
         """Whether a process may ever run on another machine."""
         hosts = {slot.host for slot in self.slots}.union(self.offer if is_elastic else ())
         return not all(map(self.is_here, hosts))
+
+    def coordinator_addresses(self, interface: str | None, *, is_elastic: bool) -> list[str]:
+        """Those that other hosts may try. A job that stays on this machine has none."""
+        if not self.spans_hosts(is_elastic=is_elastic):
+            return []
+        return own_addresses(interface)[:1] if interface else self.addresses or own_addresses()
 
     def is_here(self, host: str) -> bool:
         """Whether the launcher starts this host's agent itself, as its own child."""

@@ -203,7 +203,6 @@ class Recovery:
             workers=slots,
             new_servers=[server.id for server in servers],
             retired=[worker.id for worker in retired],
-            failed=bool(pause.losses or error),
             cause=cause,
         )
         step = _latest_step(survivors)

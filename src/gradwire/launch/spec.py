@@ -98,6 +98,9 @@ class JobSpec:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and least <= value <= _MAX_WAIT_S):
                 raise UsageError(f"{name} must be from {least} to {_MAX_WAIT_S:.0f} seconds, not {value!r}")
+        for name, value in self.environment.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise UsageError(f"env takes text for names and values, not {name!r}: {value!r}; use str()")
 
     @property
     def is_elastic(self) -> bool:

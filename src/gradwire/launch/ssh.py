@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Host, Slot, place
+from gradwire.job.hosts import Host, Slot, is_loopback, place
 from gradwire.launch.cluster import Cluster
 from gradwire.launch.discovery import await_hosts, discover
 from gradwire.launch.links import Link, PipeLink, agent_command
@@ -67,7 +67,7 @@ class DiscoveredCluster(SshCluster):
     def __init__(self, spec: JobSpec) -> None:
         hosts, workers = await_hosts(spec)
         super().__init__(spec, hosts, workers)
-        self._is_private = all(_is_loopback(host.name) for host in hosts)
+        self._is_private = all(is_loopback(host.name) for host in hosts)
 
     def spans_hosts(self, *, is_elastic: bool) -> bool:
         return not self._is_private
@@ -81,7 +81,3 @@ class DiscoveredCluster(SshCluster):
                     "have the discovery script list this machine by its name"
                 )
         return {host.name: host.workers for host in hosts}
-
-
-def _is_loopback(name: str) -> bool:
-    return name.lower() == "localhost" or re.fullmatch(r"127(\.\d+){3}", name) is not None

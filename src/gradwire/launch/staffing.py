@@ -1,4 +1,4 @@
-"""Keeps as many workers as an elastic job may have: starts newcomers, and finds those who must go."""
+"""How many workers an elastic job may have, on which hosts, and in which order."""
 
 from collections import Counter
 from dataclasses import replace

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
+from gradwire.job.settings import LOOPBACK
 from gradwire.launch.agent import Message
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.cluster import Cluster
@@ -25,7 +26,7 @@ from gradwire.launch.watchdog import Watchdog
 from gradwire.membership import Coordinator
 from gradwire.membership.companions import FAREWELL_S
 from gradwire.membership.generations import CHECKPOINTED_STATUS
-from gradwire.membership.network import ALL_INTERFACES, own_addresses
+from gradwire.membership.network import ALL_INTERFACES
 from gradwire.membership.status import advertised
 from gradwire.wire import Connection
 
@@ -94,7 +95,6 @@ class Job:
         self._agents = Agents(self._cluster, self._relay_output, settings.evict_after_s)
         self._recovery: Recovery | None = None
         self._watchdog: Watchdog | None = None
-        self._complaints: dict[str, str] = {}  # by host
         self._signals: list[int] = []
         # Whether the workers know that they are to stop at their next commit.
         self._is_checkpointing = False
@@ -148,13 +148,9 @@ class Job:
 
     def _open_coordinator(self, stack: contextlib.ExitStack) -> list[str]:
         """Returns the addresses that other hosts may try. A job on this machine alone has none."""
-        addresses, address, settings = [], "127.0.0.1", self._crew.settings
-        if self._cluster.spans_hosts(is_elastic=settings.elastic):
-            addresses = (not settings.interface and self._cluster.addresses) or own_addresses(
-                settings.interface
-            )
-            addresses = addresses[:1] if settings.interface else addresses
-            address = addresses[0] if len(addresses) == 1 else ALL_INTERFACES
+        settings = self._crew.settings
+        addresses = self._cluster.coordinator_addresses(settings.interface, is_elastic=settings.elastic)
+        address = ALL_INTERFACES if len(addresses) > 1 else addresses[0] if addresses else LOOPBACK
         counts = {role: len(self._crew.running[role]) for role in Role}
         self._coordinator = stack.enter_context(
             Coordinator(
@@ -316,7 +312,7 @@ class Job:
         elif agent.lost_at is not None:
             pass  # its processes have been written off
         elif not agent.is_ready:
-            self._bring_up(agent, report)
+            self._agents.bring_up(agent, report, self._console.note)
         elif kind == "started":
             self.processes[report["id"]].pid = report["pid"]
         elif kind == "exit":
@@ -346,15 +342,6 @@ class Job:
             self._note_end(process)
         elif kind == "vanished":
             process.has_vanished = True
-
-    def _bring_up(self, agent: HostAgent, report: Message) -> None:
-        try:
-            self._agents.bring_up(agent, report)
-        except JobError as error:
-            self._agents.hang_up(agent)
-            if self._complaints.get(agent.name) != str(error):
-                self._console.note(f"{error}; it will be tried again")
-            self._complaints[agent.name] = str(error)
 
     def _lose_host(self, agent: HostAgent, how: str) -> None:
         self._agents.hang_up(agent)

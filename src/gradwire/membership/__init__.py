@@ -1,9 +1,9 @@
 """Who is in the job, in which generation, and a small store that they share. Needs no torch."""
 
 from gradwire.membership.coordinator import Coordinator
-from gradwire.membership.generations import Generation, Peer
+from gradwire.membership.generations import Generation
 from gradwire.membership.member import Member
 from gradwire.membership.process import join
 from gradwire.membership.records import MemberRecord
 
-__all__ = ["Coordinator", "Generation", "Member", "MemberRecord", "Peer", "join"]
+__all__ = ["Coordinator", "Generation", "Member", "MemberRecord", "join"]

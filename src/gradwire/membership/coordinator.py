@@ -74,9 +74,9 @@ class Coordinator:
         self._calls: deque[Callable[[], None]] = deque()
         self._last_encoded: tuple[Message, bytes] = ({}, b"")
         self._closing = False
-        # Any generation gets past the listener, so that the registry can refuse a stale one by name.
         self._wake, self._woken = map(close_in_children, socket.socketpair())
         self._wake.setblocking(False)
+        # Any generation gets past the listener, so that the registry can refuse a stale one by name.
         self._listener = Listener(secret, address=address, port=port, on_connection=self._adopt_soon)
         self.endpoint = self._listener.endpoint
         self._selector = selectors.DefaultSelector()

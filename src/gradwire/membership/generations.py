@@ -11,7 +11,6 @@ CHECKPOINTED_STATUS = 75
 
 
 class Peer(NamedTuple):
-    host: str
     # In the generation before. None for a process that was not in it.
     previous_rank: int | None
     # What it passed to `regroup`.
@@ -25,14 +24,12 @@ class Generation:
     previous_size: int
     # The ranks of servers that are new, and so blank, since the generation before.
     replaced_servers: tuple[int, ...]
-    # False for a pure change of size: nobody was lost, and nobody met an error.
-    failed: bool
     cause: str
 
     @classmethod
     def unpack(cls, packed: Sequence[Any]) -> "Generation":
-        number, workers, previous_size, replaced_servers, *rest = packed
-        return cls(number, tuple(Peer(*w) for w in workers), previous_size, tuple(replaced_servers), *rest)
+        number, workers, previous_size, replaced_servers, cause = packed
+        return cls(number, tuple(Peer(*w) for w in workers), previous_size, tuple(replaced_servers), cause)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,5 +39,4 @@ class Plan:
     workers: dict[int, Slot]  # in order of rank
     new_servers: Sequence[int] = ()
     retired: Sequence[int] = ()
-    failed: bool = True
     cause: str = ""

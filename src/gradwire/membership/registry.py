@@ -90,7 +90,7 @@ class Registry:
     def vanish(self, session: Session, how: str) -> None:
         """`close`, for a connection that ended with no word from the process or its supervisor."""
         if session.record.departure is None:
-            self._tell("vanished", session, how=how)
+            self._tell("vanished", session)
             self.close(session, how)
 
     def depart(self, identity: Identity, how: str) -> None:

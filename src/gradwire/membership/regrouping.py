@@ -77,10 +77,10 @@ class ElasticRegistry(Registry):
         self.store.fail_doomed_waits(lambda session, *_: over if _is_working(session) else None)
         workers = [self.by_process[process_id] for process_id in plan.workers]
         servers = [self.by_process[process_id] for process_id in plan.new_servers]
-        peers = [[s.record.host, s.record.rank if s.is_member else None, s.report] for s in workers]
+        peers = [[s.record.rank if s.is_member else None, s.report] for s in workers]
         self.generation += 1
         replaced = [server.record.rank for server in servers]
-        packed = [self.generation, peers, self.counts[Role.WORKER], replaced, plan.failed, plan.cause]
+        packed = [self.generation, peers, self.counts[Role.WORKER], replaced, plan.cause]
         for process_id in plan.retired:
             retired = self.by_process.pop(process_id)
             retired.answer(retired.regroup_id, False)

@@ -5,7 +5,6 @@ hosts, so the first host admits each name once, and only from the address to whi
 """
 
 import contextlib
-import ipaddress
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ from typing import TypeVar
 
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role
-from gradwire.job.hosts import Host, Slot, parse_hosts, place
+from gradwire.job.hosts import Host, Slot, is_loopback, parse_hosts, place
 from gradwire.job.sagemaker import Environment, LaunchOptions, read_environment, read_launch_options
 from gradwire.launch.agent import Message
 from gradwire.launch.cluster import Cluster
@@ -210,7 +209,7 @@ def _warn_of_unread_shards(slots: Sequence[Slot], facts: Mapping[str, Message]) 
 def _own_address(environment: Environment, deadline: float) -> str:
     """The interface is more reliable than /etc/hosts, but hosts that share loopback differ only by name."""
     with contextlib.suppress(UsageError):
-        if not _is_loopback(address := own_addresses(environment.network_interface)[0]):
+        if not is_loopback(address := own_addresses(environment.network_interface)[0]):
             return address
     return _resolve(environment.current_host, deadline)[0]
 
@@ -219,11 +218,7 @@ def _comes_from(connection: Connection, host: str, deadline: float) -> bool:
     if connection.is_local:
         return False
     source, expected = connection.peer.rpartition(":")[0], _resolve(host, deadline)
-    return source in expected or (_is_loopback(source) and _is_loopback(expected[0]))
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+    return source in expected or (is_loopback(source) and is_loopback(expected[0]))
 
 
 def _resolve(host: str, deadline: float) -> list[str]:
