@@ -74,7 +74,7 @@ def test_results_are_ddps_to_the_bit(tmp_path, overlap):
         with (
             torch_group(tmp_path / "store"),
             only_gradwire(),
-            mock.patch.object(ddp, "overlap_pays", lambda _: overlap),
+            mock.patch.object(ddp, "overlap_pays", lambda *_: overlap),
         ):
             for options in variants:
                 torch.testing.assert_close(train(True, **options), train(False, **options), rtol=0, atol=0)

@@ -127,6 +127,12 @@ def by_hand(model, optimizer, x):
     optimizer.step()
 
 
+def by_hand_after_a_discarded_backward(model, optimizer, x):
+    loss_of(model, x * 2).backward()
+    optimizer.zero_grad()
+    by_hand(model, optimizer, x)
+
+
 def with_closure(model, optimizer, x):
     def closure():
         optimizer.zero_grad()
@@ -164,7 +170,7 @@ def replaced_data(model, optimizer, x):
     "step",
     [
         *(accumulate, only_no_sync, discard_through_the_model, clip, by_hand, with_closure, checkpointed),
-        *(after_a_failed_backward, replaced_data),
+        *(by_hand_after_a_discarded_backward, after_a_failed_backward, replaced_data),
     ],
 )
 def test_training_loops_as_people_write_them(step, shard):

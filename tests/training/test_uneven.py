@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import gradwire as gw
 from tests.support.pool import shared_pool
-from tests.training.reference import assert_matches, batch, both, large_mlp, loss_of, mlp
+from tests.training.reference import assert_matches, batch, both, large_mlp, loss_of, mlp, share, simple_step
 
 
 def normalised():
@@ -108,6 +108,17 @@ def test_shares_are_weighted_by_their_samples(shard, synchronised_norm):
             backward(step + 10, sizes)
             optimizer.step()
             plain.step()
+        assert_matches(model, alone)
+
+    shared_pool(3).run(check)
+
+
+def test_batch_norm_forgets_the_feed_of_an_earlier_optimizer():
+    def check():
+        feed = SimpleNamespace(last_share=(gw.rank(), 3))  # a feed keeps the share of its last batch
+        (model, _), (alone, plain) = both_normalised(feed=feed)
+        simple_step(model, gw.DistributedOptimizer(sgd(model.parameters()), model), share(batch(0)))
+        simple_step(alone, plain, batch(0))
         assert_matches(model, alone)
 
     shared_pool(3).run(check)

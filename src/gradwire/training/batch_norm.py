@@ -17,7 +17,7 @@ from gradwire.training.weighting import Weighting
 
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # Kept outside the modules, which scripts copy and pickle.
-_weightings: "weakref.WeakKeyDictionary[nn.Module, Weighting]" = weakref.WeakKeyDictionary()
+_weightings: "weakref.WeakKeyDictionary[nn.Module, Weighting | None]" = weakref.WeakKeyDictionary()
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -87,9 +87,9 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def share_weighting(model: nn.Module, weighting: Weighting | None) -> None:
-    """Gradients cross between ranks in these layers, so they must know how each rank's loss counts."""
+    """Gradients cross between ranks in these layers, which must weight them as the newest optimizer does."""
     for module in model.modules():
-        if isinstance(module, SyncBatchNorm) and weighting is not None:
+        if isinstance(module, SyncBatchNorm):
             _weightings[module] = weighting
 
 

@@ -1,7 +1,6 @@
 """A communication hook that carries DistributedDataParallel's gradients over gradwire's transports."""
 
 import logging
-import os
 import threading
 import weakref
 from typing import Any
@@ -16,6 +15,7 @@ from gradwire.collectives import operations, runtime
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
+from gradwire.training.buckets import overlap_pays
 
 logger = logging.getLogger("gradwire")
 
@@ -34,7 +34,8 @@ class _Exchange:
             devices=None if buffer.is_cpu else [buffer.device]
         )
         operation = operations.allreduce(buffer, "mean", f"DDP's bucket {bucket.index()}", in_place=True)
-        future = self._group._submit(operation, in_background=not is_last and overlap_pays(buffer))
+        in_background = not is_last and overlap_pays(self._group, buffer)
+        future = self._group._submit(operation, in_background=in_background)
         with self._lock:
             self._in_flight.append((future, promised))
         # Waiting at an earlier bucket could deadlock with another collective, such as batch norm's.
@@ -75,15 +76,6 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
         exchanges[ranks] = _connect(current, group, bucket.buffer().device)
     exchange = exchanges[ranks]
     return allreduce_hook(group, bucket) if exchange is None else exchange.launch(bucket)
-
-
-def overlap_pays(gradient: Tensor) -> bool:
-    """Whether to reduce in the background. Shared memory is moved by the very cores that run backward."""
-    settings = runtime.current().settings
-    if not gradient.is_cpu or settings.local_size < settings.workers or settings.transport == "gloo":
-        return True
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores > settings.local_size * torch.get_num_threads()
 
 
 def _connect(current: runtime.Runtime, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:

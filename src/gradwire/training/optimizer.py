@@ -105,7 +105,7 @@ class DistributedOptimizer(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._gradwire_reducer.abandon_failed_pass()
-        self._gradwire_reducer.awaits_step = False
+        self._gradwire_reducer.gradients_spent()
         if (shards := self._gradwire_shards) is None:
             super().zero_grad(*args, **kwargs)
             return

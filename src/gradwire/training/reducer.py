@@ -14,7 +14,7 @@ from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.errors import MismatchError
 from gradwire.training.backward import BackwardPass
-from gradwire.training.buckets import Averaging, Form, Gradients, forms_of, plan_buckets
+from gradwire.training.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets
 from gradwire.training.shards import Shards
 from gradwire.training.team import Team
 from gradwire.training.weighting import Weighting
@@ -134,9 +134,10 @@ class Reducer:
         self._has_local_gradients = False
         if self.weighting is not None:
             self.weighting.forget_pass()
-        self.stepped()
+        self.gradients_spent()
 
-    def stepped(self) -> None:
+    def gradients_spent(self) -> None:
+        """After a step or `zero_grad`: whatever `.grad` holds at the next step has yet to be reduced."""
         self._reduced_since_step, self.awaits_step, self.donor = False, False, None
 
     @property
@@ -220,7 +221,7 @@ class Reducer:
         awaited.discard(id(parameter))
         if awaited or index == next(reversed(self._awaited)):
             return
-        if self.team.gains_from_overlap(parameter) if self._overlap is None else self._overlap:
+        if overlap_pays(self.team.group, parameter) if self._overlap is None else self._overlap:
             self._launch(index, in_background=True)
 
     def _begin(self) -> None:

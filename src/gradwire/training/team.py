@@ -37,10 +37,6 @@ class Team:
     def size(self) -> int:
         return runtime.resolve(self._subgroup)._size
 
-    def gains_from_overlap(self, tensor: torch.Tensor) -> bool:
-        engine = self.group._engine
-        return engine is not None and not (tensor.is_cpu and engine.competes_for_cores)
-
     def operation(
         self,
         kind: str,

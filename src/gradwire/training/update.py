@@ -85,7 +85,7 @@ class Update:
                 self._team.group._run(operation)
             return result
         finally:
-            self._reducer.stepped()
+            self._reducer.gradients_spent()
             if shards is not None:
                 shards.consume_gradients()
 

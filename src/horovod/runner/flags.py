@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from gradwire.errors import UsageError
+from horovod.common.options import LOG_LEVELS
 
 _MAX_CONFIG_BYTES = 1 << 20
-_LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
 
 def _number(
@@ -30,8 +30,8 @@ def _number(
 
 
 def _log_level(text: Any) -> str:
-    if str(text).upper() not in _LOG_LEVELS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_LOG_LEVELS)}")
+    if str(text).upper() not in LOG_LEVELS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(LOG_LEVELS)}")
     return str(text).upper()
 
 

@@ -44,12 +44,12 @@ class _Pending(NamedTuple):
 class Call:
     """One collective call on a process set: construct it, build its operation, then `run` or `submit`."""
 
-    __slots__ = ("group", "key", "name", "operation", "process_set", "session")
+    __slots__ = ("group", "key", "name", "operation", "session")
     operation: Operation
 
     def __init__(self, kind: str, name: str | None, process_set: ProcessSet) -> None:
         self.session = current = session.for_collective()
-        self.process_set, self.group = process_set, group_of(process_set)
+        self.group = group_of(process_set)
         self.name = kind if name is None else f"{kind}.{name}"
         self.key = None if name is None else (self.group, self.name)
         if current.in_flight and self.key in current.in_flight and not current.in_flight[self.key].is_done():

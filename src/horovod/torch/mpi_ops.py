@@ -357,9 +357,8 @@ def join(device: int = -1) -> int:
         stood_in += 1
         if signature["kind"] == "barrier":
             return operations.barrier(name)
-        build = (
-            fused.stand_in if "tensors" in signature else operations.stand_in_for_allreduce
-        )  # batch norm's
+        # Only batch norm's allreduces are not fused.
+        build = fused.stand_in if "tensors" in signature else operations.stand_in_for_allreduce
         return build(name, signature, zeros_on)
 
     try:

@@ -17,7 +17,7 @@ from gradwire.collectives import fused
 from gradwire.collectives.compiled import eager
 from gradwire.errors import UsageError
 from gradwire.trace.meter import meter
-from gradwire.training.ddp import overlap_pays
+from gradwire.training.buckets import overlap_pays
 from gradwire.training.named_gradients import NamedGradients, PassError, in_name_order
 from gradwire.training.optimizer_state import load_in_place
 from horovod.common import basics, session
@@ -99,7 +99,7 @@ class _Launch:
         current, group = session.for_collective(), group_of(self.process_set)
         operation = fused.allreduce(tensors, self.reduction(tensors), f"gradient.{name}", in_place=True)
         # Any wait on a group runs what is queued there, but a script may first wait on another process set.
-        in_background = len(current.process_sets) > 1 or (early and overlap_pays(tensors[0]))
+        in_background = len(current.process_sets) > 1 or (early and overlap_pays(group, tensors[0]))
         return partial(
             session.wait, current.submit(group, operation, rows=names, in_background=in_background)
         )
