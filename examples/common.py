@@ -1,4 +1,4 @@
-"""What the examples that train through a KVStore have in common."""
+"""What the examples have in common: options, reporting, and training through a KVStore."""
 
 import argparse
 import json

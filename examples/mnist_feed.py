@@ -8,12 +8,11 @@ Both runs end with the same weights. With feeders, only their hosts need DIR.
 """
 
 import argparse
-import json
-import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import common
 import torch
 from mnist import Net, load_mnist
 from torch import Tensor, nn
@@ -73,20 +72,14 @@ def evaluate(model: nn.Module, feed: gw.Feed) -> float:
     return correct / seen
 
 
-def at_least_one(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
-def main() -> None:
+def main(arguments: list[str]) -> common.Metrics:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder of MNIST's idx files")
-    parser.add_argument("--epochs", type=at_least_one, default=1)
-    parser.add_argument("--batch-size", type=at_least_one, default=64, help="for all workers together")
-    parser.add_argument("--blur-passes", type=at_least_one, default=20, help="the cost of each image")
-    parser.add_argument("--limit", type=at_least_one, help="use only this many images of each split")
-    args = parser.parse_args()
+    parser.add_argument("--epochs", type=common.positive, default=1)
+    parser.add_argument("--batch-size", type=common.positive, default=64, help="for all workers together")
+    parser.add_argument("--blur-passes", type=common.positive, default=20, help="the cost of each image")
+    parser.add_argument("--limit", type=common.positive, help="use only this many images of each split")
+    args = parser.parse_args(arguments)
 
     # Functions, so that the images are loaded where the batches are made.
     train_source = partial(Blurred, args.data, "train", args.blur_passes, args.limit)
@@ -99,19 +92,14 @@ def main() -> None:
     optimizer = gw.DistributedOptimizer(torch.optim.Adadelta(model.parameters()), model, feed=train)
     steps = args.epochs * len(train)  # also waits for the source, which is no part of a step's time
     seconds = sum(train_one_epoch(model, optimizer, train) for _ in range(args.epochs))
-    metrics = {
+    return {
         "accuracy": evaluate(model, test),
         "step_ms": round(1000 * seconds / steps, 1),
         "waiting_share": round(train.status()["waiting_s"] / seconds, 3),
         "workers": gw.size(),
         "feeders": len(train.status()["feeders"]),
     }
-    if gw.rank() == 0:
-        print(json.dumps(metrics))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except gw.UsageError as error:
-        sys.exit(str(error))
+    common.run(main)

@@ -215,6 +215,13 @@ def test_bad_arguments_are_refused(tmp_path, change):
     assert os.listdir(tmp_path) == []
 
 
+def test_a_table_in_a_store_is_refused_until_it_is_converted(tmp_path):
+    table, ids = gw.kv.Embedding(10, 4, gw.kv.create("local")), torch.arange(3)
+    with pytest.raises(gw.UsageError, match=r"table of 0 .* to_embedding\(\)"):
+        script(nn.Sequential(table), ids, tmp_path)
+    assert script(nn.Sequential(table.to_embedding()), ids, tmp_path) == 1
+
+
 def test_a_job_writes_one_version_whether_or_not_all_ranks_call(tmp_path):
     def work():
         gw.init()

@@ -86,6 +86,24 @@ def test_feeders_with_different_data_are_caught(job):
         job.run(read)
 
 
+@pytest.mark.parametrize("in_feeders", [7, 12])
+def test_a_dataset_that_has_another_length_in_the_feeders_is_caught(job, in_feeders):
+    def read():
+        worker = os.getpid()
+
+        class Listing:
+            def __len__(self):
+                return 10 if os.getpid() == worker else in_feeders
+
+            def __getitem__(self, index):
+                return index
+
+        return indices(gw.Feed(Listing(), batch_size=5, shuffle=True, timeout_s=10))
+
+    with pytest.raises(gw.MismatchError, match=rf"{in_feeders} samples in feeder \d, but 10 in worker 0"):
+        job.run(read)
+
+
 def test_a_wait_for_frozen_feeders_has_a_deadline_and_the_feed_survives_it(job):
     def read(supervisors):
         feed = opened(Numbers(8), batch_size=4, timeout_s=0.3)

@@ -185,6 +185,12 @@ def test_a_wrong_secret_or_name_is_refused(service):
             len(gw.Feed(Service(service.address, secret=SECRET, name=name), batch_size=1))
 
 
+@pytest.mark.parametrize("timeout_s", [None, -1, "60"])
+def test_a_wrong_connect_timeout_is_refused(service, timeout_s):
+    with pytest.raises(gw.UsageError, match="connect_timeout_s"):
+        Service(service.address, secret=SECRET, connect_timeout_s=timeout_s)
+
+
 def test_every_way_in_needs_a_fresh_proof(stub):
     def status(method, request, metadata):
         with pytest.raises(grpc.RpcError) as caught:

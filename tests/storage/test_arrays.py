@@ -8,7 +8,7 @@ import torch
 import gradwire as gw
 from gradwire import storage
 from gradwire.storage import shards
-from tests.storage.test_files import write
+from tests.storage.test_files import read, write
 
 
 class TouchesAFile:
@@ -55,18 +55,38 @@ def test_a_pickle_runs_only_after_the_opt_in(tmp_path, name):
     assert payload.path.exists()
 
 
-@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors"])
-def test_a_truncated_file_is_named(tmp_path, name):
-    path = tmp_path / name
-    storage.save(path, np.ones(100) if name == "a.npy" else {"x": np.ones(100)})
-    write(path, path.read_bytes()[:-30])
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors", "a.pt"])
+def test_a_truncated_file_is_named(place, name):
+    url = f"{place}/{name}"
+    storage.save(url, np.ones(3000) if name == "a.npy" else {"x": torch.ones(3000)})
+    write(url, read(url)[:-3000])
     with pytest.raises(storage.DamagedError, match=name):
-        storage.load(path)
+        storage.load(url, allow_pickle=name == "a.pt")
+
+
+def test_a_garbled_header_or_compressed_stream_is_named(tmp_path):
+    plain, compressed = tmp_path / "a.npy", tmp_path / "a.npz"
+    np.save(plain, np.arange(3000))
+    plain.write_bytes(plain.read_bytes().replace(b"}", b"(", 1))
+    np.savez_compressed(compressed, x=np.arange(3000))
+    content = bytearray(compressed.read_bytes())
+    content[30 + content[26] + content[28]] = 0xFF  # follows the member's name and extra field
+    compressed.write_bytes(content)
+    for path in (plain, compressed):
+        with pytest.raises(storage.DamagedError, match=path.name):
+            storage.load(path)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("a.csv", [1]), ("a.npy", {"x": 1}), ("a.npz", np.ones(1)), ("a.npy", torch.ones(1).bfloat16())],
+    [
+        ("a.csv", [1]),
+        ("a.npy", {"x": 1}),
+        ("a.npz", np.ones(1)),
+        ("a.npy", torch.ones(1).bfloat16()),
+        ("a.safetensors", {"x": np.array(["text"])}),
+        ("a.safetensors", {"x": torch.ones(1, dtype=torch.complex128)}),
+    ],
 )
 def test_a_value_that_does_not_fit_the_format_writes_nothing(tmp_path, name, value):
     with pytest.raises(gw.UsageError):

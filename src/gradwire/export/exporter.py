@@ -100,7 +100,7 @@ def _samples(wrapper: signature.Positional, example: Any) -> Tensors:
         if hasattr(module, "_checkpoint_stores"):
             raise UsageError(
                 f"the table of {path or 'the model'} lives in a KVStore, which Triton cannot reach: "
-                "convert it to an ordinary torch module first"
+                "replace it with the result of its to_embedding() or to_embedding_bag()"
             )
     tensors = signature.named_tensors(example, "the example")[1]
     if {tuple(tensor.shape[:1]) for tensor in tensors} - {tuple(tensors[0].shape[:1])} or not all(

@@ -48,7 +48,10 @@ class Patience:
 
 
 class Dispatcher:
-    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its links."""
+    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its links.
+
+    Give `size` if the source's length is known already. A feeder whose copy has another is then an error.
+    """
 
     def __init__(
         self,
@@ -56,6 +59,7 @@ class Dispatcher:
         prefetch_bytes: int,
         patience: Patience,
         prepare: Callable[[Any], Any] = lambda batch: batch,
+        size: int | None = None,
     ) -> None:
         self.identity = 1 + secrets.randbits(62)
         self.loans = Loans()
@@ -69,7 +73,8 @@ class Dispatcher:
         self._lanes: dict[Link, Lane] = {}
         self._delivered: Counter[str] = Counter()
         self._crashes: defaultdict[int, dict[tuple[str, int], Crash]] = defaultdict(dict)
-        self._size: int | None = None
+        self._size = size
+        self._sized_by = patience.label
         self._failure: Error | None = None
         self._closed = False
         atexit.register(self.close)
@@ -130,12 +135,13 @@ class Dispatcher:
 
     def on_open(self, link: Link, size: int) -> None:
         with self._changed:
-            if self._size not in (None, size):
+            if self._size is None:
+                self._size, self._sized_by = size, link.name
+            elif self._size != size:
                 raise MismatchError(
-                    f"the source has {size} samples in {link.name}, but {self._size} in another feeder; "
+                    f"the source has {size} samples in {link.name}, but {self._size} in {self._sized_by}; "
                     "every feeder needs the same data"
                 )
-            self._size = size
             self._lanes[link] = self._schedule.add_lane(time.monotonic())
             self._dispatch()
             self._changed.notify_all()

@@ -105,7 +105,10 @@ class Feed:
                 else [JobDirectory(member, wrap(source, collate_fn), settings.force_tcp)]
             )
             patience = Patience(self._seat, settings.stall_warning_s, timeout_s)
-            self._dispatcher = Dispatcher(directories, prefetch_bytes, patience, self._placement.prepare)
+            size = None if self._plan.size == UNKNOWN_SIZE else self._plan.size
+            self._dispatcher = Dispatcher(
+                directories, prefetch_bytes, patience, self._placement.prepare, size
+            )
             weakref.finalize(self, self._dispatcher.close_soon).atexit = False
         self._origin = (
             "service" if isinstance(source, Service) else "feeders" if self._dispatcher else "local"

@@ -11,9 +11,9 @@ from gradwire.feed.supervisor import supervise
 from gradwire.job import Settings
 
 
-def main(settings: Settings | None = None) -> None:
+def main() -> None:
     """Makes batches for the job's workers, and returns when the job is over."""
-    member = membership.join(settings or Settings.from_environment())
+    member = membership.join(Settings.from_environment())
     settings = member.settings
     logging.getLogger("gradwire").setLevel(settings.log_level)
     options = FeederOptions(JobCatalog(), settings.bind_address, JOB_FEEDER_LIMITS, settings.secret)

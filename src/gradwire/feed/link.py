@@ -1,20 +1,18 @@
 """A reader's connection to one feeder, and the thread that receives from it."""
 
 import contextlib
-import ctypes
 import threading
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
 from gradwire.feed import protocol
 from gradwire.feed.directory import Directory
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.nests import ALIGNMENT, unpack
+from gradwire.feed.nests import unpack
 from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Posting
 from gradwire.feed.segments import Loans, SegmentReader
+from gradwire.storage.memory import aligned_block
 from gradwire.wire import Connection
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 2.0
@@ -142,16 +140,9 @@ class Link:
             return Reply(ticket, DatasetError(f"in {self.name}, {message}", index), 0)
         outline, nbytes, segment = fields
         if segment is None:
-            block = _aligned_block(nbytes)
+            block = aligned_block(nbytes)
             connection.receive_into(block)
             batch = unpack(outline, block, self._classes)
         else:
             batch = self._segments.read(segment, nbytes, descriptors, outline, self._classes)
         return Reply(ticket, batch, nbytes + len(outline))
-
-
-def _aligned_block(nbytes: int) -> np.ndarray:
-    """Aligned as torch's own memory is, since some kernels round differently otherwise."""
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
-    return block[start : start + nbytes]

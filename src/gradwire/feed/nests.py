@@ -14,12 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from gradwire.errors import ProtocolError
+from gradwire.storage.memory import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
 # The classes that came with a pickled source, which both ends know by number. None forbids pickle.
 Classes = Sequence[type] | None
-
-ALIGNMENT = 64
 
 _TUPLE, _TENSOR, _ARRAY, _SCALAR, _INTEGER, _COMPLEX, _NAMED_TUPLE, _OBJECT_ARRAY, _PICKLE = range(9)
 _PADDING = np.zeros(ALIGNMENT, np.uint8)

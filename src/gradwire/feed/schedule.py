@@ -125,20 +125,17 @@ class Schedule:
         lane.slow = len(lane.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
         lane.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if lane.slow else 0.0
 
-    def find_stalled(self, now: float) -> list[Lane]:
+    def find_stalled(self, now: float) -> None:
         """Marks the lanes whose work should now be offered to others too."""
         patience_s = _FIRST_PATIENCE_S
         if self._typical_s is not None:
             patience_s = max(_MIN_PATIENCE_S, _SLOW_FACTOR * self._typical_s)
-        found = []
         for lane in self.lanes:
             if lane.tickets and not lane.stalled:
                 # The batch itself may be the slow one, so each further copy gets twice as long.
                 copy = lane.tickets[0].lanes.index(lane)
                 if now - lane.since > patience_s * 2**copy:
                     lane.stalled = True
-                    found.append(lane)
-        return found
 
     def _capacity(self) -> int:
         if not self._largest_bytes:

@@ -33,6 +33,8 @@ class Service:
             secret = read_file(secret_file, "secret file")
         elif secret is None or secret_file is not None:
             raise UsageError("a Service takes either secret or secret_file: give one")
+        if not (isinstance(connect_timeout_s, (int, float)) and connect_timeout_s >= 0):
+            raise UsageError(f"a Service needs a connect_timeout_s of 0 or more, not {connect_timeout_s!r}")
         self._endpoints = list(dict.fromkeys(parse_address(address, SERVICE_PORT) for address in addresses))
         self._secret = clean_secret(secret)
         self._name = name

@@ -1,4 +1,7 @@
-"""Runs feeders in forked processes, so that a sample that crashes one costs a fork and can be named."""
+"""Runs feeders in forked processes, so that a sample that crashes one costs a fork and can be named.
+
+The launcher watches only the process that joined the job, and a service has no launcher at all.
+"""
 
 import ctypes
 import gc
@@ -18,6 +21,7 @@ from gradwire.errors import Error
 from gradwire.feed.protocol import Crash, Posting
 from gradwire.feed.server import FeederOptions, FeederServer
 from gradwire.feed.trail import IDLE, READER, Trail
+from gradwire.membership.records import describe_exit
 
 _CRASHES_KEPT = 16
 _START_TIMEOUT_S = 120.0
@@ -102,13 +106,7 @@ class _Feeder:
         return now - (self._frozen_since or now)
 
     def record_crash(self) -> None:
-        code = self.process.exitcode or 0
-        names = {int(number): number.name for number in signal.Signals}
-        how = (
-            f"was killed by {names.get(-code, f'signal {-code}')}"
-            if code < 0
-            else f"exited with status {code}"
-        )
+        how = describe_exit(self.process.exitcode or 0)
         _log.warning("%s %s; starting it again", self._name, how)
         if self._trail.slots[READER] != IDLE:
             self._crashes.append(Crash(self.process.pid or 0, how, *self._trail.slots))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import pickle
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple, cast
 
@@ -16,6 +19,15 @@ from gradwire.storage.progress import Progress
 from gradwire.storage.urls import Url, locate
 
 _OPT_IN = "Loading a pickle can run any code: pass allow_pickle=True only if you trust the file"
+_PARSER_ERRORS = (
+    ValueError,
+    EOFError,
+    RuntimeError,
+    pickle.UnpicklingError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def load(url: Url, *, allow_pickle: bool = False, client: Any = None) -> Any:
@@ -30,9 +42,9 @@ def load(url: Url, *, allow_pickle: bool = False, client: Any = None) -> Any:
     with Progress(location.name) as progress, io.BufferedReader(location.reader(progress)) as source:
         try:
             return file_format.read(source, allow_pickle)
-        except Error:
-            raise
-        except (ValueError, EOFError, RuntimeError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        except Exception as error:
+            if not _shows_damage(error):
+                raise
             if "allow_pickle" in str(error) and not allow_pickle:
                 raise UsageError(f"{location} holds a pickle, or is no NumPy file. {_OPT_IN}") from None
             raise DamagedError(f"{location} is damaged, or not in the format of its name: {error}") from error
@@ -44,6 +56,12 @@ def save(url: Url, value: Any, *, client: Any = None) -> None:
     file_format = _format_of(location)
     with Progress(location.name) as progress, location.writer(progress=progress) as sink:
         file_format.write(cast(IO[bytes], sink), value)
+
+
+def _shows_damage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.EINVAL  # a broken archive makes its reader seek before the start
+    return isinstance(error, _PARSER_ERRORS) and not isinstance(error, Error)
 
 
 def _as_array(value: Any) -> Any:
@@ -97,17 +115,26 @@ def _read_safetensors(source: IO[bytes], allow_pickle: bool) -> Any:
 
 
 def _write_safetensors(sink: IO[bytes], value: Any) -> None:
+    named = _named(value)
+    try:
+        content = _as_safetensors(named)
+    except (TypeError, ValueError, KeyError) as error:
+        raise UsageError(f"safetensors cannot hold one of these values ({error}); try a .pt file") from None
+    sink.write(content)
+
+
+def _as_safetensors(named: Mapping[str, Any]) -> bytes:
     import safetensors.torch
     import torch
 
     tensors, storages = {}, set()
-    for name, item in _named(value).items():
+    for name, item in named.items():
         tensor = item.detach().cpu() if torch.is_tensor(item) else torch.from_numpy(_as_array(item).copy())
         tensor = tensor.contiguous()
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if storage in storages else tensor  # the library refuses tied weights
         storages.add(storage)
-    sink.write(safetensors.torch.save(tensors, {"format": "pt"}))
+    return safetensors.torch.save(tensors, {"format": "pt"})
 
 
 def _read_torch(source: IO[bytes], allow_pickle: bool) -> Any:

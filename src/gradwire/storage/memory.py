@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import time
 from contextlib import suppress
@@ -18,12 +19,17 @@ _SMALL_SPANS_AFTER_A_SLOW_ONE = 32
 _small_spans_left = 0  # threads may miscount, which costs only time
 
 
+def aligned_block(size: int) -> np.ndarray:
+    """Bytes from the heap, aligned as torch's own are, since some kernels round differently otherwise."""
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % ALIGNMENT
+    return block[start : start + size]
+
+
 def allocate(size: int) -> np.ndarray:
     """Aligned bytes of any content. Large ones go back to the system when they are freed."""
     if size < _SPAN_BYTES // 2:
-        block = np.empty(size + ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % ALIGNMENT
-        return block[start : start + size]
+        return aligned_block(size)
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError, AttributeError):  # where there are no transparent huge pages
         for start in range(0, size, _SPAN_BYTES):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import logging
 import os
@@ -76,7 +77,7 @@ class S3Reader(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
         if position < 0:
-            raise StorageError(f"cannot seek to {position} in {self.name}")
+            raise StorageError(errno.EINVAL, f"cannot seek to {position} in {self.name}")
         self._position = position
         return position
 
