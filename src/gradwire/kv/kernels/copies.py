@@ -19,8 +19,9 @@ Array = np.ndarray
 @intrinsic
 def _copy_bytes(context: Any, destination: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2]]
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], itemsize=1)
+        pointer = ir.IntType(8).as_pointer()
+        to_start, from_start = (builder.inttoptr(address, pointer) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to_start, from_start, arguments[2], itemsize=1)
 
     return types.void(types.int64, types.int64, types.int64), generate
 
