@@ -32,12 +32,6 @@ class Reduction(NamedTuple):
     postscale: float = 1.0
     adasum_run_length: int = 1
 
-    def check(self, dtype: torch.dtype) -> None:
-        if self.op != "adasum":
-            reduction.check_op(self.op, dtype)
-        elif not dtype.is_floating_point:
-            raise UsageError(f"adasum needs a floating-point tensor, not {dtype}")
-
 
 def allreduce(inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_place: bool) -> Operation:
     """Ranks that have joined count as zeros, also in a mean: see `stand_in`.
@@ -49,7 +43,7 @@ def allreduce(inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_
     signature.update(_details(how))
     sparse_dims = []
     for index, tensor in enumerate(inputs):
-        how.check(tensor.dtype)
+        reduction.check_allreduce_op(how.op, tensor.dtype)
         if tensor.is_sparse and how.op in ("sum", "mean"):
             sparse_dims.append((index, tensor.sparse_dim()))
         elif in_place and not is_flattenable(tensor):
@@ -145,7 +139,7 @@ def _in_turn(parts: Sequence[Operation]) -> Operation:
 def _scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> Operation:
     if how.prescale == how.postscale == 1:
         return operations.reducescatter(tensor, how.op, name)
-    how.check(tensor.dtype)
+    reduction.check_allreduce_op(how.op, tensor.dtype)
     operation = operations.reducescatter(_summand(tensor.detach(), how), "sum", name)
     scatter = operation.run
     operation.run = lambda transport, match: _rescaled(

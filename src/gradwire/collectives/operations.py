@@ -21,10 +21,7 @@ from gradwire.errors import UsageError
 def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> Operation:
     signature, device = _describe("allreduce", tensor, name)
     signature["op"] = op
-    if op != "adasum":
-        reduction.check_op(op, tensor.dtype)
-    elif not tensor.is_floating_point():
-        raise UsageError(f"adasum needs a floating-point tensor, not {tensor.dtype}")
+    reduction.check_allreduce_op(op, tensor.dtype)
     if tensor.is_sparse and op in ("sum", "mean"):
         return _sparse_allreduce(tensor, name, signature, in_place)
     direct = in_place and is_flattenable(tensor)

@@ -32,6 +32,13 @@ def check_op(op: str, dtype: torch.dtype) -> None:
         raise UsageError(f"complex numbers have no {op}: reduce torch.view_as_real(tensor) instead")
 
 
+def check_allreduce_op(op: str, dtype: torch.dtype) -> None:
+    if op != "adasum":
+        check_op(op, dtype)
+    elif not dtype.is_floating_point:
+        raise UsageError(f"adasum needs a floating-point tensor, not {dtype}")
+
+
 def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
     """Combines two or more parts from left to right. `out` may be one of them.
 
