@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import gradwire as gw
+from gradwire.collectives.transports import process_group
 from tests.collectives.suite import TransportSuite
 from tests.support.gpus import nccl_pool, one_gpu_pool
 from tests.support.pool import shared_pool
@@ -29,6 +30,17 @@ class TestGloo(TransportSuite):
     @pytest.fixture
     def pool(self):
         return shared_pool(3, env={"GRADWIRE_TRANSPORT": "gloo"})
+
+    def test_a_reduction_longer_than_the_scratch_space(self, pool):
+        def check():
+            window = process_group._SCRATCH_BYTES // 2 // 3 // 4
+            # The third window holds a single element, and only for rank 0.
+            base = torch.arange(6 * window + 1, dtype=torch.float32)
+            own = (3 * base + 3).tensor_split(3)[gw.rank()]
+            assert torch.equal(gw.reducescatter(base + gw.rank(), "sum"), own)
+            assert torch.equal(gw.allreduce_(base + gw.rank(), "max"), base + 2)
+
+        pool.run(check)
 
 
 @pytest.mark.gpu

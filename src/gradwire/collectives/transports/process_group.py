@@ -20,6 +20,7 @@ from gradwire.trace.meter import meter
 # Liveness checks end our waits. This is only the backends' last resort.
 BACKEND_TIMEOUT = timedelta(hours=24)
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int32, torch.int64})
+# For two windows. Each costs Gloo a millisecond on busy cores, but larger ones are slower at 1 Gbit/s.
 _SCRATCH_BYTES = 8 << 20
 _MESSAGE_BYTES = 1 << 30  # the backends count bytes in 32 bits here and there
 _REDUCE_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "product": "PRODUCT"}
