@@ -139,7 +139,7 @@ def _in_turn(parts: Sequence[Operation]) -> Operation:
 def _scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> Operation:
     if how.prescale == how.postscale == 1:
         return operations.reducescatter(tensor, how.op, name)
-    reduction.check_allreduce_op(how.op, tensor.dtype)
+    reduction.check_op(how.op, tensor.dtype)
     operation = operations.reducescatter(_summand(tensor.detach(), how), "sum", name)
     scatter = operation.run
     operation.run = lambda transport, match: _rescaled(
