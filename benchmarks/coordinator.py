@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection as Pipe
 from gradwire import __version__
 from gradwire.job import Settings
 from gradwire.membership import Coordinator
-from gradwire.membership.channels import HEARTBEAT_INTERVAL_S
+from gradwire.membership.client.channels import HEARTBEAT_INTERVAL_S
 from gradwire.wire import Connection, Endpoint, connect
 
 TIMEOUT_S = 60

@@ -9,8 +9,9 @@ from gradwire import DeadlineError, PeerError, UsageError
 from gradwire.errors import AuthenticationError, ProtocolError
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import number
-from gradwire.membership import Coordinator, Member, channels
-from gradwire.membership import member as member_module
+from gradwire.membership import Coordinator, Member
+from gradwire.membership.client import channels
+from gradwire.membership.client import member as member_module
 from gradwire.membership.generations import Plan
 from gradwire.wire import connect
 from tests.support.jobs import wait_until

@@ -10,7 +10,7 @@ import pytest
 from gradwire import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.membership import join
-from gradwire.membership.boards import FolderBoard, SocketBoard
+from gradwire.membership.rendezvous.stores import FolderBoard, SocketBoard
 from tests.support.pool import Pool, WorkerDied
 
 

@@ -24,9 +24,9 @@ from gradwire.launch.recovery import Recovery
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.watchdog import Watchdog
 from gradwire.membership import Coordinator
-from gradwire.membership.companions import FAREWELL_S
 from gradwire.membership.generations import CHECKPOINTED_STATUS
 from gradwire.membership.network import ALL_INTERFACES
+from gradwire.membership.rendezvous.companions import FAREWELL_S
 from gradwire.membership.status import advertised
 from gradwire.wire import Connection
 

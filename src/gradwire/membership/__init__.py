@@ -1,8 +1,8 @@
 """Who is in the job, in which generation, and a small store that they share. Needs no torch."""
 
-from gradwire.membership.coordinator import Coordinator
+from gradwire.membership.client.member import Member
+from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.generations import Generation
-from gradwire.membership.member import Member
 from gradwire.membership.process import join
 from gradwire.membership.records import MemberRecord
 

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from gradwire.job import Role, Settings
-from gradwire.membership.member import Member
+from gradwire.membership.client.member import Member
 from gradwire.membership.records import Crash
 
 _lock = threading.Lock()
@@ -32,7 +32,7 @@ def join(settings: Settings, info: Any = None) -> Member:
         if settings.engine is None:
             _member, farewell = Member(settings, info), None
         else:
-            from gradwire.membership.rendezvous import meet
+            from gradwire.membership.rendezvous.meeting import meet
 
             _member, farewell = meet(settings, info)
         if _member.settings.coordinator is not None:

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradwire.errors import Error, PeerError, UsageError
+from gradwire.membership.coordinator.connection import Message
 from gradwire.membership.network import ALL_INTERFACES
-from gradwire.membership.session import Message
 from gradwire.wire import Endpoint, connect
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from gradwire.errors import Error
 from gradwire.job import Role
 from gradwire.job.hosts import Slot, number
 from gradwire.job.roles import ROLE_MODULES
-from gradwire.membership.member import Member
+from gradwire.membership.client.member import Member
 from gradwire.membership.records import describe_exit
 
 # A server may still be writing its part of a checkpoint when the last worker has gone.

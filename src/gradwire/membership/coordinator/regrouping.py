@@ -15,10 +15,10 @@ from typing import Any
 
 from gradwire.errors import Error, PeerError
 from gradwire.job import Role, label
+from gradwire.membership.coordinator.connection import LATER, Identity, Message, Session
+from gradwire.membership.coordinator.registry import ORDERLY, Registry, neighbourhood
 from gradwire.membership.generations import Plan
 from gradwire.membership.records import Crash
-from gradwire.membership.registry import ORDERLY, Registry, neighbourhood
-from gradwire.membership.session import LATER, Identity, Message, Session
 
 
 class ElasticRegistry(Registry):

@@ -21,13 +21,13 @@ from gradwire.job import Role, Settings
 from gradwire.job.engines import Engine
 from gradwire.job.roles import ROLE_MODULES
 from gradwire.job.settings import LOOPBACK
-from gradwire.membership.boards import Board, choose_board
-from gradwire.membership.companions import Companions, child_environment
-from gradwire.membership.coordinator import Coordinator
-from gradwire.membership.keeper import Keeper
-from gradwire.membership.member import Member
+from gradwire.membership.client.member import Member
+from gradwire.membership.client.termination import Termination
+from gradwire.membership.coordinator.process import Keeper
+from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
-from gradwire.membership.termination import Termination
+from gradwire.membership.rendezvous.companions import Companions, child_environment
+from gradwire.membership.rendezvous.stores import Board, choose_board
 from gradwire.wire import Endpoint
 
 _WARN_AFTER_S = 30.0

@@ -14,15 +14,13 @@ from collections.abc import Mapping
 
 from gradwire.errors import Error
 from gradwire.job import Role
-from gradwire.membership.coordinator import Coordinator
+from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.status import advertised, withdraw
 from gradwire.wire import Endpoint
 
 _POLL_S = 0.2
 # The working folder is taken off the path: a user's `signal.py` must not break the coordinator.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.membership.keeper import main; main()"
-)
+_BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); from gradwire.membership.coordinator.process import main; main()"
 
 
 class Keeper:

@@ -10,9 +10,9 @@ import msgpack
 
 from gradwire.errors import DeadlineError, Error
 from gradwire.job import Settings
+from gradwire.membership.coordinator.connection import Message, Session
+from gradwire.membership.coordinator.regrouping import ElasticRegistry
 from gradwire.membership.network import limit_unacknowledged_time
-from gradwire.membership.regrouping import ElasticRegistry
-from gradwire.membership.session import Message, Session
 from gradwire.wire import Endpoint, connect
 
 HEARTBEAT_INTERVAL_S = 2.0

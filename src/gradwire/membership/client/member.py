@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role, Settings
-from gradwire.membership.channels import Channel, DirectChannel, WireChannel
+from gradwire.membership.client.channels import Channel, DirectChannel, WireChannel
+from gradwire.membership.client.notifier import Notifier
+from gradwire.membership.client.requests import CANCEL_TIMEOUT_S, Requests, check_value
+from gradwire.membership.client.termination import Termination
+from gradwire.membership.coordinator.connection import Identity, Message
 from gradwire.membership.generations import CHECKPOINTED_STATUS, Generation
-from gradwire.membership.notifier import Notifier
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
-from gradwire.membership.requests import CANCEL_TIMEOUT_S, Requests, check_value
-from gradwire.membership.session import Identity, Message
-from gradwire.membership.termination import Termination
 
 _MAX_REPORT_BYTES = 64 << 10
 _LEAVE_TIMEOUT_S = 5.0

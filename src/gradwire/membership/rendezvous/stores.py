@@ -45,7 +45,7 @@ def choose_board(settings: Settings, engine: Engine) -> Board:
     if engine.name == "torchrun" and not engine.one_host:
         return TorchStoreBoard(settings, engine)
     if engine.has_pmix:
-        from gradwire.membership.pmix import PmixBoard
+        from gradwire.membership.rendezvous.pmix import PmixBoard
 
         if (board := PmixBoard.connect(settings.start_timeout_s)) is not None:
             return board
