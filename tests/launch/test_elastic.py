@@ -12,10 +12,10 @@ import pytest
 import gradwire as gw
 from gradwire.job import Role
 from gradwire.job.hosts import number
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.elastic.sizing import Staffing
 from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
-from gradwire.launch.staffing import Staffing
 from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
 from tests.launch.elastic import COUNTING, counting, ranks_before, results

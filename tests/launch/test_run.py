@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from gradwire.job import Role, usable_cores
-from gradwire.launch.orders import thread_share
+from gradwire.launch.commands import thread_share
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 from tests.launch.scripts import AWKWARD, read_reports, reports, worker_script

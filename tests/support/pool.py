@@ -19,9 +19,9 @@ import cloudpickle
 
 from gradwire.errors import Error, PeerError
 from gradwire.job import Role
+from gradwire.launch.function_worker import call_launcher, receive_bytes, send_bytes
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job
-from gradwire.launch.task import call_launcher, receive_bytes, send_bytes
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _TIMEOUT_S = 150

@@ -9,7 +9,7 @@ import click
 
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Slot, parse_hosts, read_hostfile
-from gradwire.launch.engines import ENGINES
+from gradwire.launch.clusters.selection import ENGINES
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 

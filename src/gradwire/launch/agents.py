@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradwire._version import __version__
-from gradwire.launch.agent import Message, decode, encode
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.agent.host import Message, decode, encode
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.links import Link, PipeLink, agent_command
 from gradwire.launch.failure import JobError
-from gradwire.launch.links import Link, PipeLink, agent_command
 
 _PING_INTERVAL_S = 2.0
 # An agent on another host that hears nothing for this long takes the launcher for lost.

@@ -13,11 +13,11 @@ import cloudpickle
 
 from gradwire.errors import Error, UsageError
 from gradwire.job.hosts import parse_hosts
-from gradwire.launch.agent import Message
+from gradwire.launch.agent.host import Message
 from gradwire.launch.failure import JobError
+from gradwire.launch.function_worker import receive_bytes, send_bytes
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job
-from gradwire.launch.task import receive_bytes, send_bytes
 from gradwire.wire import Connection
 
 Result = TypeVar("Result")
@@ -87,7 +87,7 @@ def run_function(
             "create open files, locks and connections inside the function"
         ) from error
     import_path = [os.path.abspath(folder) for folder in sys.path]
-    command = [*(spec.command or [sys.executable]), "-m", "gradwire.launch.task"]
+    command = [*(spec.command or [sys.executable]), "-m", "gradwire.launch.function_worker"]
     results: dict[int, bytearray] = {}
 
     def serve(connection: Connection, process_id: int) -> None:

@@ -12,15 +12,15 @@ from dataclasses import replace
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.settings import LOOPBACK
-from gradwire.launch.agent import Message
+from gradwire.launch.agent.host import Message
 from gradwire.launch.agents import Agents, HostAgent
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.crew import Crew
-from gradwire.launch.engines import choose_cluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.selection import choose_cluster
+from gradwire.launch.elastic.recovery import Recovery
 from gradwire.launch.failure import JobError, Process, explain, first_cause
 from gradwire.launch.output import Console
+from gradwire.launch.processes import Crew
 from gradwire.launch.progress import Monitor
-from gradwire.launch.recovery import Recovery
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.watchdog import Watchdog
 from gradwire.membership import Coordinator

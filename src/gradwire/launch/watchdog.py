@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradwire.launch.agent import Message
-from gradwire.launch.crew import Crew
+from gradwire.launch.agent.host import Message
 from gradwire.launch.failure import Process
+from gradwire.launch.processes import Crew
 from gradwire.membership import Coordinator
 
 _ROUNDS_PER_EVICTION = 8

@@ -20,11 +20,11 @@ from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role
 from gradwire.job.hosts import Host, Slot, is_loopback, parse_hosts, place
 from gradwire.job.sagemaker import Environment, LaunchOptions, read_environment, read_launch_options
-from gradwire.launch.agent import Message
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.agent.host import Message
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.links import Link
+from gradwire.launch.clusters.relay import RelayLink, serve_launcher
 from gradwire.launch.failure import JobError
-from gradwire.launch.links import Link
-from gradwire.launch.relay import RelayLink, serve_launcher
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job, forward_signals
 from gradwire.membership.network import limit_unacknowledged_time, own_addresses

@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
 from gradwire.job.roles import ROLE_MODULES
-from gradwire.launch.agent import Message
+from gradwire.launch.agent.host import Message
 from gradwire.launch.agents import HostAgent
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.output import terminal_size
 from gradwire.launch.spec import JobSpec
 

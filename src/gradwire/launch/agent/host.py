@@ -29,7 +29,9 @@ from gradwire.job import usable_cores
 
 MARK = b"@gradwire "
 # The working folder is taken off the path: a user's `signal.py` must not break the agent.
-BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent import main; main()"
+BOOTSTRAP = (
+    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent.host import main; main()"
+)
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _READ_BYTES = 64 << 10
@@ -166,7 +168,7 @@ class Agent:
         self._report("reached", dialled=dialled, address=address)
 
     def _do_examine(self, id: int, pid: int | None) -> None:
-        from gradwire.launch.vitals import examine
+        from gradwire.launch.agent.vitals import examine
 
         child = next((child for child, (process_id, _) in self._children.items() if process_id == id), None)
         is_stopped, activity = (False, None) if child is None else examine(child, pid)

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from gradwire.job import Role
 from gradwire.job.hosts import Slot, number
 from gradwire.launch.agents import Agents
-from gradwire.launch.capacity import Capacity
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.crew import Crew
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.elastic.capacity import Capacity
+from gradwire.launch.elastic.repeated_failures import Repeats
+from gradwire.launch.elastic.sizing import Staffing
 from gradwire.launch.failure import Process
-from gradwire.launch.repeats import Repeats
+from gradwire.launch.processes import Crew
 from gradwire.launch.spec import JobSpec
-from gradwire.launch.staffing import Staffing
 from gradwire.membership import Coordinator
 from gradwire.membership.generations import Plan
 from gradwire.membership.records import list_ranks

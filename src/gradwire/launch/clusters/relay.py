@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 
 from gradwire.errors import Error
-from gradwire.launch.agent import Message
-from gradwire.launch.links import PipeLink, agent_command
+from gradwire.launch.agent.host import Message
+from gradwire.launch.clusters.links import PipeLink, agent_command
 from gradwire.wire import Connection
 
 _CLOSE_TIMEOUT_S = 15.0

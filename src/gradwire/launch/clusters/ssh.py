@@ -9,9 +9,9 @@ from functools import cache
 
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Host, Slot, is_loopback, place
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.discovery import await_hosts, discover
-from gradwire.launch.links import Link, PipeLink, agent_command
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.discovery import await_hosts, discover
+from gradwire.launch.clusters.links import Link, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.network import is_this_host
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gradwire.job import Role
 from gradwire.job.hosts import MAX_PROCESSES, Slot, number
 from gradwire.launch.agents import Agents
-from gradwire.launch.capacity import Capacity
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.elastic.capacity import Capacity
 from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
 

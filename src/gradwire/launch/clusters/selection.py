@@ -3,10 +3,10 @@
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Host, place
 from gradwire.job.slurm import read_allocation
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.slurm import SlurmCluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.slurm import SlurmCluster
+from gradwire.launch.clusters.ssh import DiscoveredCluster, SshCluster
 from gradwire.launch.spec import JobSpec
-from gradwire.launch.ssh import DiscoveredCluster, SshCluster
 
 ENGINES = ("local", "ssh", "slurm", "ray")
 
@@ -23,7 +23,7 @@ def choose_cluster(spec: JobSpec) -> Cluster:
             )
         return DiscoveredCluster(spec)
     if spec.on == "ray":
-        from gradwire.launch.ray import RayCluster
+        from gradwire.launch.clusters.ray import RayCluster
 
         return RayCluster(spec)
     allocation = read_allocation() if spec.on in (None, "slurm") else None

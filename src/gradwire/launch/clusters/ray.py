@@ -18,9 +18,9 @@ from typing import Any
 from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Host, Slot, number, place
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.links import Link, PipeLink, agent_command
 from gradwire.launch.failure import JobError
-from gradwire.launch.links import Link, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 
 try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gradwire.job import Role
 from gradwire.job.hosts import Host, Slot
-from gradwire.launch.links import Link
+from gradwire.launch.clusters.links import Link
 from gradwire.membership.network import own_addresses
 
 

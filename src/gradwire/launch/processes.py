@@ -9,11 +9,11 @@ from pathlib import Path
 
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
-from gradwire.launch.agent import Message
+from gradwire.launch.agent.host import Message
 from gradwire.launch.agents import Agents
-from gradwire.launch.cluster import Cluster
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.commands import is_foreground, start_order
 from gradwire.launch.failure import Process
-from gradwire.launch.orders import is_foreground, start_order
 from gradwire.launch.output import Console, Source
 from gradwire.launch.spec import JobSpec
 

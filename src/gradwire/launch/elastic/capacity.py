@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from gradwire.errors import Error
 from gradwire.launch.agents import Agents
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.discovery import SURVEY_INTERVAL_S
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.discovery import SURVEY_INTERVAL_S
 from gradwire.launch.spec import JobSpec
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Host, place
 from gradwire.job.slurm import Allocation
-from gradwire.launch.cluster import Cluster
-from gradwire.launch.links import Link, PipeLink, agent_command
+from gradwire.launch.clusters.base import Cluster
+from gradwire.launch.clusters.links import Link, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 
 # srun would apply these to our one task on each node, which stands for all of the job's tasks there.
