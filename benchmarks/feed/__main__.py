@@ -20,7 +20,7 @@ import torch
 import gradwire as gw
 from benchmarks.feed import peers
 from benchmarks.feed.workloads import BATCH_SIZES, SAMPLE_BYTES, BulkImages, Images, Sleeper, as_is
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.job import Role
 
 ROUNDS = 3
@@ -102,7 +102,7 @@ def scaling() -> None:
     """One job sheds its feeders, since starting a job for each count would take longer than measuring."""
     rates = {}
     for feeders in FEEDER_COUNTS:
-        for record in runtime.current().member.members(Role.FEEDER)[feeders:]:
+        for record in world.current().member.members(Role.FEEDER)[feeders:]:
             if record.departure is None:
                 os.kill(record.pid, signal.SIGKILL)
         rates[feeders] = sleeping_rate(feeders)

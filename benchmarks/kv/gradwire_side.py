@@ -6,7 +6,7 @@ import torch
 
 import gradwire as gw
 from benchmarks.kv import workloads
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.job import Role
 
 
@@ -76,5 +76,5 @@ def at_scale(rows: int) -> tuple[float, int, int]:
     gradient = torch.full((workloads.IDS_PER_STEP, workloads.TABLE_DIM), 0.01)
     seconds = turns.seconds_per_step(lambda index: table(ids[index % len(ids)]).backward(gradient), 40)
     turns.finish()
-    server = runtime.current().member.members(Role.SERVER)[0]
+    server = world.current().member.members(Role.SERVER)[0]
     return seconds, peak_bytes("self"), peak_bytes(server.pid)

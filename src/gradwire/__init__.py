@@ -41,14 +41,14 @@ if TYPE_CHECKING:
     from gradwire.collectives.objects import allgather_object_async as allgather_object_async
     from gradwire.collectives.objects import broadcast_object as broadcast_object
     from gradwire.collectives.objects import broadcast_object_async as broadcast_object_async
-    from gradwire.collectives.runtime import device as device
-    from gradwire.collectives.runtime import init as init
-    from gradwire.collectives.runtime import local_rank as local_rank
-    from gradwire.collectives.runtime import local_size as local_size
-    from gradwire.collectives.runtime import new_group as new_group
-    from gradwire.collectives.runtime import rank as rank
-    from gradwire.collectives.runtime import shutdown as shutdown
-    from gradwire.collectives.runtime import size as size
+    from gradwire.collectives.world import device as device
+    from gradwire.collectives.world import init as init
+    from gradwire.collectives.world import local_rank as local_rank
+    from gradwire.collectives.world import local_size as local_size
+    from gradwire.collectives.world import new_group as new_group
+    from gradwire.collectives.world import rank as rank
+    from gradwire.collectives.world import shutdown as shutdown
+    from gradwire.collectives.world import size as size
     from gradwire.feed.feed import Feed as Feed
     from gradwire.launch.function import run as run
     from gradwire.training.batch_norm import SyncBatchNorm as SyncBatchNorm
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 
 _SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
 _NAMES_BY_MODULE = {
-    "collectives.runtime": "init shutdown rank size local_rank local_size device new_group",
+    "collectives.world": "init shutdown rank size local_rank local_size device new_group",
     "collectives.group": "Group",
     "collectives.future": "Future",
     "collectives.api": "allreduce allreduce_ allgather broadcast broadcast_ alltoall reducescatter barrier",

@@ -6,7 +6,7 @@ import os
 import socket
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.training import shards
 from gradwire.training.buckets import Averaging
 from gradwire.training.elastic import recovery
@@ -32,7 +32,7 @@ class Probe:
         self._wrap(recovery, "_restore", before="restore")
 
     def reach(self, phase, samples=None):
-        generation = runtime.current().settings.generation
+        generation = world.current().settings.generation
         point = [phase, self.step, gw.rank(), gw.size(), generation, os.getpid(), samples]
         with socket.socket(socket.AF_UNIX) as line:
             line.settimeout(_PATIENCE_S)
@@ -42,7 +42,7 @@ class Probe:
         if order == "raise":
             raise ArithmeticError(f"a planted bug at step {self.step}")
         if order:
-            wait_until(lambda: getattr(runtime.current().member, order), order, _PATIENCE_S)
+            wait_until(lambda: getattr(world.current().member, order), order, _PATIENCE_S)
 
     def _wrap(self, owner, name, before, after=None):
         original = getattr(owner, name)

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -75,7 +75,7 @@ class TransportSuite:
     def test_the_expected_transport_is_chosen(self, pool):
         def check(put):
             gw.allreduce(put(torch.ones(1)))
-            return runtime.current().world._engine._make_routes.keywords["announced"]
+            return world.current().world._engine._make_routes.keywords["announced"]
 
         for announced in self.run(pool, check):
             assert f"{self.device.upper()} tensors travel over {self.transport_name}" in announced

@@ -17,10 +17,11 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.collectives import operations, runtime
+from gradwire.collectives import operations
+from gradwire.collectives import world as runtime
 from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.operation import Operation
-from gradwire.collectives.routes import Routes
+from gradwire.collectives.transports.routes import Routes
 from gradwire.job import Settings
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool, WorkerDied, shared_pool

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import gradwire as gw
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.links import Links
 from tests.collectives.suite import TransportSuite
 from tests.support import hosts
 from tests.support.jobs import run_command, started, write_script

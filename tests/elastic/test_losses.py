@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from tests.elastic.training import assert_identical, train, train_plainly
 from tests.support.pool import Pool, shared_pool
 from tests.support.requirements import ROOT
@@ -62,7 +62,7 @@ def lose_the_server():
 
     @gw.elastic
     def loop(state):
-        (server,) = runtime.current().member.members("server")
+        (server,) = world.current().member.members("server")
         os.kill(server.pid, signal.SIGKILL)
         while True:
             store.push("weights", torch.ones(3))

@@ -41,7 +41,7 @@ def feeds_of(workers, source, **options):
         member = SimpleNamespace(settings=settings, is_newcomer=False)
         runtime = SimpleNamespace(member=member, settings=settings, follow=lambda feed: None)
         with (
-            mock.patch("gradwire.collectives.runtime.current", return_value=runtime),
+            mock.patch("gradwire.collectives.world.current", return_value=runtime),
             mock.patch("gradwire.feed.feed.Agreement", return_value=None),
         ):
             feeds.append(gw.Feed(source, **options))

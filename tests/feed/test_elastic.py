@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.feed.catalog import ServiceCatalog
 from gradwire.feed.protocol import SERVICE_FEEDER_LIMITS
 from gradwire.feed.server import FeederOptions
@@ -33,7 +33,7 @@ class Noisy(Numbers):
 
 def only_in_a_feeder():
     """No worker can stand in for a lost feeder, so it must wait for the replacement."""
-    assert not runtime.is_initialized()
+    assert not world.is_initialized()
     return Noisy(SIZE)
 
 
@@ -49,7 +49,7 @@ def read_through_faults(markers, faults):
         marker = markers / repr(moment)
         if gw.rank() == (rank if role is Role.WORKER else 0) and role and not marker.exists():
             marker.touch()
-            victims = {record.rank: record.pid for record in runtime.current().member.members(role)}
+            victims = {record.rank: record.pid for record in world.current().member.members(role)}
             os.kill(os.getpid() if role is Role.WORKER else victims[rank], signal.SIGKILL)
 
     feed = gw.Feed(only_in_a_feeder, batch_size=2, shuffle=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.job import Role
 from tests.kv.helpers import seeded, splitting_at
 
@@ -22,7 +22,7 @@ def strike_once(folder, name, victim):
         Path(folder, name).touch(exist_ok=False)
     except FileExistsError:
         return
-    servers = runtime.current().member.members(Role.SERVER)
+    servers = world.current().member.members(Role.SERVER)
     os.kill(servers[0].pid if victim == "server" else os.getpid(), signal.SIGKILL)
 
 
@@ -46,7 +46,7 @@ def train(folder, faults, *, every_kind):
             tally.broadcast("pushes", torch.zeros(30), out=torch.empty(30))
         forgotten = gw.kv.create("dist_sync")
         forgotten.init("w", torch.zeros(1))
-        if runtime.current().is_newcomer:
+        if world.current().is_newcomer:
             with pytest.raises(gw.UsageError, match="move this call into the elastic function"):
                 tallies[0].push("pushes", torch.ones(30))
         state = gw.State(model=model, trainer=trainer, shared=tallies[0], own=tallies[1], step=0)

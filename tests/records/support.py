@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.report.run import Run
 from gradwire.trace import recorder
 from gradwire.trace.meter import meter
@@ -22,7 +22,7 @@ STEPS = 8
 @contextlib.contextmanager
 def recording(root, **variables):
     """A run of its own, in a process that may have recorded before."""
-    member = runtime.current().member
+    member = world.current().member
     recorder.stop()
     meter.facts.clear()
     with mock.patch.dict(os.environ, GRADWIRE_RUNS_DIR=str(root), **variables):

@@ -121,9 +121,9 @@ def _exercise() -> dict[str, Any]:
     """Runs in each worker. The tensor is large enough to take several steps of any transport."""
     import torch
 
-    from gradwire.collectives import api, runtime
+    from gradwire.collectives import api, world
 
-    rank, device = runtime.rank(), runtime.device()
+    rank, device = world.rank(), world.device()
     ramp = torch.arange(1 << 19, dtype=torch.float32, device=device)
     calls = {
         "allreduce": torch.equal(api.allreduce(ramp + rank, "sum"), 2 * ramp + 1),

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 import gradwire as gw
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 
 _SIZES = {"4 KB": 1 << 10, "1 MB": 1 << 18, "64 MB": 1 << 24}
 _BATCH_SIZES = {"200 KB": 50_000, "16 MB": 1 << 22}
@@ -80,7 +80,7 @@ def _seconds_per_call(call: Callable[[], object], budget_s: float) -> float:
 
 
 def main(budget_s: float, as_json: bool) -> None:
-    settings, results = runtime.current().settings, {}
+    settings, results = world.current().settings, {}
     for measures in (_allreduces, _stores, _feeds):
         for name, call, nbytes in measures():
             seconds = _seconds_per_call(call, budget_s)

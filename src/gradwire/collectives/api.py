@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwire.collectives import derivatives, operations
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.group import Group
-from gradwire.collectives.runtime import resolve
+from gradwire.collectives.world import resolve
 
 Ranks = Group | Iterable[int] | None
 

@@ -12,7 +12,7 @@ from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Operation
-from gradwire.collectives.runtime import resolve
+from gradwire.collectives.world import resolve
 
 _Derivative = Callable[[Tensor, Any, Operation, Group], Any]
 

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.collectives import operations, reduction, tensors
+from gradwire.collectives import operations, tensors
 from gradwire.collectives.adasum import adasum
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.sparse import gather_rows
 from gradwire.collectives.tensors import dtype_name, flatten, in_layout_of, is_flattenable, overwrite
+from gradwire.collectives.transports import arithmetic
 from gradwire.collectives.transports.base import Transport
 from gradwire.errors import UsageError
 
@@ -43,7 +44,7 @@ def allreduce(inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_
     signature.update(_details(how))
     sparse_dims = []
     for index, tensor in enumerate(inputs):
-        reduction.check_allreduce_op(how.op, tensor.dtype)
+        arithmetic.check_allreduce_op(how.op, tensor.dtype)
         if tensor.is_sparse and how.op in ("sum", "mean"):
             sparse_dims.append((index, tensor.sparse_dim()))
         elif in_place and not is_flattenable(tensor):
@@ -139,7 +140,7 @@ def _in_turn(parts: Sequence[Operation]) -> Operation:
 def _scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> Operation:
     if how.prescale == how.postscale == 1:
         return operations.reducescatter(tensor, how.op, name)
-    reduction.check_op(how.op, tensor.dtype)
+    arithmetic.check_op(how.op, tensor.dtype)
     operation = operations.reducescatter(_summand(tensor.detach(), how), "sum", name)
     scatter = operation.run
     operation.run = lambda transport, match: _rescaled(

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from gradwire.collectives.engine import Engine
 from gradwire.collectives.gpu import hand_over
+from gradwire.collectives.negotiation.engine import Engine
 from gradwire.collectives.operation import Operation
 from gradwire.errors import DeadlineError
 

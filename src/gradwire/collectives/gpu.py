@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gradwire.collectives.directory import CHECK_INTERVAL_S
-from gradwire.collectives.exchange import Exchange
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
+from gradwire.collectives.mesh.exchange import Exchange
+from gradwire.collectives.mesh.links import Links
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.collectives.transports.nccl import NcclTransport

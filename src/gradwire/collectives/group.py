@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradwire.collectives.engine import Engine
 from gradwire.collectives.future import Future, outcome
-from gradwire.collectives.matching import JOIN
+from gradwire.collectives.negotiation.engine import Engine
+from gradwire.collectives.negotiation.matching import JOIN
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.transports.base import Alone
 from gradwire.errors import UsageError

@@ -13,8 +13,8 @@ from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.operations import check_name
-from gradwire.collectives.runtime import resolve
 from gradwire.collectives.transports.base import Transport, offsets
+from gradwire.collectives.world import resolve
 from gradwire.errors import Error, UsageError
 
 _INLINE_BYTES = 4096

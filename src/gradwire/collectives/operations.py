@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.collectives import reduction, tensors
+from gradwire.collectives import tensors
 from gradwire.collectives.adasum import adasum
 from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.sparse import empty_sparse, gather_rows, sum_sparse
 from gradwire.collectives.tensors import dtype_name, flatten, in_layout_of, is_flattenable, overwrite
+from gradwire.collectives.transports import arithmetic
 from gradwire.collectives.transports.base import Transport, even_counts
 from gradwire.errors import UsageError
 
@@ -21,7 +22,7 @@ from gradwire.errors import UsageError
 def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> Operation:
     signature, device = _describe("allreduce", tensor, name)
     signature["op"] = op
-    reduction.check_allreduce_op(op, tensor.dtype)
+    arithmetic.check_allreduce_op(op, tensor.dtype)
     if tensor.is_sparse and op in ("sum", "mean"):
         return _sparse_allreduce(tensor, name, signature, in_place)
     direct = in_place and is_flattenable(tensor)
@@ -34,7 +35,7 @@ def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> O
         if op == "adasum":
             adasum(transport, source, out)
         elif match.absent and op == "mean":
-            reduction.mean_by_sum(transport, source, out, transport.size - len(match.absent))
+            arithmetic.mean_by_sum(transport, source, out, transport.size - len(match.absent))
         else:
             transport.allreduce(source, out, op)
         if direct:
@@ -54,7 +55,7 @@ def _sparse_allreduce(
     def run(transport: Transport, match: Match) -> Tensor:
         total = sum_sparse(transport, own, [entries or 0 for entries in match.notes])
         if signature["op"] == "mean":
-            reduction.divide_(total._values(), transport.size - len(match.absent))
+            arithmetic.divide_(total._values(), transport.size - len(match.absent))
         return overwrite(tensor, total) if in_place else total
 
     return Operation(name, signature, run, note=own._nnz(), device=tensor.device, joinable=True)
@@ -68,7 +69,7 @@ def stand_in_for_allreduce(name: str | None, signature: Mapping[str, Any], devic
         return allreduce(
             empty_sparse(shape, signature["sparse_dim"], dtype, device), op, name, in_place=False
         )
-    return allreduce(reduction.neutral(shape, dtype, op, device), op, name, in_place=True)
+    return allreduce(arithmetic.neutral(shape, dtype, op, device), op, name, in_place=True)
 
 
 def allgather(tensor: Tensor, name: str | None) -> Operation:
@@ -133,7 +134,7 @@ def reducescatter(
 ) -> Operation:
     signature, device = _describe("reducescatter", tensor, name)
     signature["op"] = op
-    reduction.check_op(op, tensor.dtype)
+    arithmetic.check_op(op, tensor.dtype)
     rows, row_shape = _rows("reducescatter", tensor)
     source, row_length = flatten(tensor), math.prod(row_shape)
 

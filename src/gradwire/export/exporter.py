@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gradwire import membership
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.export import repository as versions
 from gradwire.export import signature
@@ -82,7 +82,7 @@ def triton(
 
 def _rank() -> int:
     """Waits for no other worker, as `gw.init()` might."""
-    settings = runtime.current().settings if runtime.is_initialized() else Settings.from_environment()
+    settings = world.current().settings if world.is_initialized() else Settings.from_environment()
     if settings.elastic:  # the environment holds the rank that this process started with
         return membership.join(settings).settings.rank
     if settings.workers == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():

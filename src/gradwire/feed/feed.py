@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import DeadlineError, UsageError
 from gradwire.feed.agreement import Agreement
 from gradwire.feed.cursor import UNKNOWN_SIZE, Cursor
@@ -70,7 +70,7 @@ class Feed:
         if timeout_s is not None and not (isinstance(timeout_s, (int, float)) and timeout_s > 0):
             raise UsageError(f"gw.Feed needs a timeout_s above 0, or None, not {timeout_s!r}")
 
-        current = runtime.current()
+        current = world.current()
         member, settings = current.member, current.settings
         self._seat = Seat(member)
         rank, workers = self._seat.place

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.kv import cluster, contents
 from gradwire.kv.interface import Call
@@ -43,7 +43,7 @@ class StoreCheckpointer:
         if client.local_shard is not None:
             return True
         with Call(store, "recovery"):
-            member = runtime.current().member
+            member = world.current().member
             # If only newcomers are left, nobody knows the store. A checkpoint must fill a new one.
             store._id = cluster.new_store_id(member) if facts is None else (facts[0], facts[1])
             cluster.rejoin_store(member, client, store._id)

@@ -1,6 +1,6 @@
 """Makes a store from its name."""
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.kv import cluster
 from gradwire.kv.client import Client
@@ -33,7 +33,7 @@ def create(name: str = "local", *, staleness: int | None = None) -> KVStore:
         raise UsageError(f"kv: staleness is an option of dist_async, not of {name}")
     if staleness is not None and (type(staleness) is not int or not 0 <= staleness < 2**63):
         raise UsageError(f"kv: staleness must be a whole number from 0, not {staleness!r}")
-    job = runtime.current()
+    job = world.current()
     store: KVStore
     if name == "horovod":
         store = HorovodStore(job.settings)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from gradwire.collectives import api, async_api, runtime
+from gradwire.collectives import api, async_api, world
 from gradwire.errors import UsageError
 from gradwire.job import Settings
 from gradwire.kv import tensors
@@ -17,12 +17,12 @@ class HorovodStore(KVStore):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__("horovod", settings, distributed=True)
-        self._prefix = f"kv store {runtime.current().next_serial('kv horovod')}"
+        self._prefix = f"kv store {world.current().next_serial('kv horovod')}"
 
     def broadcast(self, key: Keys, value: Values, out: Values, priority: int = 0) -> None:
         with Call(self, "broadcast"):
             values, outs = _checked(key, value, out)
-            if runtime.current().is_newcomer:
+            if world.current().is_newcomer:
                 _deliver({one: group[0].detach() for one, group in values.items()}, outs)
                 return
             futures = {

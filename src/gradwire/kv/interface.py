@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv.optimizers import Optimizer
@@ -157,7 +157,7 @@ class KVStore:
         """Drops the step that was under way, and the connections."""
 
     def _enter_generation(self) -> None:
-        self._settings = runtime.current().settings
+        self._settings = world.current().settings
 
     def _unsupported(self, operation: str) -> NoReturn:
         raise UsageError(f"kv: a {self._name} store has no {operation}; use dist_sync")

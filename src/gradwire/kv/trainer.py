@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire.collectives import api, async_api, runtime
+from gradwire.collectives import api, async_api, world
 from gradwire.errors import UsageError
 from gradwire.kv import state_file, tensors
 from gradwire.kv.client import Client
@@ -58,7 +58,7 @@ class Trainer:
             raise UsageError("kv: with an optimizer object, give its options to gw.kv.optimizer instead")
         self._schedule = Schedule(require_optimizer(optimizer))
         named = _named(params)
-        job = runtime.current()
+        job = world.current()
         store = self._store = as_store("local" if kvstore is None else kvstore)
         self._on_store = _updates_on_store(kvstore, store, update_on_kvstore)
         if compression_params is not None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from gradwire.collectives import api, operations, runtime
+from gradwire.collectives import api, operations, world
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
@@ -64,7 +64,7 @@ class SyncBatchNorm(_BatchNorm):
         return self._normalize_together(input) if self.training else super().forward(input)
 
     def _resolve_group(self) -> Group:
-        return runtime.resolve(self._group)
+        return world.resolve(self._group)
 
     @eager
     def _normalize_together(self, input: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class SyncBatchNorm(_BatchNorm):
                 self.running_mean.lerp_(mean.to(self.running_mean.dtype), rate)
                 self.running_var.lerp_((variance * count / (count - 1)).to(self.running_var.dtype), rate)
         weighting = _weightings.get(self)
-        loss_weight = 1.0 if weighting is None else weighting.weight(runtime.size())
+        loss_weight = 1.0 if weighting is None else weighting.weight(world.size())
         context = (count, self.eps, group, f"gradwire.batch_norm.{serial}", loss_weight)
         return _Normalize.apply(input, self.weight, self.bias, mean, variance, context)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from gradwire.collectives import operations, runtime
+from gradwire.collectives import operations, world
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
@@ -68,7 +68,7 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     if state is not None and not isinstance(state, dist.ProcessGroup):
         raise UsageError(f"the state of gw.ddp_hook is None or DDP's process group, not {state!r:.80}")
     with torch.cuda.device_of(bucket.buffer()):  # starting gradwire selects a GPU, and DDP has chosen its own
-        current = runtime.current()
+        current = world.current()
     exchanges = _exchanges.setdefault(current, {})
     group: Any = dist.group.WORLD if state is None else state
     ranks = tuple(dist.get_process_group_ranks(group))
@@ -78,7 +78,7 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     return allreduce_hook(group, bucket) if exchange is None else exchange.launch(bucket)
 
 
-def _connect(current: runtime.Runtime, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:
+def _connect(current: world.Runtime, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:
     settings = current.settings
     # Counting sizes is enough where they differ, and then every rank decides alike without asking.
     agrees = settings.workers == dist.get_world_size()

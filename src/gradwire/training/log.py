@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.collectives.compiled import eager
 from gradwire.errors import UsageError
 from gradwire.trace import recorder
@@ -16,7 +16,7 @@ def log(*, step: int | None = None, **metrics: Any) -> None:
 
     `step` is by default the number of optimizer steps so far. Never communicates, and never waits for a GPU.
     """
-    runtime.current()
+    world.current()
     step = meter.step if step is None else _checked(step)
     if (current := recorder.current) is not None:
         for name, value in metrics.items():

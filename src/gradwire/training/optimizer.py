@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.collectives import operations, runtime
+from gradwire.collectives import operations, world
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object
@@ -252,7 +252,7 @@ class DistributedOptimizer(Optimizer):
 def _stand_in(group: Group, name: str | None, signature: Mapping[str, Any]) -> Operation:
     if "optimizer" in signature:
         return _joining[group, signature["optimizer"]]._gradwire_stand_in(signature)
-    return operations.stand_in_for_allreduce(name, signature, runtime.device())
+    return operations.stand_in_for_allreduce(name, signature, world.device())
 
 
 @cache
@@ -318,7 +318,7 @@ def _wrap(
         model,
     )
     optimizer._gradwire_consolidated = None
-    runtime.current().follow(optimizer)
+    world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
     if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):

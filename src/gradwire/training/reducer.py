@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.collectives.future import Future
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
@@ -42,7 +42,7 @@ class _Hook:
 
     def before(self, parameter: "weakref.ref[Tensor]", incoming: Tensor) -> None:
         reducer, target = self.reducer(), parameter()
-        if reducer and reducer.weighting and target is not None and runtime.is_initialized():
+        if reducer and reducer.weighting and target is not None and world.is_initialized():
             reducer.weighting.before_accumulation(target, incoming, reducer.team.size)
 
 
@@ -201,7 +201,7 @@ class Reducer:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         self.awaits_step = True
-        if not runtime.is_initialized() or self._is_idle():
+        if not world.is_initialized() or self._is_idle():
             return
         if self.weighting is not None:
             self.weighting.after_accumulation(parameter, self.team.size)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from gradwire.collectives import operations, runtime
+from gradwire.collectives import operations, world
 from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
@@ -41,7 +41,7 @@ def named_tensors(model: nn.Module, extra: Iterable[Tensor]) -> dict[str, Tensor
 
 def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> None:
     """Raises on every rank unless all have the same tensors and options, and names the first difference."""
-    if runtime.current().is_newcomer:
+    if world.current().is_newcomer:
         return
     own = [
         f"{name}: {tensor.dtype} {tuple(tensor.shape)} on {tensor.device.type}, "
@@ -57,13 +57,13 @@ def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> No
     for rank, found in zip(group.ranks, allgather_object(difference, name=_NAME, group=group), strict=True):
         if found is not None:
             raise MismatchError(
-                f"worker {runtime.rank()}: rank {first} has {found[0]} where rank {rank} has {found[1]}. "
+                f"worker {world.rank()}: rank {first} has {found[0]} where rank {rank} has {found[1]}. "
                 "Build the same model and optimizer on every rank"
             )
 
 
 def copy_tensors(tensors: Iterable[Tensor], root: int, group: Group) -> None:
-    if runtime.current().is_newcomer:
+    if world.current().is_newcomer:
         return
     futures = []
     for tensor in tensors:
@@ -85,7 +85,7 @@ class _Placeholder:
 
 def copy_nest(nest: Any, root: int, group: Group) -> Any:
     """`root`'s nest of tensors and plain values. Tensors land on this rank's device of their kind."""
-    sends = root == runtime.rank()
+    sends = root == world.rank()
     tensors: list[Tensor] = []
 
     def stow(tensor: Tensor) -> Any:
@@ -111,9 +111,9 @@ def copy_nest(nest: Any, root: int, group: Group) -> Any:
 
 def copy_optimizer(optimizer: Optimizer, root: int, group: Group) -> None:
     """The state and group options of an optimizer that is not sharded. The root's stay untouched."""
-    if runtime.current().is_newcomer:
+    if world.current().is_newcomer:
         return
-    sends = root == runtime.rank()
+    sends = root == world.rank()
     state_dict = copy_nest(optimizer.state_dict() if sends else None, root, group)
     if not sends:
         optimizer_state.load_in_place(optimizer, partial(optimizer.load_state_dict, state_dict))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sized
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.feed.order import shuffled
 
 _POSITIONS_AT_ONCE = 1 << 16
@@ -25,10 +25,10 @@ class Sampler(torch.utils.data.Sampler[int]):
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return len(range(runtime.rank(), len(self._dataset), runtime.size()))
+        return len(range(world.rank(), len(self._dataset), world.size()))
 
     def __iter__(self) -> Iterator[int]:
-        total, epoch, rank, size = len(self._dataset), self._epoch, runtime.rank(), runtime.size()
+        total, epoch, rank, size = len(self._dataset), self._epoch, world.rank(), world.size()
         if not self._shuffle:
             yield from range(rank, total, size)
             return

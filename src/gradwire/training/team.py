@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
@@ -16,18 +16,18 @@ class Team:
 
     def __init__(self, group: Group | Iterable[int] | None) -> None:
         # The whole job is looked up at each use, because a later `init` replaces it.
-        self._subgroup = None if group is None else runtime.resolve(group)
+        self._subgroup = None if group is None else world.resolve(group)
         self.group._position()
-        self.number = runtime.current().next_serial(f"optimizer of {self._subgroup}")
+        self.number = world.current().next_serial(f"optimizer of {self._subgroup}")
         self.name = f"optimizer {self.number}"
         self.is_joining = False
 
     def __str__(self) -> str:
-        return f"worker {runtime.rank()}, {self.name}"
+        return f"worker {world.rank()}, {self.name}"
 
     @property
     def group(self) -> Group:
-        return runtime.resolve(self._subgroup)
+        return world.resolve(self._subgroup)
 
     @property
     def is_whole_job(self) -> bool:
@@ -35,7 +35,7 @@ class Team:
 
     @property
     def size(self) -> int:
-        return runtime.resolve(self._subgroup)._size
+        return world.resolve(self._subgroup)._size
 
     def operation(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from horovod.common import generations, session
 from horovod.common.options import Options
@@ -37,7 +37,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """Happens by itself at exit."""
-    runtime.shutdown()
+    world.shutdown()
 
 
 def is_initialized() -> bool:

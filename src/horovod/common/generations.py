@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import Error
 from gradwire.trace.meter import meter
 from horovod.common import session
@@ -23,7 +23,7 @@ from horovod.common.session import Session
 
 def open_session(options: Options, comm: Any) -> Session:
     """Waits for the other ranks."""
-    current = runtime.start(options.settings)
+    current = world.start(options.settings)
     if not current.is_newcomer:
         return _open(options, comm)
     current.member.enter_elastic(take_sigterm=False)
@@ -38,7 +38,7 @@ class Attendance:
     def __init__(self) -> None:
         current = session.current()
         self._options, self._dynamic_process_sets = current.options, current.dynamic_process_sets
-        self._member = runtime.current().member
+        self._member = world.current().member
         self.is_newcomer, current.is_late = current.is_late, False
         self._has_state = not self.is_newcomer
         self._failed_at: int | None = None
@@ -52,14 +52,14 @@ class Attendance:
         if self._member.settings.elastic:
             return True
         failed_at, self._failed_at = self._failed_at, self._member.step
-        return runtime.find_loss(error) is None and failed_at != self._member.step
+        return world.find_loss(error) is None and failed_at != self._member.step
 
     def regroup(self, error: Error | None) -> None:
         """`shutdown` and `init`, among the workers that the job has now. Exits if this one was dropped."""
         if self._member.settings.elastic:
             opened = _open_next_generation(self._options, error)
         else:
-            runtime.shutdown()
+            world.shutdown()
             with _same_gpu():
                 opened = _open(self._options, None)
         opened.dynamic_process_sets = self._dynamic_process_sets
@@ -105,12 +105,12 @@ class Attendance:
 
 def count_commit() -> None:
     """The launcher tells a bug from bad luck by whether commits were made between two failures."""
-    if session.active is not None and (member := runtime.current().member).step is not None:
+    if session.active is not None and (member := world.current().member).step is not None:
         member.step += 1
 
 
 def resize_wanted() -> bool:
-    return session.active is not None and runtime.current().member.resize_wanted
+    return session.active is not None and world.current().member.resize_wanted
 
 
 def _open(options: Options, comm: Any) -> Session:
@@ -124,11 +124,11 @@ def _open(options: Options, comm: Any) -> Session:
 def _open_next_generation(options: Options, error: Error | None) -> Session:
     while True:
         with _same_gpu():
-            runtime.renew(error)
+            world.renew(error)
         try:
             opened = _open(options, None)
         except HorovodInternalError as failure:
-            if (error := runtime.find_loss(failure)) is None:
+            if (error := world.find_loss(failure)) is None:
                 raise
         else:
             if "HOROVOD_RANK" in os.environ:

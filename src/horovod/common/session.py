@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakSet
 
-from gradwire.collectives import objects, runtime
+from gradwire.collectives import objects, world
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.collectives.operation import Match, Operation
@@ -41,7 +41,7 @@ class Session:
         self.is_late = False
         # The rank that a broadcast from rank 0 really comes from.
         self.acting_root = 0
-        self._runtime = runtime.start(options.settings)
+        self._runtime = world.start(options.settings)
         settings = self._runtime.settings
         everyone = range(settings.workers)
         self.job_ranks = sorted(everyone if comm is None or comm == [] else ranks_of(comm, settings.rank))

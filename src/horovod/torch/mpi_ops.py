@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.collectives import fused, operations, runtime
+from gradwire.collectives import fused, operations, world
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.operation import Operation
 from gradwire.errors import Error
@@ -347,9 +347,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """Feeds zeros into the other ranks' allreduces until all have joined. Gives the last rank to arrive."""
     current = session.for_collective()
-    zeros_on = (
-        runtime.device() if device < 0 or not torch.cuda.is_available() else torch.device("cuda", device)
-    )
+    zeros_on = world.device() if device < 0 or not torch.cuda.is_available() else torch.device("cuda", device)
     arrived_at, stood_in = time.time(), 0
 
     def stand_in(name: str | None, signature: Mapping[str, Any]) -> Operation:

@@ -20,9 +20,9 @@ from collections.abc import Sequence
 
 import torch
 
-from gradwire.collectives.directory import CHECK_INTERVAL_S
-from gradwire.collectives.exchange import PIECE_BYTES, Exchange
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
+from gradwire.collectives.mesh.exchange import PIECE_BYTES, Exchange
+from gradwire.collectives.mesh.links import Links
 from gradwire.job import usable_cores
 from gradwire.wire import SharedMemory
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.directory import CHECK_INTERVAL_S
-from gradwire.collectives.exchange import PIECE_BYTES, SocketExchange
-from gradwire.collectives.links import Links
-from gradwire.collectives.reduction import reduce_into
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
+from gradwire.collectives.mesh.exchange import PIECE_BYTES, SocketExchange
+from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.transports.arithmetic import reduce_into
 from gradwire.collectives.transports.base import offsets
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gradwire.collectives.reduction import divide_, mean_by_sum
+from gradwire.collectives.transports.arithmetic import divide_, mean_by_sum
 from gradwire.collectives.transports.base import Transport, offsets, only
 
 _BLOCK_BYTES = 32 << 20

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.links import Links
 from gradwire.collectives.transports.base import only
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.reduction import divide_, reduce_into
+from gradwire.collectives.transports.arithmetic import divide_, reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
 from gradwire.trace.meter import meter
 

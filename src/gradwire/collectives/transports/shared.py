@@ -5,7 +5,7 @@ from ctypes import memmove
 
 from torch import Tensor
 
-from gradwire.collectives.reduction import reduce_into
+from gradwire.collectives.transports.arithmetic import reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
 from gradwire.collectives.transports.channel import SLOT_BYTES, Channel
 from gradwire.trace.meter import meter

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradwire.collectives.directory import CHECK_INTERVAL_S
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
+from gradwire.collectives.mesh.links import Links
 from gradwire.errors import DeadlineError
 
 

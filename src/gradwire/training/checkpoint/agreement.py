@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradwire import errors, storage
-from gradwire.collectives import api, runtime
+from gradwire.collectives import api, world
 from gradwire.errors import Error, MismatchError
 from gradwire.storage.local import LocalPath
 from gradwire.storage.location import Location
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
 def failed(operation: str, error: Exception) -> Outcome:
     kind = next((kind for kind in type(error).__mro__ if kind in _ERROR_BY_NAME.values()), Error)
     reason = str(error) if isinstance(error, Error) else repr(error)
-    text = f"{operation} failed on {runtime.current().settings.label}: {reason}"
+    text = f"{operation} failed on {world.current().settings.label}: {reason}"
     return Outcome(None, {"type": kind.__name__, "text": text, "errno": getattr(error, "errno", None)}, error)
 
 
@@ -61,7 +61,7 @@ def together(operation: str, action: Callable[[], Any]) -> list[Any]:
     """Run `action` on every worker, and return its JSON results by rank. This is also a barrier."""
     own = attempt(operation, action)
     outcomes = [own]
-    if runtime.size() > 1:
+    if world.size() > 1:
         line = bytearray(json.dumps([operation, own.message]).encode() + b"\n")
         lines = api.allgather(torch.frombuffer(line, dtype=torch.uint8), name="state.save or state.load")
         operations, messages = zip(*map(json.loads, lines.numpy().tobytes().splitlines()), strict=True)
@@ -76,7 +76,7 @@ def together(operation: str, action: Callable[[], Any]) -> list[Any]:
 
 def folder_of(place: Location) -> list[str]:
     """For `require_one_folder`. Hosts may mount one folder under different paths."""
-    return [runtime.current().settings.host if isinstance(place, LocalPath) else "", place.url]
+    return [world.current().settings.host if isinstance(place, LocalPath) else "", place.url]
 
 
 def require_one_folder(folders: list[list[str]]) -> None:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.training.checkpoint.tensors import Snapshots
 
 logger = logging.getLogger("gradwire")
@@ -45,12 +45,12 @@ _guarded: weakref.WeakSet[object] = weakref.WeakSet()
 def start(finish: Callable[[], None], stores: Sequence[object]) -> None:
     """Run `finish`, which needs these stores, on a thread. The caller has waited for the save before."""
     global _pending
-    needed = [runtime.current(), *stores]
+    needed = [world.current(), *stores]
     # Shutdown goes last to first, so registering after these were made ends the save while they still work.
     if not all(service in _guarded for service in needed):
         _guarded.update(needed)
-        runtime.current().on_shutdown(snapshots.release)
-        runtime.current().on_shutdown(wait)
+        world.current().on_shutdown(snapshots.release)
+        world.current().on_shutdown(wait)
         atexit.register(_fail_process)
     _pending = _Save(finish)
     _pending.start()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.storage import DamagedError, tensor_file
 from gradwire.storage.location import Location
@@ -61,7 +61,7 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
         except DamagedError as error:
             damage[folder.name] = str(error)
             continue
-        if runtime.rank() == 0:
+        if world.rank() == 0:
             for reason in damage.values():
                 logger.warning("gradwire: %s. Resuming from %s instead.", reason, folder.name)
         _on_rank_0(attempt.restore_shards)
@@ -78,15 +78,15 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
 
 def _together(action: Callable[[], Any]) -> list[Any]:
     """A worker that joins a running job loads by itself, and leaves the job's stores as they are."""
-    return [action()] if runtime.current().is_newcomer else agreement.together(_OPERATION, action)
+    return [action()] if world.current().is_newcomer else agreement.together(_OPERATION, action)
 
 
 def _on_rank_0(action: Callable[[], Any]) -> Any:
-    return _together(action if runtime.rank() == 0 or runtime.current().is_newcomer else lambda: None)[0]
+    return _together(action if world.rank() == 0 or world.current().is_newcomer else lambda: None)[0]
 
 
 def _stores_to_load(named_parts: Mapping[str, Any]) -> list[parts.Store]:
-    return [] if runtime.current().is_newcomer else parts.find_stores(named_parts)
+    return [] if world.current().is_newcomer else parts.find_stores(named_parts)
 
 
 def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterator[Location]:
@@ -115,7 +115,7 @@ class _Load:
     def __init__(self, named_parts: MutableMapping[str, Any], folder: Location) -> None:
         self._parts = named_parts
         self._folder = folder
-        self._rank = runtime.rank()
+        self._rank = world.rank()
         self._records: dict[int, dict[str, Any]] = {}
 
     def read(self) -> None:
@@ -142,7 +142,7 @@ class _Load:
             store.checkpoint.load_shards(self._shard_files(index))
 
     def restore(self) -> None:
-        resized = runtime.size() != self._manifest.workers
+        resized = world.size() != self._manifest.workers
         random_state = self._captured.pop(manifest.RANDOM_STATE, None)
         parts.restore(self._parts, self._captured)
         for store, index in self._stores:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
@@ -56,7 +56,7 @@ def save(
 
 class _Save:
     def __init__(self, keep: int | None, in_background: bool) -> None:
-        current = runtime.current()
+        current = world.current()
         self._member, self._rank, self._workers = (
             current.member,
             current.settings.rank,

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradwire.collectives import operations, runtime
+from gradwire.collectives import operations, world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport, only
@@ -75,7 +75,7 @@ class Commits:
         own, received = self._buffers[0]
         live = contents.capture(named_parts, stores, own)
         notes, parcels = self._exchange(live, wishes, received)
-        settings = runtime.current().settings
+        settings = world.current().settings
         is_divided = any(note.is_divided for note in notes)
         commit = Commit(self.next_number, step, settings.workers, settings.rank, is_divided, parcels, {})
         try:
@@ -102,11 +102,11 @@ class Commits:
             notes = [_Note(*note) for note in match.notes]
             return notes, _trade(transport, notes, live.parcel, buffer)
 
-        note = _Note(*wishes, len(live.parcel), live.is_divided, runtime.current().settings.host)
-        return runtime.resolve(None)._run(Operation(_NAME, {"kind": "commit"}, run, note=note))
+        note = _Note(*wishes, len(live.parcel), live.is_divided, world.current().settings.host)
+        return world.resolve(None)._run(Operation(_NAME, {"kind": "commit"}, run, note=note))
 
     def _confirm(self) -> None:
-        runtime.resolve(None)._run(operations.barrier(_NAME))
+        world.resolve(None)._run(operations.barrier(_NAME))
 
     def _keep(self, commit: Commit, common: contents.Common) -> None:
         commit.common = copies.mirror(common, self.held[0].common if self.held else {})
@@ -117,7 +117,7 @@ class Commits:
 def share_wishes(wishes: Wishes) -> Wishes:
     """All there is to a commit in a job that cannot recover, and so has no use for a copy."""
     operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=wishes)
-    return _wishes([Wishes(*note) for note in runtime.resolve(None)._run(operation)])
+    return _wishes([Wishes(*note) for note in world.resolve(None)._run(operation)])
 
 
 def choose_keepers(hosts: Sequence[str]) -> list[int]:

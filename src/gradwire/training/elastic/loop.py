@@ -7,7 +7,7 @@ from functools import partial, wraps
 from itertools import count
 from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
-from gradwire.collectives import runtime
+from gradwire.collectives import world
 from gradwire.errors import PeerError, UsageError
 from gradwire.trace.meter import meter
 from gradwire.training.elastic import commits
@@ -57,7 +57,7 @@ class Loop:
         if Loop._is_running:
             raise UsageError("one elastic function called another: decorate only the outer one")
         self._state, self._parts = state, vars(state)
-        self._member = runtime.current().member
+        self._member = world.current().member
         call = next(_calls)
         self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1)
         self._recovery = Recovery(self._parts, state._history, self._commits, call)
@@ -117,7 +117,7 @@ class Loop:
                         raise
 
     def _recoverable_loss(self, error: Exception) -> PeerError | None:
-        loss = runtime.find_loss(error) if self._member.settings.elastic else None
+        loss = world.find_loss(error) if self._member.settings.elastic else None
         if loss is not None:
             traceback.clear_frames(error.__traceback__)  # they hold the activations of the lost step
         return loss
@@ -134,7 +134,7 @@ class Loop:
         if place is not None and not is_saved:
             state._save(place.url, place.keep, False, place.client)
         state.wait()
-        if place is None and runtime.rank() == 0:
+        if place is None and world.rank() == 0:
             logger.warning("gradwire: stopping with no checkpoint: the script has neither loaded nor saved.")
         self._member.exit_stopped(place is not None)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from gradwire.collectives import api, runtime
+from gradwire.collectives import api, world
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job import Role
@@ -81,7 +81,7 @@ class Recovery:
         self, named_parts: MutableMapping[str, Any], history: History, commits: Commits, call: int
     ) -> None:
         self._parts, self._history, self._commits, self._call = named_parts, history, commits, call
-        self._runtime = runtime.current()
+        self._runtime = world.current()
         self._first_mark = self._runtime.mark()
         self._first_names = frozenset(named_parts)
         self._first_modes = contents.capture_modes(named_parts)
@@ -97,7 +97,7 @@ class Recovery:
         try:
             background.wait()
         except Error as error:  # a save that the loss cut short has been logged, and harms no earlier one
-            if runtime.find_loss(error) is None:
+            if world.find_loss(error) is None:
                 raise
         gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
         held = [
@@ -154,7 +154,7 @@ class Recovery:
         contents.restore_modes(self._parts, self._first_modes)
         for visit in reversed(self._history.visits):
             if visit.has_checkpoint and loading.load(self._parts, self._history, visit.url, visit.client):
-                if runtime.rank() == 0:
+                if world.rank() == 0:
                     logger.warning("gradwire: %s; returning to the last checkpoint in %s.", reason, visit.url)
                 step, meter.step = visit.steps
                 return step
@@ -178,7 +178,7 @@ def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
 
 def _hand_over(plan: _Plan, commits: Commits) -> Commit:
     """Sends each worker what it lacks of the commit. Parcels go to all, in case of another loss."""
-    rank, everyone = runtime.rank(), range(len(plan.holdings))
+    rank, everyone = world.rank(), range(len(plan.holdings))
     parcels = commits.held[0].parcels if commits.held else {}
     for earlier in range(plan.commit.workers):
         holders = plan.holders_of(earlier)
@@ -190,7 +190,7 @@ def _hand_over(plan: _Plan, commits: Commits) -> Commit:
     source = next(other for other in everyone if other not in lacking)
     if lacking and rank in (source, *lacking):
         common = commits.held[0].common if commits.held else None
-        common = replication.copy_nest(common, source, runtime.resolve([source, *lacking]))
+        common = replication.copy_nest(common, source, world.resolve([source, *lacking]))
         if rank != source:
             number, step, workers, _, is_divided, _ = plan.commit
             commits.settle_on(Commit(number, step, workers, None, is_divided, parcels, common), number + 1)
@@ -198,11 +198,11 @@ def _hand_over(plan: _Plan, commits: Commits) -> Commit:
 
 
 def _restore(named_parts: MutableMapping[str, Any], commit: Commit, plan: _Plan) -> None:
-    resized = commit.workers != runtime.size()
+    resized = commit.workers != world.size()
     contents.restore(
         named_parts,
         commit.common,
-        commit.parcels[plan.heirs_of[runtime.rank()]],
+        commit.parcels[plan.heirs_of[world.rank()]],
         [commit.parcels[earlier] for earlier in range(commit.workers)] if plan.needs_all else (),
         resized=resized,
         # A copy of another worker's random state would repeat that worker's dropout.
@@ -211,6 +211,6 @@ def _restore(named_parts: MutableMapping[str, Any], commit: Commit, plan: _Plan)
 
 
 def _give_up(kind: type[Error], reason: str) -> NoReturn:
-    member = runtime.current().member
+    member = world.current().member
     member.give_up()
     raise kind(f"{member.settings.label} cannot recover: {reason}") from None

@@ -18,10 +18,10 @@ from collections.abc import Callable, Sequence
 import msgpack
 import torch
 
-from gradwire.collectives.links import Links
-from gradwire.collectives.matching import JOIN, Header, Matcher, disagreement, name_ranks
+from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.negotiation.matching import JOIN, Header, Matcher, disagreement, name_ranks
 from gradwire.collectives.operation import Match, Operation, StandIn
-from gradwire.collectives.routes import Routes
+from gradwire.collectives.transports.routes import Routes
 from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings, usable_cores

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradwire.collectives.directory import CHECK_INTERVAL_S, Directory
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S, Directory
 from gradwire.errors import Error, PeerError
 from gradwire.wire import Connection, Frame
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from gradwire.collectives.exchange import Exchange, SocketExchange
 from gradwire.collectives.gpu import GpuRunner, LaunchOrder
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.exchange import Exchange, SocketExchange
+from gradwire.collectives.mesh.links import Links
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Alone, Transport
 from gradwire.collectives.transports.channel import Channel, create_segment

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from gradwire import membership
-from gradwire.collectives.directory import Directory
-from gradwire.collectives.engine import Engine
 from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.group import Group
-from gradwire.collectives.links import Links
-from gradwire.collectives.routes import Routes
+from gradwire.collectives.mesh.directory import Directory
+from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.negotiation.engine import Engine
+from gradwire.collectives.transports.routes import Routes
 from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.trace import recorder

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from gradwire.collectives.links import Links
+from gradwire.collectives.mesh.links import Links
 
 # Every rank sends before it receives, so a piece must fit into a socket's buffer.
 PIECE_BYTES = 32 << 10
