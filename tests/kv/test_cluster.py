@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.kv import client, links, protocol
+from gradwire.kv import protocol
+from gradwire.kv.client import client, connections
 from gradwire.wire import Connection
 from tests.kv.conftest import pool_of
 from tests.kv.helpers import rows_tensor, seeded, splitting_at
@@ -151,7 +152,7 @@ def test_a_small_pull_on_one_host_reads_its_round_in_place(layout):
 
         with (
             mock.patch.object(client, "_SPIN_S", 60),
-            mock.patch.object(links.RemoteLink, "receive") as receive,
+            mock.patch.object(connections.RemoteLink, "receive") as receive,
         ):
             steps()
         assert not receive.called
@@ -185,7 +186,7 @@ def test_values_larger_than_a_frame_or_than_the_shared_memory(any_pool):
     def work():
         with (
             mock.patch.object(protocol, "BATCH_BYTES", 10_000),
-            mock.patch.object(links, "ARENA_BYTES", 50_000),
+            mock.patch.object(connections, "ARENA_BYTES", 50_000),
             splitting_at(100),
         ):
             store, values = (

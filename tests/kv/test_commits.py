@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from gradwire.errors import Error
 from gradwire.job import Settings
-from gradwire.kv import contents, optimizer
-from gradwire.kv.client import Client, RowQuery
-from gradwire.kv.links import LocalLink
+from gradwire.kv import optimizer
+from gradwire.kv.client.client import Client, RowQuery
+from gradwire.kv.client.connections import LocalLink
+from gradwire.kv.client.values import Rows
 from gradwire.kv.optimizers import Schedule
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, Mode, Request
-from gradwire.kv.shard import Shard
-from gradwire.kv.values import Rows
+from gradwire.kv.server.shard import Shard
+from gradwire.kv.table import contents
 
 ROWS, DIM = 40, 3
 FIXED = KeySpec.of("fixed", (ROWS, DIM), "float32")._replace(normal=(1, 1.0))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.kv.client import Client
+from gradwire.kv.client.client import Client
 from tests.kv.helpers import seeded
 
 ROWS = 40_001  # large enough to be split

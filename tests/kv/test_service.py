@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from gradwire.errors import AuthenticationError, DeadlineError, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.kv import optimizer, protocol
-from gradwire.kv.client import Client
-from gradwire.kv.links import RemoteLink
+from gradwire.kv.client.client import Client
+from gradwire.kv.client.connections import RemoteLink
 from gradwire.kv.optimizers import Schedule
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, PACKED, ROWS, Mode
-from gradwire.kv.roster import Roster
-from gradwire.kv.service import Service
+from gradwire.kv.server.service import Service
+from gradwire.kv.server.workers import Roster
 from gradwire.membership import Member
 from gradwire.wire import connect, frames
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.kv.factory import NAMES
+from gradwire.kv.store.factory import NAMES
 from tests.kv.helpers import rows_tensor, seeded
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.kv import staging
-from gradwire.kv.client import Client
-from gradwire.kv.values import Absent
+from gradwire.kv.client.client import Client
+from gradwire.kv.client.values import Absent
+from gradwire.kv.trainer import early_pushes
 from tests.kv.helpers import seeded
 
 ONE_PROCESS = [
@@ -77,7 +77,7 @@ def test_workers_sum_start_from_rank_0_and_follow_a_schedule(any_pool, options):
         )
         trainer = gw.kv.Trainer(model, optimizer, **options)
         share = slice(gw.rank(), 12 if gw.rank() == size - 1 else gw.rank() + 1)  # very uneven
-        with mock.patch.object(staging, "BUCKET_BYTES", 64):
+        with mock.patch.object(early_pushes, "BUCKET_BYTES", 64):
             for step in range(3):
                 loss_of(model, step, share).backward()
                 trainer.step(len(range(12)[share]))
@@ -98,7 +98,7 @@ def test_pushes_overlap_backward_and_a_later_edit_still_counts(pool):
             during_backward.append([key for _, sent in trainer._stager._sent for key in sent.result(30)])
 
         with (
-            mock.patch.object(staging, "BUCKET_BYTES", 1),
+            mock.patch.object(early_pushes, "BUCKET_BYTES", 1),
             mock.patch.object(Client, "push", autospec=True, side_effect=Client.push) as push,
         ):
             for step in range(4):
@@ -205,7 +205,7 @@ def test_compression_params(pool, on_store):
             [weight], "sgd", {"learning_rate": 1}, "dist_sync", {"type": "2bit"}, on_store
         )
         history = []
-        with mock.patch.object(staging, "BUCKET_BYTES", 1):
+        with mock.patch.object(early_pushes, "BUCKET_BYTES", 1):
             for step in range(4):
                 for _ in range(1 + (step == 2)):  # the second pass replaces a gradient that was staged
                     (0.2 * weight).sum().backward()
@@ -275,7 +275,7 @@ def test_parameters_on_a_gpu(pool, on_store):
         trainer = gw.kv.Trainer(
             model, "sgd", {"learning_rate": 0.1, "wd": 0.01}, "dist_device_sync", None, on_store
         )
-        with mock.patch.object(staging, "BUCKET_BYTES", 1):
+        with mock.patch.object(early_pushes, "BUCKET_BYTES", 1):
             for step in range(3):
                 model(seeded(step, 12, 4)[gw.rank() :: 2].to(gw.device())).square().sum().backward()
                 trainer.step(12)

@@ -7,21 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradwire.kv.embedding import Embedding, EmbeddingBag
-    from gradwire.kv.factory import create
-    from gradwire.kv.interface import KVStore
+    from gradwire.kv.embedding.modules import Embedding, EmbeddingBag
     from gradwire.kv.optimizers import Optimizer, optimizer
-    from gradwire.kv.trainer import Trainer
+    from gradwire.kv.store.factory import create
+    from gradwire.kv.store.interface import KVStore
+    from gradwire.kv.trainer.trainer import Trainer
 
 __all__ = ["Embedding", "EmbeddingBag", "KVStore", "Optimizer", "Trainer", "create", "optimizer"]
 
 _MODULE_BY_NAME = {
-    "Embedding": "embedding",
-    "EmbeddingBag": "embedding",
-    "KVStore": "interface",
+    "Embedding": "embedding.modules",
+    "EmbeddingBag": "embedding.modules",
+    "KVStore": "store.interface",
     "Optimizer": "optimizers",
-    "Trainer": "trainer",
-    "create": "factory",
+    "Trainer": "trainer.trainer",
+    "create": "store.factory",
     "optimizer": "optimizers",
 }
 

@@ -1,0 +1,136 @@
+"""The shard's end of one connection."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from gradwire.errors import ProtocolError
+from gradwire.kv import protocol
+from gradwire.kv.arena import ARENA_BYTES, Arena
+from gradwire.kv.protocol import Request
+from gradwire.kv.server.shard import Shard
+from gradwire.kv.shared_weights import Gallery
+from gradwire.kv.sockets import await_input, new_poller, tune
+from gradwire.kv.table.table import Table
+from gradwire.wire import Connection, Head, SharedMemory
+
+_POOLED_BYTES = 64 << 10
+
+
+class Session:
+    """One connection's requests, in order.
+
+    A request's arrays are views of one block, in the worker's shared memory or in our own pool. The shard
+    may keep them until a round completes, and the block is given back when the last view dies.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        shard: Shard,
+        worker: int,
+        memory: SharedMemory | None,
+        gallery: Gallery | None,
+    ) -> None:
+        self.worker = worker
+        self._connection = connection
+        self._shard = shard
+        self._shared = memory
+        self._gallery = gallery
+        self._freed_shared: deque[int] = deque()
+        self._pool: mmap.mmap | None = None
+        self._arena = Arena(ARENA_BYTES)
+        self._freed_pooled: deque[int] = deque()
+        self._error: list[str] | None = None
+        self._bare_request = Request(worker, (), ())
+
+    def run(self) -> bool:
+        """Returns when the worker says goodbye, and tells whether that is for good."""
+        gallery = [self._gallery.memory.descriptor] if self._gallery else []
+        self._connection.send([None, None, [], {}], descriptors=gallery)
+        tune(self._connection)
+        poller = new_poller(self._connection)
+        while True:
+            await_input(self._connection, poller)
+            if (head := self._connection.receive_head()).header in (None, protocol.REGROUPING):
+                return head.header is None
+            shown: dict[int, int] = {}
+            wants_reply, result, payloads = self._carry_out(head, shown)
+            if wants_reply:
+                error, self._error = self._error, None
+                freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
+                self._connection.send([error, result, freed, shown], () if error else payloads)
+            del payloads
+
+    def _carry_out(self, head: Head, shown: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
+        for descriptor in head.descriptors:
+            os.close(descriptor)
+        if len(head.header) == 3 and not head.sizes:
+            operation, arguments, wants_reply = head.header
+            return wants_reply, self._handle(operation, self._bare_request, arguments, wants_reply), []
+        operation, arguments, input_sizes, output_sizes, offset, wants_reply = head.header
+        sizes = [*input_sizes, *output_sizes]
+        if (
+            min(sizes, default=0) < 0
+            or len(sizes) > 2 * protocol.LIMITS.payload_count
+            or max(sum(input_sizes), sum(output_sizes)) > protocol.LIMITS.payload_bytes
+            or list(head.sizes) != (input_sizes if offset is None else [])
+        ):
+            raise ProtocolError("a request's sizes are over the limit, or are not those of its payloads")
+        nbytes = protocol.extent(sizes)
+        block = (
+            self._private_block(operation, nbytes) if offset is None else self._shared_block(offset, nbytes)
+        )
+        arrays = protocol.carve(block, sizes)
+        inputs, outputs = arrays[: len(input_sizes)], arrays[len(input_sizes) :]
+        if offset is None:
+            for array in inputs:
+                self._connection.receive_into(array)
+
+        def show(position: int, table: Table) -> bool:
+            if offset is None:
+                outputs[position] = table.weight
+            elif self._gallery and (place := self._gallery.offset_of(table)) is not None:
+                shown[position] = place
+            return offset is None or position in shown
+
+        result = self._handle(operation, Request(self.worker, inputs, outputs, show), arguments, wants_reply)
+        return wants_reply, result, outputs if offset is None else []
+
+    def _handle(self, operation: str, request: Request, arguments: Any, wants_reply: bool) -> Any:
+        if not (wants_reply and self._error):
+            try:
+                return self._shard.handle(operation, request, arguments)
+            except Exception as error:
+                self._error = self._error or protocol.pack_error(error)
+        return None
+
+    def _shared_block(self, offset: int, nbytes: int) -> np.ndarray:
+        if self._shared is None or not 0 <= offset <= self._shared.nbytes - nbytes:
+            raise ProtocolError("a request points outside the connection's shared memory")
+        return _lease(self._shared.view, offset, nbytes, self._freed_shared)
+
+    def _private_block(self, operation: str, nbytes: int) -> np.ndarray:
+        if nbytes < _POOLED_BYTES or operation not in protocol.FREQUENT_OPERATIONS:
+            return np.empty(nbytes, np.uint8)
+        if self._pool is None:
+            with contextlib.suppress(OSError):
+                self._pool = mmap.mmap(-1, ARENA_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                self._pool.madvise(mmap.MADV_HUGEPAGE)
+        while self._freed_pooled:
+            self._arena.free(self._freed_pooled.popleft())
+        offset = None if self._pool is None else self._arena.allocate(nbytes)
+        if offset is None:
+            return np.empty(nbytes, np.uint8)
+        return _lease(self._pool, offset, nbytes, self._freed_pooled)
+
+
+def _lease(memory: Any, offset: int, nbytes: int, freed: deque[int]) -> np.ndarray:
+    block = np.frombuffer(memory, np.uint8, nbytes, offset)
+    weakref.finalize(block, freed.append, offset).atexit = False
+    return block

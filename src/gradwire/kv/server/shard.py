@@ -1,0 +1,386 @@
+"""One shard of one store. The same class runs in a one-process store, inside a worker, and in a server.
+
+A request is checked in full before it changes anything.
+
+A `Shard` serves one generation of the job. Its successor inherits the tables and their journal, but no queue,
+so half-finished rounds vanish. It serves nothing until it has returned to a commit or loaded a checkpoint.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gradwire.errors import Error, MismatchError, ProtocolError, UsageError
+from gradwire.job import Settings
+from gradwire.kv import protocol
+from gradwire.kv.placement import Key, KeySpec, Placement
+from gradwire.kv.protocol import Mode, Request, typed
+from gradwire.kv.rule import Rule
+from gradwire.kv.server.journal import Journal
+from gradwire.kv.server.rounds import Stream
+from gradwire.kv.server.workers import Roster
+from gradwire.kv.table.files import ShardFiles
+from gradwire.kv.table.table import Table, Term, new_table
+
+_OPERATIONS = (
+    {"init", "match", "join", "set_rule", "barrier"}
+    | {"stage", "push", "settle", "pull", "pull_rows", "push_small", "pull_small"}
+    | {"describe", "read_states", "reset_states", "write_states"}
+    | {"commit", "roll_back", "declare", "load"}
+)
+_OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
+
+
+class Shard:
+    """Thread-safe. An operation blocks its thread while it waits for other workers."""
+
+    def __init__(self, index: int, shard_count: int, workers: int, mode: Mode, settings: Settings) -> None:
+        self.index = index
+        self.shard_count = shard_count
+        self.mode = mode
+        self.roster = Roster(workers, settings)
+        self.tables: dict[Key, Table] = {}
+        self._lock = self.roster.changed
+        self._files = ShardFiles(self.tables, self._lock, index, shard_count)
+        self._streams: dict[Key, Stream] = {}
+        self._sequences = [0] * workers  # of each worker's last push
+        self._shared_rule: Rule | None = None
+        self._journal = Journal(self.tables, undoes=mode.synchronous)
+        self._committers: set[int] = set()
+        # Asynchronous pushes are never undone, so replays must be told apart: the last by key and sender.
+        self._applied: dict[tuple[Key, int], int] = {}
+        self._outlives_workers = settings.elastic and not mode.synchronous
+        self._is_blank = False
+        self._restored_specs: list[KeySpec] | None = None
+
+    @property
+    def has_commit(self) -> bool:
+        return not self._journal.is_empty
+
+    def succeed(self, previous: "Shard | None") -> None:
+        """For a store of an earlier generation. `previous` is its shard here, which nobody uses any more."""
+        self._is_blank = True
+        if previous and (previous.index, previous.shard_count) == (self.index, self.shard_count):
+            self.tables, self._journal = previous.tables, previous._journal
+            self._applied, self._shared_rule = previous._applied, previous._shared_rule
+            self._files = ShardFiles(self.tables, self._lock, self.index, self.shard_count)
+
+    def handle(self, operation: str, request: Request, arguments: Sequence[Any]) -> Any:
+        if self._is_blank and operation not in _OPERATIONS_WHILE_BLANK:
+            raise Error(f"shard {self.index} has lost its contents; load a checkpoint with gw.State")
+        if operation in _OPERATIONS:
+            return getattr(self, operation)(request, *arguments)
+        if operation in ShardFiles.OPERATIONS:
+            return getattr(self._files, operation)(*arguments)
+        raise ProtocolError(f"a shard has no operation {operation!r}")
+
+    def init(self, request: Request, items: Sequence[tuple[Any, int]]) -> None:
+        """Rank 0 makes keys and fills them. An item is a spec and the first slot of its input."""
+        made: dict[Key, Stream] = {}
+        writes = []
+        for (fields, first), raw in zip(items, request.inputs, strict=True):
+            spec = KeySpec.parse(fields)
+            stream = made.get(spec.key) or self._streams.get(spec.key)
+            if stream is None:
+                stream = made[spec.key] = Stream(self._new_table(spec), self.roster)
+            elif not (first and stream.unfilled):
+                raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
+            if raw.nbytes:
+                rows = typed(raw, stream.table.weight.dtype, -1, stream.table.placement.width)
+                writes.append((stream, stream.table.weight[first : first + len(rows)], rows))
+            elif not stream.table.weight.size:
+                stream.unfilled = 0
+        for _, destination, rows in writes:
+            np.copyto(destination, rows)
+        with self._lock:
+            for stream, _, rows in writes:
+                stream.unfilled -= len(rows)
+            self._streams.update(made)
+            self.tables.update({key: stream.table for key, stream in made.items()})
+            self._lock.notify_all()
+
+    def match(self, request: Request, specs: Sequence[Any]) -> None:
+        """The other ranks' side of an init: waits for rank 0's, and compares."""
+        for spec in map(KeySpec.parse, specs):
+
+            def missing(key: Key = spec.key) -> list[int]:
+                return [] if key in self._streams and not self._streams[key].unfilled else [0]
+
+            with self._lock:
+                self.roster.wait(request.worker, missing, f"init key {spec.key!r}")
+            first = self.tables[spec.key].placement.spec
+            if _without_seed(first) != _without_seed(spec):
+                raise MismatchError(
+                    f"key {spec.key!r} is {first.describe()} on worker 0 but {spec.describe()} here; "
+                    "init it alike on all workers"
+                )
+
+    def join(self, request: Request, keys: Sequence[Key]) -> None:
+        """Ends a worker's init. Asynchronous pushes wait for this, so that all start from rank 0's value."""
+        with self._lock:
+            for key in keys:
+                self._stream(key).unjoined.discard(request.worker)
+            self._lock.notify_all()
+
+    def set_rule(self, request: Request, rule: Any) -> None:
+        """For the asynchronous pushes of workers that set no optimizer themselves."""
+        self._shared_rule = Rule.parse(rule)
+
+    def stage(self, request: Request, items: Sequence[Any], threshold: float) -> None:
+        """Keeps values for a later push to name. Staging a key again replaces its value."""
+        with self._lock:
+            for stream, term in list(self._read_terms(request, items, threshold, None)):
+                stream.staged[request.worker] = term
+
+    def push(
+        self, request: Request, items: Sequence[Any], threshold: float, sequence: int, rule: Any, sender: int
+    ) -> None:
+        """An item is a key, a form and the sender's number for this push of that key.
+
+        `threshold` is that of the packed ones. `sequence` counts this worker's frames in this generation.
+        """
+        worker, rule = request.worker, Rule.parse(rule)
+        with self._lock:
+            if sequence <= self._sequences[worker]:
+                raise _out_of_order(worker, sequence)
+            try:
+                if self.mode.synchronous:
+                    self._push_into_rounds(request, items, threshold, rule)
+                else:
+                    self._push_alone(request, items, threshold, rule or self._shared_rule, sender)
+            finally:
+                self._sequences[worker] = sequence
+                self._lock.notify_all()
+
+    def push_small(self, request: Request, key: Key, value: bytes, sequence: int, rule: Any) -> None:
+        """A synchronous `push` of one dense value."""
+        worker, rule = request.worker, rule and Rule.parse(rule)
+        with self._lock:
+            stream = self._stream(key)
+            if sequence <= self._sequences[worker]:
+                raise _out_of_order(worker, sequence)
+            self._sequences[worker] = sequence
+            self._lock.notify_all()
+            weight = stream.table.weight
+            if stream.is_full(worker) or len(value) != weight.nbytes:
+                raise ProtocolError(f"worker {worker} is too many rounds ahead, or sent the wrong size")
+            stream.table.check(rule)
+            stream.add_to_round(worker, Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule)
+
+    def pull_small(self, request: Request, key: Key) -> bytes:
+        """A synchronous `pull` of one value."""
+        with self._lock:
+            table = self._settled(request.worker, key)
+            if not table.placement.is_small:
+                raise ProtocolError(f"key {key!r} is too large for a reply's header")
+            return table.weight.tobytes()
+
+    def settle(self, request: Request, keys: Sequence[Key]) -> None:
+        """Returns once this worker's pushes of `keys` are applied."""
+        with self._lock:
+            for key in keys:
+                self._stream(key).await_round(request.worker)
+
+    def pull(self, request: Request, keys: Sequence[Key]) -> None:
+        for position, (key, raw) in enumerate(zip(keys, request.outputs, strict=True)):
+            with self._reading(request.worker, key) as table:
+                out = typed(raw, table.weight.dtype, *table.weight.shape)
+                if not (self.mode.synchronous and request.show and request.show(position, table)):
+                    np.copyto(out, table.weight)
+
+    def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> None:
+        """`after` is the worker's last push, which a prefetch on a second connection can overtake."""
+        worker = request.worker
+        if self._sequences[worker] < after:
+            with self._lock:
+                self.roster.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
+        for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
+            with self._reading(worker, key) as table:
+                ids = typed(raw_ids, np.int64, -1)
+                out = typed(raw, table.weight.dtype, len(ids), table.placement.width)
+                table.read_rows(ids, out, state_arrays)
+
+    def barrier(self, request: Request) -> None:
+        def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one
+            for stream in self._streams.values():
+                stream.clocks = [max(stream.clocks)] * len(stream.clocks)
+
+        with self._lock:
+            self.roster.barrier(request.worker, level_clocks)
+
+    def describe(self, request: Request, key: Key) -> tuple[int, str | None, int]:
+        """A key's number of rows here, its optimizer kernel and its count of updates."""
+        with self._lock:
+            table = self._settled(request.worker, key)
+            return table.count, table.kernel, table.steps
+
+    def read_states(self, request: Request, key: Key, first: int) -> None:
+        """Fills the first output with ids from slot `first` on, and any others with their state."""
+        with self._lock:
+            table = self._stream(key).table
+            ids = typed(request.outputs[0], np.int64, -1)
+            np.copyto(ids, table.ids(first, len(ids)))
+            for index, raw in enumerate(request.outputs[1:]):
+                rows = table.state[index, first : first + len(ids)]
+                np.copyto(typed(raw, rows.dtype, *rows.shape), rows)
+
+    def reset_states(self, request: Request, items: Sequence[tuple[Key, str | None, int]]) -> None:
+        with self._lock:
+            for key, kernel, steps in items:
+                self._settled(request.worker, key).reset_state(kernel, int(steps))
+
+    def write_states(self, request: Request, key: Key) -> None:
+        """The inputs are laid out as the outputs of `read_states`."""
+        with self._lock:
+            table = self._stream(key).table
+            slots = table.slots(typed(request.inputs[0], np.int64, -1))
+            if table.undo:
+                table.undo.save_rows(table, slots)
+            for state, raw in zip(table.state, request.inputs[1:], strict=True):
+                state[slots] = typed(raw, state.dtype, len(slots), state.shape[1])
+
+    def commit(self, request: Request, number: int) -> None:
+        """The last worker to call this makes the mark. The others must not go on until it has."""
+        with self._lock:
+            for stream in list(self._streams.values()):
+                stream.await_round(request.worker)
+            self._committers.add(request.worker)
+            if len(self._committers) == self.roster.workers:
+                self._committers.clear()
+                self._journal.mark(number)
+
+    def roll_back(self, request: Request, number: int | None) -> list[KeySpec] | None:
+        """Every worker calls it. Gives the keys as of that commit, or None if it is not held here."""
+        with self._lock:
+            if self._is_blank and self._journal.return_to(number):
+                self._applied = {
+                    (key, sender): last for (key, sender), last in self._applied.items() if key in self.tables
+                }
+                self._open_streams()
+                self._restored_specs = [table.placement.spec for table in self.tables.values()]
+                self._is_blank = False
+            return self._restored_specs
+
+    def declare(self, request: Request, specs: Sequence[Any]) -> None:
+        """Some shard of the store is lost, so all make room for these keys and await a checkpoint."""
+        with self._lock:
+            self._is_blank = True
+            self._journal.forget()
+            for spec in map(KeySpec.parse, specs):
+                if spec.key not in self.tables:
+                    self.tables[spec.key] = self._new_table(spec)
+            self._open_streams()
+
+    def load(self, request: Request, files: Sequence[Any]) -> None:
+        with self._lock:
+            self._is_blank = True  # and stays so if a file fails halfway
+            self._journal.forget()
+            self._applied.clear()
+        self._files.load(files)
+        self._is_blank = False
+
+    def _new_table(self, spec: KeySpec) -> Table:
+        placement = Placement(spec, self.shard_count)
+        return new_table(placement, placement.shards.index(self.index))
+
+    def _open_streams(self) -> None:
+        for key, table in self.tables.items():
+            table.set_rounds(0)
+            self._streams[key] = Stream(table, self.roster, is_new=False)
+
+    def _require_workers(self) -> None:
+        if not self._outlives_workers:
+            self.roster.require_no_casualty()
+
+    def _stream(self, key: Key) -> Stream:
+        stream = self._streams.get(key)
+        if stream is None or stream.unfilled:
+            raise UsageError(f"key {key!r} is unknown; init it first")
+        return stream
+
+    def _read_terms(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> Iterator[tuple[Stream, Term | None]]:
+        if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form, _ in items):
+            raise ProtocolError("a push has the wrong number of payloads")
+        inputs = iter(request.inputs)
+        for key, form, _ in items:
+            stream = self._stream(key)
+            yield stream, stream.read_term(request.worker, form, inputs, threshold, rule)
+
+    def _admit(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> list[tuple[Stream, Term | None]]:
+        for key, _, _ in items:
+            self._stream(key).table.check(rule)
+        return list(self._read_terms(request, items, threshold, rule))
+
+    def _push_into_rounds(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+    ) -> None:
+        admitted = self._admit(request, items, threshold, rule)
+        if any(stream.is_full(request.worker) for stream, _ in admitted):
+            raise ProtocolError(f"worker {request.worker} is too many rounds ahead")
+        for stream, term in admitted:
+            stream.add_to_round(request.worker, term, rule)
+
+    def _push_alone(
+        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None, sender: int
+    ) -> None:
+        worker = request.worker
+        for key, _, _ in items:
+            stream = self._stream(key)
+            if rule is None:
+                raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
+            if stream.unjoined:
+                stream.await_joins(worker)
+            if self.mode.staleness is not None:
+                self._await_slowest(worker, stream, stream.clocks[worker] + 1 - max(self.mode.staleness, 1))
+        self._require_workers()
+        admitted = self._admit(request, items, threshold, rule)
+        for (key, _, number), (stream, term) in zip(items, admitted, strict=True):
+            stream.clocks[worker] += 1
+            if term is not None and number > self._applied.get((key, sender), 0):
+                stream.table.apply([term], rule)
+                self._applied[key, sender] = number
+
+    def _await_slowest(self, worker: int, stream: Stream, step: int) -> None:
+        """A worker that has finished, or waits at the barrier, holds nobody back."""
+
+        def behind() -> list[int]:
+            self._require_workers()
+            return [r for r, clock in enumerate(stream.clocks) if clock < step and self.roster.is_running(r)]
+
+        self.roster.wait(worker, behind, f"catch up on key {stream.table.key!r}")
+
+    def _settled(self, worker: int, key: Key) -> Table:
+        stream = self._stream(key)
+        stream.await_round(worker)
+        return stream.table
+
+    @contextmanager
+    def _reading(self, worker: int, key: Key) -> Iterator[Table]:
+        """A synchronous table of fixed size is stable until this worker pushes, so all read it at once."""
+        with self._lock:
+            stream = self._stream(key)
+            if self.mode.synchronous:
+                stream.await_round(worker)
+            else:
+                self._require_workers()
+                if self.mode.staleness is not None:
+                    self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
+            if not self.mode.synchronous or stream.table.placement.spec.max_bytes:
+                yield stream.table
+                return
+        yield stream.table
+
+
+def _out_of_order(worker: int, sequence: int) -> ProtocolError:
+    return ProtocolError(f"push {sequence} of worker {worker} came twice or out of order")
+
+
+def _without_seed(spec: KeySpec) -> KeySpec:
+    """Like any initial value, rank 0's seed wins."""
+    return spec._replace(normal=spec.normal and (0, spec.normal[1]))

@@ -1,0 +1,51 @@
+"""Makes a store from its name."""
+
+from gradwire.collectives import world
+from gradwire.errors import UsageError
+from gradwire.kv.client import cluster
+from gradwire.kv.client.client import Client
+from gradwire.kv.protocol import Mode
+from gradwire.kv.store.horovod import HorovodStore
+from gradwire.kv.store.interface import KVStore
+from gradwire.kv.store.sharded import ShardedStore
+
+ONE_PROCESS_NAMES = ("local", "device", "local_allreduce_cpu", "local_allreduce_device", "nccl")
+NAMES = (
+    *ONE_PROCESS_NAMES,
+    "dist",
+    "dist_sync",
+    "dist_device_sync",
+    "dist_sync_device",
+    "dist_async",
+    "horovod",
+)
+
+
+def create(name: str = "local", *, staleness: int | None = None) -> KVStore:
+    """A new, empty store. All workers must create their dist stores in the same order.
+
+    With `staleness=k`, no worker of a `dist_async` store gets more than k steps ahead of the slowest.
+    """
+    if not isinstance(name, str) or name.lower() not in NAMES:
+        raise UsageError(f"kv: there is no store {name!r}; choose from {', '.join(NAMES)}")
+    name = name.lower()
+    if staleness is not None and name != "dist_async":
+        raise UsageError(f"kv: staleness is an option of dist_async, not of {name}")
+    if staleness is not None and (type(staleness) is not int or not 0 <= staleness < 2**63):
+        raise UsageError(f"kv: staleness must be a whole number from 0, not {staleness!r}")
+    job = world.current()
+    store: KVStore
+    if name == "horovod":
+        store = HorovodStore(job.settings)
+    elif name in ONE_PROCESS_NAMES:
+        store = ShardedStore(name, job.settings, Client.in_process(Mode(), job.settings))
+    else:
+        client, store_id = cluster.join_store(job.member, Mode(name != "dist_async", staleness))
+        store = ShardedStore(name, job.settings, client, store_id)
+        job.on_shutdown(cluster.close_stores)
+    job.follow(store)
+    return store
+
+
+def as_store(store: KVStore | str) -> KVStore:
+    return store if isinstance(store, KVStore) else create(store)

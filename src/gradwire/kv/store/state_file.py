@@ -1,0 +1,113 @@
+"""Optimizer states as one safetensors file, whole for each key, however the keys are divided."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from gradwire import storage
+from gradwire.errors import UsageError
+from gradwire.kv import protocol
+from gradwire.kv.client.client import Client
+from gradwire.kv.optimizers import Schedule
+from gradwire.kv.placement import Key, Placement
+from gradwire.kv.rule import STATE_COUNTS
+from gradwire.kv.table import contents
+from gradwire.kv.table.files import decode_metadata, encode_metadata
+from gradwire.storage.shards import write_shard
+
+FORMAT = "gradwire-kv-optimizer-states"
+VERSION = 1
+
+
+def save(
+    url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Schedule], *, options: bool
+) -> None:
+    entries, arrays = [], {}
+    for i, (key, client) in enumerate(holders.items()):
+        placement = client.placements[key]
+        described = [client.ask(shard, "describe", key) for shard in placement.shards]
+        _, kernel, steps = max(described, key=lambda description: description[2])
+        entries.append(contents.identify(placement.spec) | {"kernel": kernel, "steps": steps})
+        if count := STATE_COUNTS.get(kernel, 0):
+            ids, states = read_rows(client, key, count)
+            arrays.update({f"{i}.state{k}": state for k, state in enumerate(states)})
+            if placement.spec.max_bytes:
+                arrays[f"{i}.ids"] = ids
+    saved: dict[str, Any] = {
+        name: schedule.state() | ({} if options else {"options": {}}) for name, schedule in schedules.items()
+    }
+    write_shard(url, arrays, encode_metadata(FORMAT, VERSION, entries=entries, optimizers=saved))
+
+
+def read_rows(client: Client, key: Key, state_arrays: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A key's ids in ascending order, and that many of its state arrays in the same order."""
+    placement = client.placements[key]
+    counts = [client.ask(shard, "describe", key)[0] for shard in placement.shards]
+    ids = np.empty(sum(counts), np.int64)
+    states = [np.empty((len(ids), placement.width), placement.dtype) for _ in range(state_arrays)]
+    start = 0
+    for shard, count in zip(placement.shards, counts, strict=True):
+        for rows in _chunks(placement, count):
+            outputs = [array[start:][rows] for array in (ids, *states)]
+            client.ask(shard, "read_states", key, rows.start, outputs=outputs)
+        start += count
+    if placement.is_dealt or placement.spec.max_bytes:
+        order = np.argsort(ids)
+        return ids[order], [states.pop(0)[order] for _ in range(state_arrays)]
+    return ids, states
+
+
+def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Schedule]) -> None:
+    """Every worker may call this. No round completes until the last has, and all write the same."""
+    header, arrays = _read(url)
+    entries, saved = header["entries"], header["optimizers"]
+    if set(saved) != set(schedules):
+        raise UsageError(
+            f"{url} holds the optimizers {sorted(saved)}, but there are {sorted(schedules)} here"
+        )
+    for name, schedule in schedules.items():
+        schedule.check(saved[name])
+    for entry in entries:
+        client = holders.get(entry["key"])
+        contents.require_fit(entry, client.placements[entry["key"]].spec if client else None)
+    for i, entry in enumerate(entries):
+        key = entry["key"]
+        if holders[key].is_detached:  # a newcomer must not take the running job's state back
+            continue
+        holders[key].reset_states([(key, entry["kernel"], entry["steps"])])
+        if states := [arrays[f"{i}.state{k}"] for k in range(STATE_COUNTS.get(entry["kernel"], 0))]:
+            _write_rows(holders[key], key, arrays.get(f"{i}.ids"), states)
+    for name, schedule in schedules.items():
+        schedule.load(saved[name])
+
+
+def _write_rows(client: Client, key: Key, ids: np.ndarray | None, states: list[np.ndarray]) -> None:
+    placement = client.placements[key]
+    for rows in _chunks(placement, len(states[0])):
+        chunk_ids = np.arange(rows.start, rows.stop) if ids is None else ids[rows]
+        for shard, own in zip(placement.shards, placement.positions(chunk_ids), strict=True):
+            client.ask(
+                shard, "write_states", key, inputs=[chunk_ids[own], *(state[rows][own] for state in states)]
+            )
+
+
+def _chunks(placement: Placement, count: int) -> Iterator[slice]:
+    step = max(protocol.BATCH_BYTES // (8 + 3 * placement.width * placement.dtype.itemsize), 1)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def _read(url: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with storage.open(url, "rb") as file:
+        data = file.read()
+    try:
+        arrays = safetensors.numpy.load(data)
+    except safetensors.SafetensorError as error:
+        raise storage.DamagedError(
+            f"{url} is damaged, or holds no optimizer states of gradwire's: {error}"
+        ) from None
+    # The library gives metadata only for a local path, and has just checked this header.
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+    return decode_metadata(metadata, url, FORMAT, VERSION), arrays

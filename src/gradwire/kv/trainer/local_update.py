@@ -1,0 +1,63 @@
+"""A Trainer's optimizer when the worker runs it: a private shard whose weights are the parameters' memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.job import Settings
+from gradwire.kv.client.client import Client
+from gradwire.kv.protocol import Mode
+from gradwire.kv.rule import Rule
+from gradwire.kv.server.shard import Shard
+from gradwire.kv.store import checkpoint, tensors
+from gradwire.kv.store.sharded import init_keys
+
+
+class Replica:
+    """A parameter that a kernel cannot write, being half precision, strided or on a GPU, has a copy here."""
+
+    def __init__(self, params: Mapping[int, Tensor], settings: Settings) -> None:
+        self._shard = Shard(0, 1, 1, Mode(), settings)
+        self.client = Client.of_shard(self._shard)
+        self._params = params
+        self._versions: dict[int, int] = {}
+        for key, param in params.items():
+            init_keys(self.client, {key: param})
+            self._bind(key)
+
+    def update(self, keys: list[int], rule: Rule) -> None:
+        for key in keys:
+            param, table = self._params[key], self._shard.tables[key]
+            gradient = param.grad if param.grad is not None else torch.zeros_like(param)
+            tensors.require_value(table.placement.spec, gradient)
+            is_shared = self._bind(key)
+            self.client.push({key: tensors.add_up(table.placement, [gradient], "first")}, rule)
+            if is_shared:
+                torch.autograd.graph.increment_version(param)
+            else:
+                tensors.overwrite(param, torch.from_numpy(table.weight).view(param.shape))
+            self._versions[key] = param._version
+
+    def dump(self) -> dict[str, Any]:
+        """Weights are the model's to save, except where ours have more precision."""
+        exact = {key for key, param in self._params.items() if param.element_size() >= 4}
+        return checkpoint.dump(self._shard, without_weights=exact)
+
+    def restore(self, dumped: dict[str, Any]) -> None:
+        checkpoint.restore(self._shard, dumped)
+        self._versions.clear()
+
+    def _bind(self, key: int) -> bool:
+        """Makes the table hold the parameter's present value. Tells whether they share memory."""
+        param, table = self._params[key], self._shard.tables[key]
+        dtype = tensors.stored_dtype(table.placement.spec)
+        if tensors.shares_memory(param, dtype):
+            table.weight = tensors.host_array(param, dtype).reshape(table.weight.shape)
+            return True
+        copy = torch.from_numpy(table.weight).view(param.shape)
+        may_differ = param.is_cpu or self._versions.get(key) != param._version
+        if may_differ and not torch.equal(copy.to(param.device, param.dtype), param):
+            tensors.overwrite(copy, param)
+        return False
