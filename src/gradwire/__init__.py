@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from gradwire.collectives.world import rank as rank
     from gradwire.collectives.world import shutdown as shutdown
     from gradwire.collectives.world import size as size
-    from gradwire.feed.feed import Feed as Feed
+    from gradwire.feed.client.feed import Feed as Feed
     from gradwire.launch.function import run as run
     from gradwire.training.batch_norm import SyncBatchNorm as SyncBatchNorm
     from gradwire.training.ddp import ddp_hook as ddp_hook
@@ -70,7 +70,7 @@ _NAMES_BY_MODULE = {
         "alltoall_async reducescatter_async barrier_async"
     ),
     "collectives.objects": "allgather_object allgather_object_async broadcast_object broadcast_object_async",
-    "feed.feed": "Feed",
+    "feed.client.feed": "Feed",
     "training.optimizer": "DistributedOptimizer",
     "training.batch_norm": "SyncBatchNorm",
     "training.ddp": "ddp_hook",

@@ -42,7 +42,7 @@ def feeds_of(workers, source, **options):
         runtime = SimpleNamespace(member=member, settings=settings, follow=lambda feed: None)
         with (
             mock.patch("gradwire.collectives.world.current", return_value=runtime),
-            mock.patch("gradwire.feed.feed.Agreement", return_value=None),
+            mock.patch("gradwire.feed.client.feed.Agreement", return_value=None),
         ):
             feeds.append(gw.Feed(source, **options))
     return feeds

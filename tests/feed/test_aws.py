@@ -15,9 +15,10 @@ from grpc_tools import protoc
 
 import gradwire as gw
 from gradwire.errors import ProtocolError
-from gradwire.feed import AwsReader, DatasetError, aws_protocol
-from gradwire.feed.aws_server import AwsServer
-from gradwire.feed.plan import Plan
+from gradwire.feed import AwsReader, DatasetError
+from gradwire.feed.aws import protocol
+from gradwire.feed.aws.server import AwsServer
+from gradwire.feed.sampling.plan import Plan
 from tests.feed.helpers import served
 from tests.support.jobs import finish
 
@@ -99,7 +100,7 @@ def test_a_reader_that_leaves_while_it_waits_takes_no_batch_along(caplog):
 )
 def test_batches_that_the_protocol_would_garble_are_refused(batch, message):
     with pytest.raises(DatasetError, match=message):
-        aws_protocol.encode(batch, 2)
+        protocol.encode(batch, 2)
 
 
 @pytest.fixture

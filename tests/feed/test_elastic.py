@@ -12,10 +12,10 @@ import torch
 
 import gradwire as gw
 from gradwire.collectives import world
-from gradwire.feed.catalog import ServiceCatalog
+from gradwire.feed.feeder.catalog import ServiceCatalog
+from gradwire.feed.feeder.server import FeederOptions
+from gradwire.feed.feeder.supervisor import supervise
 from gradwire.feed.protocol import SERVICE_FEEDER_LIMITS
-from gradwire.feed.server import FeederOptions
-from gradwire.feed.supervisor import supervise
 from gradwire.job import Role
 from tests.feed.helpers import indices
 from tests.feed.sources import Large, Numbers

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gradwire.errors import ProtocolError
-from gradwire.feed.nests import pack, unpack
-from gradwire.feed.parcel import unwrap, wrap
+from gradwire.feed.batch.codec import pack, unpack
+from gradwire.feed.sources.pickled import unwrap, wrap
 from tests.feed.helpers import plain
 from tests.feed.sources import Pair
 
@@ -115,5 +115,5 @@ def test_a_scripts_code_keeps_its_file_name_for_tracebacks():
 
 
 def test_grpc_loads_only_for_those_who_use_it():
-    script = "import sys, gradwire.feed.feed, gradwire.feed.feeder; sys.exit('grpc' in sys.modules)"
+    script = "import sys, gradwire.feed.client.feed, gradwire.feed.feeder; sys.exit('grpc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=150).returncode == 0

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.feed.order import MAX_SIZE, shuffled
+from gradwire.feed.sampling.order import MAX_SIZE, shuffled
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 97, 65536, 65537, 257 * 257, 100_003])

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.feed.plan import Plan
-from gradwire.feed.schedule import Schedule
+from gradwire.feed.client.schedule import Schedule
+from gradwire.feed.sampling.plan import Plan
 
 
 def simulate(paces_s, batches, deaths=(), cost=lambda start: 1):

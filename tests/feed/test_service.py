@@ -15,9 +15,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradwire as gw
 from gradwire.cli.main import main
 from gradwire.errors import AuthenticationError
-from gradwire.feed import DatasetError, Service, credentials, protocol
-from gradwire.feed.parcel import wrap
+from gradwire.feed import DatasetError, Service, protocol
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
+from gradwire.feed.service import credentials
+from gradwire.feed.sources.pickled import wrap
 from gradwire.wire import Endpoint, connect
 from tests.feed import sources
 from tests.feed.helpers import SECRET, indices, plain, served
@@ -86,7 +87,7 @@ def test_feeders_out_of_reach_are_reached_through_grpc(service, monkeypatch, cap
     def blocked(*arguments, **options):
         raise gw.PeerError("cannot reach the feeder")
 
-    monkeypatch.setattr("gradwire.feed.service_directory.connect", blocked)
+    monkeypatch.setattr("gradwire.feed.service.directory.connect", blocked)
     feed = gw.Feed(Service(service.address, secret=SECRET, name="mixed"), batch_size=10)
     assert indices(batch["index"] for batch in feed) == list(range(10)) and "slower way" in caplog.text
 

@@ -11,7 +11,7 @@ import click
 
 from gradwire.errors import UsageError
 from gradwire.feed.addresses import AWS_PORT, SERVICE_PORT
-from gradwire.feed.credentials import clean_secret, read_file
+from gradwire.feed.service.credentials import clean_secret, read_file
 from gradwire.job import usable_cores
 from gradwire.job.settings import LOOPBACK
 
@@ -60,7 +60,7 @@ def serve(context: click.Context, /, targets: tuple[str, ...], **flags: Any) -> 
         raise UsageError("clients ask for a source by its function's name, so give each function its own")
     collate_fn = flags["collate"] and _resolve(flags["collate"])
 
-    from gradwire.feed import serve as service  # loads torch and gRPC, which --help should not wait for
+    from gradwire.feed.service import serve as service
 
     aws = service.AwsOptions(*(flags[name] for name in _AWS_ONLY)) if flags["aws"] else None
     options = service.ServeOptions(

@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradwire.feed.aws_reader import AwsReader
+    from gradwire.feed.aws.reader import AwsReader
+    from gradwire.feed.client.feed import Feed
     from gradwire.feed.errors import DatasetError
-    from gradwire.feed.feed import Feed
-    from gradwire.feed.service import Service
-    from gradwire.feed.shards import Shards
+    from gradwire.feed.service.source import Service
+    from gradwire.feed.sources.shards import Shards
 
 __all__ = ["AwsReader", "DatasetError", "Feed", "Service", "Shards"]
 
 _MODULE_BY_NAME = {
-    "AwsReader": "aws_reader",
+    "AwsReader": "aws.reader",
     "DatasetError": "errors",
-    "Feed": "feed",
-    "Service": "service",
-    "Shards": "shards",
+    "Feed": "client.feed",
+    "Service": "service.source",
+    "Shards": "sources.shards",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sized
 import torch
 
 from gradwire.collectives import world
-from gradwire.feed.order import shuffled
+from gradwire.feed.sampling.order import shuffled
 
 _POSITIONS_AT_ONCE = 1 << 16
 

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDataset, default_collate
 
 from gradwire.errors import UsageError
-from gradwire.feed.empty import empty_batch
+from gradwire.feed.batch.current_sample import NO_SAMPLE, SAMPLE, Trail
+from gradwire.feed.batch.empty import empty_batch
 from gradwire.feed.errors import blame
-from gradwire.feed.order import MAX_SIZE, derive, hashed, shuffled
-from gradwire.feed.plan import Task
-from gradwire.feed.randomness import SampleSeeder, seed_generators
-from gradwire.feed.shards import ShardedDataset, Shards
-from gradwire.feed.trail import NO_SAMPLE, SAMPLE, Trail
+from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed, shuffled
+from gradwire.feed.sampling.plan import Task
+from gradwire.feed.sampling.seeding import SampleSeeder, seed_generators
+from gradwire.feed.sources.shards import ShardedDataset, Shards
 
 Collate = Callable[[Any], Any]
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from gradwire.errors import Error, PeerError
-from gradwire.feed.catalog import Catalog
-from gradwire.feed.session import Session
-from gradwire.feed.trail import Trail
+from gradwire.feed.batch.current_sample import Trail
+from gradwire.feed.feeder.catalog import Catalog
+from gradwire.feed.feeder.connection import Session
 from gradwire.wire import Connection, Endpoint, Limits, Listener
 
 _log = logging.getLogger("gradwire.feed")

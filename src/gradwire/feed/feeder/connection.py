@@ -17,13 +17,13 @@ from typing import Any
 
 from gradwire.errors import Error, PeerError, ProtocolError
 from gradwire.feed import protocol
-from gradwire.feed.catalog import Catalog, Opened
+from gradwire.feed.batch.codec import Packed, pack
+from gradwire.feed.batch.current_sample import IDLE, OPENING, Trail
+from gradwire.feed.batch.maker import FAILURES
+from gradwire.feed.batch.segments import SHARED_FROM_BYTES, SegmentWriter
 from gradwire.feed.errors import DatasetError, blame
-from gradwire.feed.maker import FAILURES
-from gradwire.feed.nests import Packed, pack
-from gradwire.feed.plan import Task
-from gradwire.feed.segments import SHARED_FROM_BYTES, SegmentWriter
-from gradwire.feed.trail import IDLE, OPENING, Trail
+from gradwire.feed.feeder.catalog import Catalog, Opened
+from gradwire.feed.sampling.plan import Task
 from gradwire.wire import Buffer, Connection
 
 _GREETING_TIMEOUT_S = 600.0

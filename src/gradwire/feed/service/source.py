@@ -4,8 +4,8 @@ import os
 
 from gradwire.errors import UsageError
 from gradwire.feed.addresses import SERVICE_PORT, parse_address
-from gradwire.feed.credentials import clean_secret, read_file
-from gradwire.feed.directory import Directory
+from gradwire.feed.client.directory import Directory
+from gradwire.feed.service.credentials import clean_secret, read_file
 
 
 class Service:
@@ -43,7 +43,7 @@ class Service:
         self._connect_timeout_s = connect_timeout_s
 
     def _directories(self, force_tcp: bool) -> list[Directory]:
-        from gradwire.feed.service_directory import ServiceDirectory  # gRPC loads only for those who use it
+        from gradwire.feed.service.directory import ServiceDirectory  # gRPC loads only for those who use it
 
         return [
             ServiceDirectory(

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
 from gradwire.feed import protocol
-from gradwire.feed.directory import Directory
+from gradwire.feed.batch.codec import unpack
+from gradwire.feed.batch.segments import Loans, SegmentReader
+from gradwire.feed.client.directory import Directory
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.nests import unpack
-from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Posting
-from gradwire.feed.segments import Loans, SegmentReader
+from gradwire.feed.sampling.plan import Task
 from gradwire.storage.memory import aligned_block
 from gradwire.wire import Connection
 

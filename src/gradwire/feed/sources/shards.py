@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwire.errors import UsageError
-from gradwire.feed.order import derive, shuffled
-from gradwire.feed.plan import Task
-from gradwire.feed.randomness import generators_preserved, seed_generators
+from gradwire.feed.sampling.order import derive, shuffled
+from gradwire.feed.sampling.plan import Task
+from gradwire.feed.sampling.seeding import generators_preserved, seed_generators
 
 # Workers drift apart by their prefetch, so a feeder goes back and forth over a shard's edge.
 _SHARDS_KEPT = 3

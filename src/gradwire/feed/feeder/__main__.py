@@ -4,10 +4,10 @@ import logging
 
 from gradwire import membership
 from gradwire.errors import PeerError
-from gradwire.feed.catalog import JobCatalog
+from gradwire.feed.feeder.catalog import JobCatalog
+from gradwire.feed.feeder.server import FeederOptions
+from gradwire.feed.feeder.supervisor import supervise
 from gradwire.feed.protocol import JOB_FEEDER_LIMITS
-from gradwire.feed.server import FeederOptions
-from gradwire.feed.supervisor import supervise
 from gradwire.job import Settings
 
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 
 from gradwire.errors import Error
-from gradwire.feed.directory import Notice
-from gradwire.feed.parcel import Parcel
+from gradwire.feed.client.directory import Notice
+from gradwire.feed.feeder.server import FeederOptions
+from gradwire.feed.feeder.supervisor import end_with_parent, supervise
 from gradwire.feed.protocol import READER_LIMITS, Posting
-from gradwire.feed.server import FeederOptions
-from gradwire.feed.supervisor import end_with_parent, supervise
+from gradwire.feed.sources.pickled import Parcel
 from gradwire.wire import Connection, connect
 
 _POLL_S = 0.2

@@ -13,15 +13,15 @@ from functools import partial
 from typing import Any
 
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
-from gradwire.feed.directory import Directory
+from gradwire.feed.batch.current_sample import NO_SAMPLE, OPENING
+from gradwire.feed.batch.segments import Loans
+from gradwire.feed.client.connection import Link, Reply
+from gradwire.feed.client.directory import Directory
+from gradwire.feed.client.schedule import Lane, Schedule
+from gradwire.feed.client.worker import Seat
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.link import Link, Reply
-from gradwire.feed.plan import Task
 from gradwire.feed.protocol import Crash, Posting
-from gradwire.feed.schedule import Lane, Schedule
-from gradwire.feed.seat import Seat
-from gradwire.feed.segments import Loans
-from gradwire.feed.trail import NO_SAMPLE, OPENING
+from gradwire.feed.sampling.plan import Task
 
 MAX_CRASHES = 3
 _CHECK_INTERVAL_S = 0.05

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from gradwire.errors import ProtocolError
+from gradwire.feed.batch.codec import tensor_bytes
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.nests import tensor_bytes
 from gradwire.feed.proto.aws_pb2 import Example
 
 SERVICE = "DatasetFeed"

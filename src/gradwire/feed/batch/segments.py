@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.feed.nests import Classes, Packed, unpack
+from gradwire.feed.batch.codec import Classes, Packed, unpack
 from gradwire.wire import SharedMemory
 
 # Below this, the socket itself is as fast.

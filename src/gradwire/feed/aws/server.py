@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import grpc
 
 from gradwire.errors import Error
-from gradwire.feed import aws_protocol
-from gradwire.feed.dispatcher import Dispatcher
-from gradwire.feed.plan import Plan
+from gradwire.feed.aws import protocol
+from gradwire.feed.client.prefetcher import Dispatcher
 from gradwire.feed.proto.aws_pb2 import Dummy, Example
+from gradwire.feed.sampling.plan import Plan
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -35,14 +35,14 @@ class AwsServer:
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
-            aws_protocol.GET_EXAMPLES: grpc.unary_stream_rpc_method_handler(
+            protocol.GET_EXAMPLES: grpc.unary_stream_rpc_method_handler(
                 self._get_examples, Dummy.FromString, Example.SerializeToString
             ),
-            aws_protocol.SHUTDOWN: grpc.unary_unary_rpc_method_handler(
+            protocol.SHUTDOWN: grpc.unary_unary_rpc_method_handler(
                 self._shutdown, Dummy.FromString, Dummy.SerializeToString
             ),
         }
-        return grpc.method_handlers_generic_handler(aws_protocol.SERVICE, methods)
+        return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
 
     def _get_examples(self, request: Dummy, context: grpc.ServicerContext) -> Iterator[Example]:
         peer, sent = context.peer(), 0
@@ -63,7 +63,7 @@ class AwsServer:
         with self._lock:
             if self._unmade and not self._unsent and self.failure is None and not self._stop.is_set():
                 try:
-                    self._unsent.append(aws_protocol.encode(self._dispatcher.take(), self._batch_size))
+                    self._unsent.append(protocol.encode(self._dispatcher.take(), self._batch_size))
                     self._unmade -= 1
                 except Error as error:
                     if not self._stop.is_set():

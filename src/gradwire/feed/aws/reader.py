@@ -10,8 +10,8 @@ import grpc
 import torch
 
 from gradwire.errors import DeadlineError, PeerError, UsageError
-from gradwire.feed import aws_protocol
 from gradwire.feed.addresses import AWS_PORT, parse_address
+from gradwire.feed.aws import protocol
 from gradwire.feed.proto.aws_pb2 import Dummy, Example
 
 
@@ -39,7 +39,7 @@ class AwsReader:
         self._timeout_s = timeout_s
         self._count = 0
         self._channel = grpc.insecure_channel(
-            self._address, [("grpc.max_receive_message_length", aws_protocol.MAX_MESSAGE_BYTES)]
+            self._address, [("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES)]
         )
         self._stream: Any = None
         # gRPC has deadlines for whole calls only, so another thread does the waiting for each message.
@@ -54,13 +54,11 @@ class AwsReader:
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         while self._count != self._batches and (example := self._receive()) is not None:
             self._count += 1
-            yield aws_protocol.decode(example, self._image_shape)
+            yield protocol.decode(example, self._image_shape)
 
     def shutdown(self) -> None:
         """Asks the server to end, for all of its readers."""
-        call = self._channel.unary_unary(
-            _path(aws_protocol.SHUTDOWN), Dummy.SerializeToString, Dummy.FromString
-        )
+        call = self._channel.unary_unary(_path(protocol.SHUTDOWN), Dummy.SerializeToString, Dummy.FromString)
         try:
             call(Dummy(), timeout=self._timeout_s)
         except grpc.RpcError as error:
@@ -73,7 +71,7 @@ class AwsReader:
 
     def _receive(self) -> Example | None:
         if self._stream is None:
-            path = _path(aws_protocol.GET_EXAMPLES)
+            path = _path(protocol.GET_EXAMPLES)
             call = self._channel.unary_stream(path, Dummy.SerializeToString, Example.FromString)
             self._stream = call(Dummy(), wait_for_ready=True)
         try:
@@ -91,4 +89,4 @@ class AwsReader:
 
 
 def _path(method: str) -> str:
-    return f"/{aws_protocol.SERVICE}/{method}"
+    return f"/{protocol.SERVICE}/{method}"

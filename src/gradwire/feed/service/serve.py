@@ -16,19 +16,19 @@ import torch
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from gradwire.errors import Error, UsageError
-from gradwire.feed import aws_protocol
-from gradwire.feed.aws_server import AwsServer
-from gradwire.feed.catalog import ServiceCatalog
-from gradwire.feed.credentials import read_file
-from gradwire.feed.dispatcher import Dispatcher, Patience
-from gradwire.feed.gateway import Gateway
-from gradwire.feed.maker import BatchMaker, Collate
-from gradwire.feed.plan import Plan
+from gradwire.feed.aws import protocol
+from gradwire.feed.aws.server import AwsServer
+from gradwire.feed.batch.maker import BatchMaker, Collate
+from gradwire.feed.client.prefetcher import Dispatcher, Patience
+from gradwire.feed.feeder.catalog import ServiceCatalog
+from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
 from gradwire.feed.protocol import SERVICE_FEEDER_LIMITS
-from gradwire.feed.roster import Roster, RosterDirectory
-from gradwire.feed.server import FeederOptions
-from gradwire.feed.tunnel import KEEPALIVE
+from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.service.credentials import read_file
+from gradwire.feed.service.feeder_pool import Roster, RosterDirectory
+from gradwire.feed.service.gateway import Gateway
+from gradwire.feed.service.tunnel import KEEPALIVE
 from gradwire.job.settings import LOOPBACK
 from gradwire.wire import Endpoint
 
@@ -90,7 +90,7 @@ def serve(
                 say(f"serving {', '.join(makers)} from {options.feeders} feeders at {endpoint}")
             if options.aws is not None:
                 name, maker = next(iter(makers.items()))
-                server = _new_server(aws_protocol.SERVICE)
+                server = _new_server(protocol.SERVICE)
                 aws = _aws_server(roster, name, maker.size, options.aws, stop, stack)
                 server.add_generic_rpc_handlers([aws.handler()])
                 endpoint = _start(server, Endpoint(options.bind, options.aws.port), None, stack)

@@ -13,8 +13,8 @@ import cloudpickle
 import torch
 
 from gradwire.errors import UsageError
-from gradwire.feed.maker import Collate
-from gradwire.feed.nests import tensor_bytes
+from gradwire.feed.batch.codec import tensor_bytes
+from gradwire.feed.batch.maker import Collate
 
 _BLANK_FILE = "<dynamic-code>"
 

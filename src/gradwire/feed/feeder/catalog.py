@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gradwire.errors import UsageError
+from gradwire.feed.batch.codec import Classes
+from gradwire.feed.batch.maker import FAILURES, BatchMaker
 from gradwire.feed.errors import blame
-from gradwire.feed.maker import FAILURES, BatchMaker
-from gradwire.feed.nests import Classes
-from gradwire.feed.parcel import unwrap
+from gradwire.feed.sources.pickled import unwrap
 
 
 class Opened(NamedTuple):

@@ -14,18 +14,18 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import DeadlineError, UsageError
-from gradwire.feed.agreement import Agreement
-from gradwire.feed.cursor import UNKNOWN_SIZE, Cursor
-from gradwire.feed.directory import JobDirectory
-from gradwire.feed.dispatcher import Dispatcher, FeedersGoneError, Patience
+from gradwire.feed.batch.maker import BatchMaker, Collate, check_source, is_map_style
+from gradwire.feed.batch.placement import Placed, Placement
+from gradwire.feed.client.agreement import Agreement
+from gradwire.feed.client.directory import JobDirectory
+from gradwire.feed.client.prefetcher import Dispatcher, FeedersGoneError, Patience
+from gradwire.feed.client.worker import Seat
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.maker import BatchMaker, Collate, check_source, is_map_style
-from gradwire.feed.parcel import wrap
-from gradwire.feed.placement import Placed, Placement
-from gradwire.feed.plan import Plan
-from gradwire.feed.randomness import generators_preserved
-from gradwire.feed.seat import Seat
-from gradwire.feed.service import Service
+from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
+from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.sampling.seeding import generators_preserved
+from gradwire.feed.service.source import Service
+from gradwire.feed.sources.pickled import wrap
 from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import ProtocolError
-from gradwire.feed.plan import Task
 from gradwire.feed.protocol import MAX_UNANSWERED
+from gradwire.feed.sampling.plan import Task
 
 _MIN_WINDOW = 24
 _WINDOW_PER_FEEDER = 4
