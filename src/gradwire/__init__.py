@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from gradwire.collectives.async_api import reducescatter_async as reducescatter_async
     from gradwire.collectives.future import Future as Future
     from gradwire.collectives.group import Group as Group
+    from gradwire.collectives.log import log as log
     from gradwire.collectives.objects import allgather_object as allgather_object
     from gradwire.collectives.objects import allgather_object_async as allgather_object_async
     from gradwire.collectives.objects import broadcast_object as broadcast_object
@@ -50,14 +51,13 @@ if TYPE_CHECKING:
     from gradwire.collectives.world import shutdown as shutdown
     from gradwire.collectives.world import size as size
     from gradwire.feed.client.feed import Feed as Feed
+    from gradwire.feed.client.sampler import Sampler as Sampler
     from gradwire.launch.function import run as run
-    from gradwire.training.batch_norm import SyncBatchNorm as SyncBatchNorm
-    from gradwire.training.ddp import ddp_hook as ddp_hook
-    from gradwire.training.elastic.loop import elastic as elastic
-    from gradwire.training.log import log as log
-    from gradwire.training.optimizer import DistributedOptimizer as DistributedOptimizer
-    from gradwire.training.sampler import Sampler as Sampler
-    from gradwire.training.state import State as State
+    from gradwire.optim.batch_norm import SyncBatchNorm as SyncBatchNorm
+    from gradwire.optim.ddp_hook import ddp_hook as ddp_hook
+    from gradwire.optim.optimizer import DistributedOptimizer as DistributedOptimizer
+    from gradwire.state.elastic.loop import elastic as elastic
+    from gradwire.state.state import State as State
 
 _SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
 _NAMES_BY_MODULE = {
@@ -71,13 +71,13 @@ _NAMES_BY_MODULE = {
     ),
     "collectives.objects": "allgather_object allgather_object_async broadcast_object broadcast_object_async",
     "feed.client.feed": "Feed",
-    "training.optimizer": "DistributedOptimizer",
-    "training.batch_norm": "SyncBatchNorm",
-    "training.ddp": "ddp_hook",
-    "training.log": "log",
-    "training.elastic.loop": "elastic",
-    "training.sampler": "Sampler",
-    "training.state": "State",
+    "optim.optimizer": "DistributedOptimizer",
+    "optim.batch_norm": "SyncBatchNorm",
+    "optim.ddp_hook": "ddp_hook",
+    "collectives.log": "log",
+    "state.elastic.loop": "elastic",
+    "feed.client.sampler": "Sampler",
+    "state.state": "State",
     "launch.function": "run",
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -7,10 +7,10 @@ import socket
 
 import gradwire as gw
 from gradwire.collectives import world
-from gradwire.training import shards
-from gradwire.training.buckets import Averaging
-from gradwire.training.elastic import recovery
-from gradwire.training.elastic.commits import Commits
+from gradwire.optim import shards
+from gradwire.optim.buckets import Averaging
+from gradwire.state.elastic import recovery
+from gradwire.state.elastic.commits import Commits
 from tests.support.jobs import wait_until
 
 _PATIENCE_S = 600

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.training.checkpoint import catalog
+from gradwire.state.checkpoint import catalog
 
 
 def seed(number):

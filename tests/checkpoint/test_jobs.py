@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 
 import gradwire as gw
 from gradwire.job.hosts import parse_hosts
+from gradwire.state.checkpoint import background, saving
 from gradwire.storage import tensor_file
-from gradwire.training.checkpoint import background, saving
 from tests.checkpoint.support import assert_identical, flip_a_bit, folders, loaded_step, marked, seed
 from tests.support.pool import Pool, WorkerDied, shared_pool
 

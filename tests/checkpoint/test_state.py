@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import gradwire as gw
-from gradwire.training.checkpoint import background, saving
+from gradwire.state.checkpoint import background, saving
 from tests.checkpoint.support import assert_identical, folders, loaded_step, marked, seed
 from tests.support.jobs import run_command, write_script
 
@@ -210,7 +210,7 @@ def test_background_saves_hold_one_copy_however_many_there_are(tmp_path):
 def test_a_background_save_outlives_the_script_and_a_change_of_directory(tmp_path):
     script = """
         import os, threading, torch, gradwire as gw
-        from gradwire.training.checkpoint.saving import _Save
+        from gradwire.state.checkpoint.saving import _Save
         write_files = _Save._write_files
         _Save._write_files = lambda self: threading.main_thread().join() or write_files(self)
         gw.State(weights=torch.ones(10)).save("run", background=True)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradwire as gw
-from gradwire.training.checkpoint import codec
+from gradwire.state.checkpoint import codec
 from tests.checkpoint.support import assert_identical
 
 KEYS = (

@@ -13,8 +13,8 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.collectives.transports.gloo import GlooTransport
-from gradwire.training import buckets, shards
-from gradwire.training.elastic import commits, recovery
+from gradwire.optim import buckets, shards
+from gradwire.state.elastic import commits, recovery
 
 SAMPLES, BATCH, EPOCHS = 46, 8, 3
 

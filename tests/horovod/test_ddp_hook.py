@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire as gw
-from gradwire.training import ddp
+from gradwire.optim import ddp_hook
 from tests.support.jobs import run_command
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT
@@ -54,7 +54,7 @@ def train(hook, *, device="cpu", steps=4, unused=False, accumulate=False, join=F
 
 @contextmanager
 def only_gradwire():
-    with mock.patch.object(ddp, "allreduce_hook", side_effect=AssertionError("fell back to torch")):
+    with mock.patch.object(ddp_hook, "allreduce_hook", side_effect=AssertionError("fell back to torch")):
         yield
 
 
@@ -74,7 +74,7 @@ def test_results_are_ddps_to_the_bit(tmp_path, overlap):
         with (
             torch_group(tmp_path / "store"),
             only_gradwire(),
-            mock.patch.object(ddp, "overlap_pays", lambda *_: overlap),
+            mock.patch.object(ddp_hook, "overlap_pays", lambda *_: overlap),
         ):
             for options in variants:
                 torch.testing.assert_close(train(True, **options), train(False, **options), rtol=0, atol=0)
@@ -100,7 +100,7 @@ def test_ranks_that_are_not_gradwires_stay_with_torch(tmp_path):
     def case():
         with (
             torch_group(tmp_path / "store", 1 - gw.rank()),
-            mock.patch.object(ddp.logger, "warning") as warning,
+            mock.patch.object(ddp_hook.logger, "warning") as warning,
         ):
             torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
             assert warning.call_count == 1

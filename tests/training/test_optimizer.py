@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from gradwire.training import optimizer_state
+from gradwire.optim import optimizer_state
 from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
 from tests.training.reference import (

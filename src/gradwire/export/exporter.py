@@ -20,8 +20,8 @@ from gradwire.export.config import Config
 from gradwire.export.errors import ExportError
 from gradwire.export.formats import FORMATS, Format, Tensors
 from gradwire.job import Settings
+from gradwire.state.checkpoint.modules import unwrapped
 from gradwire.storage.urls import Url, locate
-from gradwire.training.checkpoint.modules import unwrapped
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _TRACED_ROWS = 2  # torch.export takes an axis of length 1 for a constant

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from gradwire.collectives import objects
 from gradwire.collectives.compiled import eager
 from gradwire.errors import MismatchError, UsageError
-from gradwire.training import replication
-from gradwire.training.named_gradients import zero_gradient
-from gradwire.training.slicing import sparse_weights
+from gradwire.optim import replication
+from gradwire.optim.named_gradients import zero_gradient
+from gradwire.optim.slicing import sparse_weights
 from horovod.common import session
 from horovod.common.exceptions import internal_error
 from horovod.common.process_sets import ProcessSet, global_process_set

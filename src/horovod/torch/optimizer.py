@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from gradwire.collectives import fused
 from gradwire.collectives.compiled import eager
 from gradwire.errors import UsageError
+from gradwire.optim.buckets import overlap_pays
+from gradwire.optim.named_gradients import NamedGradients, PassError, in_name_order
+from gradwire.optim.optimizer_state import load_in_place
 from gradwire.trace.meter import meter
-from gradwire.training.buckets import overlap_pays
-from gradwire.training.named_gradients import NamedGradients, PassError, in_name_order
-from gradwire.training.optimizer_state import load_in_place
 from horovod.common import basics, session
 from horovod.common.process_sets import ProcessSet, global_process_set, group_of
 from horovod.torch import calls, mpi_ops

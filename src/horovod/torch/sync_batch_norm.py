@@ -1,7 +1,7 @@
 """`hvd.SyncBatchNorm`."""
 
 from gradwire.collectives.group import Group
-from gradwire.training import batch_norm
+from gradwire.optim import batch_norm
 from horovod.common import session
 
 

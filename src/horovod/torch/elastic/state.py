@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwire.training.optimizer_state import load_in_place
+from gradwire.optim.optimizer_state import load_in_place
 from horovod.common import basics
 from horovod.common.elastic import ObjectState
 from horovod.torch.elastic.sampler import ElasticSampler

@@ -13,7 +13,7 @@ from gradwire.collectives import api, operations, world
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.training.weighting import Weighting
+from gradwire.optim.weighting import Weighting
 
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # Kept outside the modules, which scripts copy and pickle.

@@ -9,11 +9,11 @@ from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
 from gradwire.collectives import world
 from gradwire.errors import PeerError, UsageError
+from gradwire.optim.optimizer import DistributedOptimizer
+from gradwire.state.elastic import commits
+from gradwire.state.elastic.recovery import Recovery
+from gradwire.state.state import State
 from gradwire.trace.meter import meter
-from gradwire.training.elastic import commits
-from gradwire.training.elastic.recovery import Recovery
-from gradwire.training.optimizer import DistributedOptimizer
-from gradwire.training.state import State
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

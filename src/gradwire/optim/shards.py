@@ -10,8 +10,8 @@ from torch import Tensor
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports import gloo
 from gradwire.collectives.transports.base import Transport
-from gradwire.training.slicing import TENSORS, deal
-from gradwire.training.team import Team
+from gradwire.optim.group import Team
+from gradwire.optim.slicing import TENSORS, deal
 
 _PACK_BYTES = 8 << 20
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.errors import UsageError
+from gradwire.optim import optimizer_state
+from gradwire.optim.optimizer import DistributedOptimizer
+from gradwire.state.checkpoint import codec, manifest, parts
+from gradwire.state.elastic import copies, progress
 from gradwire.trace.meter import meter
-from gradwire.training import optimizer_state
-from gradwire.training.checkpoint import codec, manifest, parts
-from gradwire.training.elastic import copies, progress
-from gradwire.training.optimizer import DistributedOptimizer
 
 Common = dict[Hashable, Tensor]
 Modes = dict[str, tuple[list[bool], list[bool]]]

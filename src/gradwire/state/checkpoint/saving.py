@@ -13,13 +13,8 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.storage import tensor_file
-from gradwire.storage.progress import Progress
-from gradwire.storage.shards import ShardFile
-from gradwire.storage.tensor_file import Digest
-from gradwire.storage.urls import Url, locate
-from gradwire.training.checkpoint import background, manifest, parts, sharing, tensors
-from gradwire.training.checkpoint.agreement import (
+from gradwire.state.checkpoint import background, manifest, parts, sharing, tensors
+from gradwire.state.checkpoint.agreement import (
     Outcome,
     attempt,
     failed,
@@ -28,7 +23,12 @@ from gradwire.training.checkpoint.agreement import (
     require_same,
     together,
 )
-from gradwire.training.checkpoint.catalog import History, Visit
+from gradwire.state.checkpoint.catalog import History, Visit
+from gradwire.storage import tensor_file
+from gradwire.storage.progress import Progress
+from gradwire.storage.shards import ShardFile
+from gradwire.storage.tensor_file import Digest
+from gradwire.storage.urls import Url, locate
 
 _OPERATION = "state.save"
 _TENSOR_FILE_METADATA = {"format": "pt"}  # what other readers of safetensors look for

@@ -13,11 +13,11 @@ from gradwire.collectives.future import Future
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.errors import MismatchError
-from gradwire.training.backward import BackwardPass
-from gradwire.training.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets
-from gradwire.training.shards import Shards
-from gradwire.training.team import Team
-from gradwire.training.weighting import Weighting
+from gradwire.optim.backward import BackwardPass
+from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets
+from gradwire.optim.group import Team
+from gradwire.optim.shards import Shards
+from gradwire.optim.weighting import Weighting
 
 _IN_BACKWARD, _AT_STEP, _ABANDONED = range(3)
 

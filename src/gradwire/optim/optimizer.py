@@ -17,16 +17,16 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
+from gradwire.optim import optimizer_state, replication
+from gradwire.optim.batch_norm import share_weighting
+from gradwire.optim.group import Team
+from gradwire.optim.reducer import Reducer
+from gradwire.optim.shards import Shards
+from gradwire.optim.slicing import choose_split, sparse_weights
+from gradwire.optim.update import Update
+from gradwire.optim.weighting import HasShare, Weighting
+from gradwire.optim.zero_grad import extend_zero_grad
 from gradwire.trace.meter import meter
-from gradwire.training import optimizer_state, replication
-from gradwire.training.batch_norm import share_weighting
-from gradwire.training.reducer import Reducer
-from gradwire.training.shards import Shards
-from gradwire.training.slicing import choose_split, sparse_weights
-from gradwire.training.team import Team
-from gradwire.training.update import Update
-from gradwire.training.weighting import HasShare, Weighting
-from gradwire.training.zero_grad import extend_zero_grad
 
 _WIRE_DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gradwire.collectives import world
-from gradwire.training.checkpoint.tensors import Snapshots
+from gradwire.state.checkpoint.tensors import Snapshots
 
 logger = logging.getLogger("gradwire")
 

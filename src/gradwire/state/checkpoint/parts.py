@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from gradwire.errors import UsageError
+from gradwire.optim import optimizer_state, slicing
+from gradwire.state.checkpoint import modules
 from gradwire.storage.shards import StoreCheckpoint
-from gradwire.training import optimizer_state, slicing
-from gradwire.training.checkpoint import modules
 
 MODULE = "module"
 OPTIMIZER = "optimizer"

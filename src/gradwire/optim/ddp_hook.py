@@ -15,7 +15,7 @@ from gradwire.collectives import operations, world
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.training.buckets import overlap_pays
+from gradwire.optim.buckets import overlap_pays
 
 logger = logging.getLogger("gradwire")
 

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gradwire.training.checkpoint import parts, tensors
-from gradwire.training.checkpoint.codec import Encoder, Node
+from gradwire.state.checkpoint import parts, tensors
+from gradwire.state.checkpoint.codec import Encoder, Node
 
 # Large shared tensors are dealt out, to shorten the stall. Few writers keep down the files that a load reads.
 _MAX_SHARING_WRITERS = 8

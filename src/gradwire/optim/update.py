@@ -13,7 +13,7 @@ from gradwire.collectives import api
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.errors import UsageError
-from gradwire.training.reducer import Reducer
+from gradwire.optim.reducer import Reducer
 
 
 class Update:

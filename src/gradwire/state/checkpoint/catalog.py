@@ -25,9 +25,9 @@ from typing import Any, NamedTuple
 
 from gradwire.errors import Error, UsageError
 from gradwire.job import sagemaker
+from gradwire.state.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
 from gradwire.storage import ExistsError, StorageError
 from gradwire.storage.location import Location
-from gradwire.training.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
 
 _PREFIX = "checkpoint-"
 _MAX_VISITS = 8

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gradwire.training.reducer import reducer_of
+from gradwire.optim.reducer import reducer_of
 
 
 class _ZeroGrad:

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
-from gradwire.training.shards import Shards
+from gradwire.optim.shards import Shards
 
 
 class StatePiece(NamedTuple):

@@ -16,12 +16,12 @@ from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job import Role
 from gradwire.membership.records import list_ranks
+from gradwire.optim import replication
+from gradwire.state.checkpoint import background, loading, parts
+from gradwire.state.checkpoint.catalog import History
+from gradwire.state.elastic import contents
+from gradwire.state.elastic.commits import Commit, Commits
 from gradwire.trace.meter import meter
-from gradwire.training import replication
-from gradwire.training.checkpoint import background, loading, parts
-from gradwire.training.checkpoint.catalog import History
-from gradwire.training.elastic import contents
-from gradwire.training.elastic.commits import Commit, Commits
 
 _NAME = "gw.elastic"
 

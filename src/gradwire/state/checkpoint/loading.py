@@ -14,19 +14,19 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
+from gradwire.state.checkpoint import agreement, background, codec, manifest, parts, tensors
+from gradwire.state.checkpoint.agreement import (
+    folder_of,
+    require_one_folder,
+    require_same,
+)
+from gradwire.state.checkpoint.catalog import FOLDER_NAME, Catalog, History
 from gradwire.storage import DamagedError, tensor_file
 from gradwire.storage.location import Location
 from gradwire.storage.progress import Progress
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tasks import parallel_map
 from gradwire.storage.urls import Url, locate
-from gradwire.training.checkpoint import agreement, background, codec, manifest, parts, tensors
-from gradwire.training.checkpoint.agreement import (
-    folder_of,
-    require_one_folder,
-    require_same,
-)
-from gradwire.training.checkpoint.catalog import FOLDER_NAME, Catalog, History
 
 _OPERATION = "state.load"
 _PARALLEL_FILES = 4

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.training.optimizer import DistributedOptimizer
+from gradwire.optim.optimizer import DistributedOptimizer
 
 
 def capture(optimizer: DistributedOptimizer) -> dict[str, Any]:

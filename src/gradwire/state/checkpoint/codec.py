@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from gradwire.errors import UsageError
+from gradwire.state.checkpoint.tensors import CODE_BY_DTYPE, flat_bytes, from_bytes
 from gradwire.storage.tensor_file import METADATA_KEY
-from gradwire.training.checkpoint.tensors import CODE_BY_DTYPE, flat_bytes, from_bytes
 
 TAG = "$"
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}

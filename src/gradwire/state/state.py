@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import UsageError
+from gradwire.state.checkpoint import background as background_saves
+from gradwire.state.checkpoint import catalog, loading, saving
 from gradwire.storage.urls import Url, locate
 from gradwire.trace.meter import meter, timed
-from gradwire.training.checkpoint import background as background_saves
-from gradwire.training.checkpoint import catalog, loading, saving
 
 if TYPE_CHECKING:
-    from gradwire.training.elastic.loop import Loop
+    from gradwire.state.elastic.loop import Loop
 
 _RESERVED_NAMES = ("commit", "load", "save", "wait")
 

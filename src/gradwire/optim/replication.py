@@ -18,7 +18,7 @@ from gradwire.collectives import operations, world
 from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
-from gradwire.training import optimizer_state
+from gradwire.optim import optimizer_state
 
 _NAME = "gradwire.replicate"
 _FUTURES_AT_ONCE = 256

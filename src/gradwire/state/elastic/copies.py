@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.state.checkpoint.tensors import from_bytes
 from gradwire.storage import memory
-from gradwire.training.checkpoint.tensors import from_bytes
 
 _LENGTH = struct.Struct("Q")
 
