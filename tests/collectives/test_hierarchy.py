@@ -12,11 +12,11 @@ import pytest
 import gradwire as gw
 from gradwire.collectives.mesh.links import Links
 from tests.collectives.suite import TransportSuite
+from tests.optim.reference import compare, large_mlp
 from tests.support import hosts
 from tests.support.jobs import run_command, started, write_script
 from tests.support.pool import shared_pool
 from tests.support.requirements import missing, require_program
-from tests.training.reference import compare, large_mlp
 
 
 class Hosts:

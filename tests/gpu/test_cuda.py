@@ -12,11 +12,11 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import gradwire as gw
+from tests.optim import test_optimizer as loops
+from tests.optim.reference import adam, batch, both, large_mlp, loss_of, mlp, share, simple_step
 from tests.support.gpus import OVER_LOOPBACK, nccl_pool, one_gpu_pool, pose_as_a_host
 from tests.support.pool import Pool
 from tests.support.requirements import ROOT
-from tests.training import test_optimizer as loops
-from tests.training.reference import adam, batch, both, large_mlp, loss_of, mlp, share, simple_step
 
 pytestmark = pytest.mark.gpu
 either_way = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])

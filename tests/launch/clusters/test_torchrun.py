@@ -1,6 +1,6 @@
 import pytest
 
-from tests.clusters.checks import (
+from tests.launch.clusters.checks import (
     ALL_ROLES,
     COMPANIONS,
     ONE_AND_TWO,

@@ -13,7 +13,7 @@ import gradwire as gw
 from gradwire.job.hosts import parse_hosts
 from gradwire.state.checkpoint import background, saving
 from gradwire.storage import tensor_file
-from tests.checkpoint.support import assert_identical, flip_a_bit, folders, loaded_step, marked, seed
+from tests.state.checkpoint.support import assert_identical, flip_a_bit, folders, loaded_step, marked, seed
 from tests.support.pool import Pool, WorkerDied, shared_pool
 
 STEPS, SAVED_AT, GLOBAL_BATCH = 9, 3, 12

@@ -9,7 +9,7 @@ import torch
 
 import gradwire as gw
 from gradwire.collectives import world
-from tests.elastic.training import assert_identical, train, train_plainly
+from tests.state.elastic.training import assert_identical, train, train_plainly
 from tests.support.pool import Pool, shared_pool
 from tests.support.requirements import ROOT
 

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.clusters.checks import ALL_ROLES, PLACE, check_all_roles, places, run_together
+from tests.launch.clusters.checks import ALL_ROLES, PLACE, check_all_roles, places, run_together
 from tests.launch.scripts import worker_script
 from tests.support.jobs import finish, run_command, started
 

@@ -13,9 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from gradwire.optim import optimizer_state
-from tests.support.jobs import wait_until
-from tests.support.pool import shared_pool
-from tests.training.reference import (
+from tests.optim.reference import (
     adam,
     assert_matches,
     batch,
@@ -27,6 +25,8 @@ from tests.training.reference import (
     share,
     simple_step,
 )
+from tests.support.jobs import wait_until
+from tests.support.pool import shared_pool
 
 OPTIMIZERS = [
     partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),

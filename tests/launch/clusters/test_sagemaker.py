@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from gradwire.sagemaker.rehearsal import _arguments, toolkit_variables
-from tests.clusters.checks import ALL_ROLES, check_all_roles, run_together
-from tests.clusters.conftest import make_network
+from tests.launch.clusters.checks import ALL_ROLES, check_all_roles, run_together
+from tests.launch.clusters.conftest import make_network
 from tests.launch.scripts import worker_script
 from tests.support.jobs import finish, run_command, started, write_script
 from tests.support.requirements import TOOLS, missing

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.clusters.checks import ALL_ROLES, ONE_AND_TWO, PLACE, check_all_roles, places
+from tests.launch.clusters.checks import ALL_ROLES, ONE_AND_TWO, PLACE, check_all_roles, places
 from tests.launch.scripts import worker_script
 from tests.support.jobs import run_command
 from tests.support.requirements import require_program

@@ -16,7 +16,7 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.state.checkpoint import codec
-from tests.checkpoint.support import assert_identical
+from tests.state.checkpoint.support import assert_identical
 
 KEYS = (
     st.none()

@@ -10,11 +10,11 @@ import torch
 import gradwire as gw
 from gradwire.trace.records import PHASES, Window
 from gradwire.trace.verdict import Worker, judge
-from tests.records.support import STEPS, Recorded, SlowData, SlowSGD, record, train
 from tests.support import hosts
 from tests.support.jobs import finish, started, write_script
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT, missing
+from tests.trace.support import STEPS, Recorded, SlowData, SlowSGD, record, train
 
 pytestmark = pytest.mark.alone
 
@@ -105,7 +105,7 @@ def test_frequent_checkpoints_are_made_rarer(tmp_path):
 SLOW_LINK = """
     import sys
     import torch
-    from tests.records.support import recording, train
+    from tests.trace.support import recording, train
 
     for compression in (None, "bf16"):
         with recording(f"{sys.argv[1]}/{compression}"):

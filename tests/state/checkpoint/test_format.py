@@ -7,8 +7,8 @@ import torch
 import xxhash
 
 import gradwire as gw
-from tests.checkpoint import sample
-from tests.checkpoint.support import assert_identical
+from tests.state.checkpoint import sample
+from tests.state.checkpoint.support import assert_identical
 from tests.support.pool import shared_pool
 
 V1 = Path(__file__).parent / "fixtures/v1"

@@ -8,8 +8,8 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import gradwire as gw
+from tests.optim.reference import assert_matches, batch, both, large_mlp, loss_of, mlp, share, simple_step
 from tests.support.pool import shared_pool
-from tests.training.reference import assert_matches, batch, both, large_mlp, loss_of, mlp, share, simple_step
 
 
 def normalised():

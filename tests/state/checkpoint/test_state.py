@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import gradwire as gw
 from gradwire.state.checkpoint import background, saving
-from tests.checkpoint.support import assert_identical, folders, loaded_step, marked, seed
+from tests.state.checkpoint.support import assert_identical, folders, loaded_step, marked, seed
 from tests.support.jobs import run_command, write_script
 
 RECIPES = {

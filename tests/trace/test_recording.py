@@ -15,9 +15,9 @@ import gradwire as gw
 from gradwire.report.run import Run
 from gradwire.trace import recorder, runs
 from gradwire.trace.meter import meter
-from tests.records.support import STEPS, Recorded, SlowSGD, record, recording, train
 from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
+from tests.trace.support import STEPS, Recorded, SlowSGD, record, recording, train
 
 
 def quick(steps=3):

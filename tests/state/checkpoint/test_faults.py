@@ -14,7 +14,14 @@ import pytest
 import gradwire as gw
 from gradwire.state.checkpoint import manifest
 from gradwire.storage import DamagedError, ExistsError, StorageError, local, location, tensor_file
-from tests.checkpoint.support import become_another_job, flip_a_bit, folders, loaded_step, marked, save_steps
+from tests.state.checkpoint.support import (
+    become_another_job,
+    flip_a_bit,
+    folders,
+    loaded_step,
+    marked,
+    save_steps,
+)
 from tests.support.jobs import run_command, write_script
 from tests.support.requirements import missing
 

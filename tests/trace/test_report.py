@@ -11,8 +11,8 @@ from gradwire.cli import report as command
 from gradwire.cli.main import main
 from gradwire.report.plots import metric
 from gradwire.trace.records import Header, Point, Records, Recovery
-from tests.records.test_format import VERSION_1
 from tests.support.requirements import require_program
+from tests.trace.test_format import VERSION_1
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><b>é & \x1b[2J'
 SHOWN = MARKUP.replace("\x1b", "\\x1b")

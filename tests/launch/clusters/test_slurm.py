@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from tests.clusters.checks import ALL_ROLES, COMPANIONS, ONE_AND_TWO, PLACE, check_all_roles, places
-from tests.clusters.conftest import make_network
+from tests.launch.clusters.checks import ALL_ROLES, COMPANIONS, ONE_AND_TWO, PLACE, check_all_roles, places
+from tests.launch.clusters.conftest import make_network
 from tests.launch.scripts import LINGERING, read_reports, worker_script
 from tests.support.jobs import Outcome, is_running, run_command, started, wait_until
 from tests.support.requirements import require_program
