@@ -117,14 +117,14 @@ def test_threads_share_a_group():
 
 def test_threads_that_first_name_the_same_ranks_together_get_one_group():
     def check():
-        both, new_group = threading.Barrier(2), runtime.Runtime.new_group
+        both, new_group = threading.Barrier(2), runtime.World.new_group
 
         def slowly(*arguments):
             with contextlib.suppress(threading.BrokenBarrierError):
                 both.wait(0.3)
             return new_group(*arguments)
 
-        with Restarted(), mock.patch.object(runtime.Runtime, "new_group", slowly):
+        with Restarted(), mock.patch.object(runtime.World, "new_group", slowly):
             with ThreadPoolExecutor(2) as threads:
                 one, other = threads.map(runtime.resolve, [[0, 1]] * 2)
             return one is other
@@ -137,7 +137,9 @@ def test_the_mean_of_large_integers_leaves_out_a_rank_that_has_joined():
         mean = None
         if gw.rank():
             mean = gw.allreduce(torch.tensor([2**63 - gw.rank(), gw.rank() - 2**63, -gw.rank()])).tolist()
-        runtime.current().world._join(partial(operations.stand_in_for_allreduce, device=torch.device("cpu")))
+        runtime.current().default_group.join(
+            partial(operations.stand_in_for_allreduce, device=torch.device("cpu"))
+        )
         return mean
 
     assert shared_pool(3).run(check)[1:] == [[2**63 - 2, 2 - 2**63, -1]] * 2
@@ -209,7 +211,7 @@ def test_a_peer_killed_in_the_middle_of_a_transfer_is_named(transport):
             operation = Operation(
                 "weights", operation.signature, lambda *_: os.kill(os.getpid(), signal.SIGKILL)
             )
-        runtime.current().world._run(operation)
+        runtime.current().default_group.run(operation)
 
     with Pool(3, env={"GRADWIRE_TRANSPORT": transport}) as pool:
         first, killed, last = pool.outcomes(check)
@@ -222,8 +224,8 @@ def test_a_peer_killed_in_the_middle_of_a_transfer_is_named(transport):
 def test_operations_end_with_their_cause_even_if_a_transport_cannot_close():
     def check():
         with Restarted(), mock.patch.object(Routes, "close", side_effect=RuntimeError("a broken GPU")):
-            world = runtime.current().world
-            future = world._submit(Operation(None, {"kind": "fault"}, lambda *_: 1 / 0), in_background=False)
+            world = runtime.current().default_group
+            future = world.submit(Operation(None, {"kind": "fault"}, lambda *_: 1 / 0), in_background=False)
             with pytest.raises(RuntimeError, match="a broken GPU"):
                 future.wait()
             with pytest.raises(gw.Error, match="cut short by ZeroDivisionError"):

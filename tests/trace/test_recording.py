@@ -13,6 +13,7 @@ import torch
 
 import gradwire as gw
 from gradwire.report.run import Run
+from gradwire.runtime.context import context
 from gradwire.trace import recorder, runs
 from gradwire.trace.meter import meter
 from tests.support.jobs import wait_until
@@ -164,7 +165,7 @@ def test_a_disk_that_hangs_holds_up_neither_the_steps_nor_the_exit(tmp_path, mon
     monkeypatch.setattr(recorder, "_CLOSE_TIMEOUT_S", 0.05)
     with recording(tmp_path):
         quick(20)
-        thread = recorder.current._thread
+        thread = context.recorder._thread
     assert thread.is_alive()
     released.set()
 

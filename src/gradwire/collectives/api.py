@@ -20,7 +20,7 @@ Ranks = Group | Iterable[int] | None
 def allreduce(tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None) -> Tensor:
     """A new tensor with the "mean", "sum", "min", "max", "product" or "adasum" of all ranks' tensors."""
     members, operation = resolve(group), operations.allreduce(tensor, op, name, in_place=False)
-    return derivatives.allreduce(tensor, members._run(operation), operation, members)
+    return derivatives.allreduce(tensor, members.run(operation), operation, members)
 
 
 @eager
@@ -28,7 +28,7 @@ def allreduce_(tensor: Tensor, op: str = "mean", *, name: str | None = None, gro
     """`allreduce` into `tensor`, which is returned. A leaf, such as a parameter, changes outside autograd."""
     if derivatives.is_tracked(tensor) and not tensor.is_leaf:
         return tensor.copy_(allreduce(tensor, op, name=name, group=group))
-    resolve(group)._run(operations.allreduce(tensor, op, name, in_place=True))
+    resolve(group).run(operations.allreduce(tensor, op, name, in_place=True))
     return tensor
 
 
@@ -36,7 +36,7 @@ def allreduce_(tensor: Tensor, op: str = "mean", *, name: str | None = None, gro
 def allgather(tensor: Tensor, *, name: str | None = None, group: Ranks = None) -> Tensor:
     """All ranks' tensors, joined along the first dimension, which may differ. A 0-d tensor is one row."""
     members, operation = resolve(group), operations.allgather(tensor, name)
-    return derivatives.allgather(tensor, members._run(operation), operation, members)
+    return derivatives.allgather(tensor, members.run(operation), operation, members)
 
 
 @eager
@@ -44,7 +44,7 @@ def broadcast(tensor: Tensor, root: int = 0, *, name: str | None = None, group: 
     """A new tensor with the values of `root`'s. `root` is a rank of the job, also within a group."""
     members = resolve(group)
     operation = operations.broadcast(tensor, root, name, members, in_place=False)
-    return derivatives.broadcast(tensor, members._run(operation), operation, members)
+    return derivatives.broadcast(tensor, members.run(operation), operation, members)
 
 
 @eager
@@ -53,7 +53,7 @@ def broadcast_(tensor: Tensor, root: int = 0, *, name: str | None = None, group:
     if derivatives.is_tracked(tensor) and not tensor.is_leaf:
         return tensor.copy_(broadcast(tensor, root, name=name, group=group))
     members = resolve(group)
-    members._run(operations.broadcast(tensor, root, name, members, in_place=True))
+    members.run(operations.broadcast(tensor, root, name, members, in_place=True))
     return tensor
 
 
@@ -83,7 +83,7 @@ def alltoall(
     """
     members = resolve(group)
     operation = operations.alltoall(tensor, splits, name, members)
-    traded = members._run(operation)
+    traded = members.run(operation)
     result = derivatives.alltoall(tensor, traded, operation, members)
     return result if splits is None else (result, traded[1])
 
@@ -94,10 +94,10 @@ def reducescatter(
 ) -> Tensor:
     """This rank's rows of the reduced tensor. The lowest ranks take the rows that are left over."""
     members, operation = resolve(group), operations.reducescatter(tensor, op, name)
-    return derivatives.reducescatter(tensor, members._run(operation), operation, members)
+    return derivatives.reducescatter(tensor, members.run(operation), operation, members)
 
 
 @eager
 def barrier(*, name: str | None = None, group: Ranks = None) -> None:
     """Returns when every rank has called it."""
-    resolve(group)._run(operations.barrier(name))
+    resolve(group).run(operations.barrier(name))

@@ -10,29 +10,31 @@ from gradwire.collectives import derivatives, operations
 from gradwire.collectives.api import Ranks
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Operation
 from gradwire.collectives.world import resolve
 
-_Derivative = Callable[[Tensor, Any, Operation, Group], Any]
+_Derivative = Callable[[Tensor, Any, Operation, Communicator], Any]
 
 
-def _start(tensor: Tensor, operation: Operation, members: Group, derivative: _Derivative) -> Future[Any]:
+def _start(
+    tensor: Tensor, operation: Operation, members: Communicator, derivative: _Derivative
+) -> Future[Any]:
     tracked = torch.is_grad_enabled()  # the mode of the call counts, not that of the wait
 
     def finish(result: Any) -> Any:
         with torch.set_grad_enabled(tracked):
             return derivative(tensor, result, operation, members)
 
-    return members._submit(operation, finish)
+    return members.submit(operation, finish)
 
 
 def _start_in_place(
-    tensor: Tensor, build: Callable[[bool], Operation], members: Group, derivative: _Derivative
+    tensor: Tensor, build: Callable[[bool], Operation], members: Communicator, derivative: _Derivative
 ) -> Future[Tensor]:
     if derivatives.is_tracked(tensor) and not tensor.is_leaf:
         return _start(tensor, build(False), members, lambda *arguments: tensor.copy_(derivative(*arguments)))
-    return members._submit(build(True))
+    return members.submit(build(True))
 
 
 @eager
@@ -96,7 +98,7 @@ def alltoall_async(
 ) -> Future[Any]:
     """Starts `alltoall`, and does not block. Leave `tensor` alone until `wait` returns."""
 
-    def derivative(source: Tensor, traded: Any, operation: Operation, members: Group) -> Any:
+    def derivative(source: Tensor, traded: Any, operation: Operation, members: Communicator) -> Any:
         result = derivatives.alltoall(source, traded, operation, members)
         return result if splits is None else (result, traded[1])
 
@@ -117,4 +119,4 @@ def reducescatter_async(
 @eager
 def barrier_async(*, name: str | None = None, group: Ranks = None) -> Future[None]:
     """Starts `barrier`, and does not block."""
-    return resolve(group)._submit(operations.barrier(name))
+    return resolve(group).submit(operations.barrier(name))

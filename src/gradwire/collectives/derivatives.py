@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwire.collectives import operations
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
 
@@ -42,7 +42,7 @@ def _attach(source: Tensor, result: Tensor, operation: Operation, rule: _Rule) -
     return _Collective.apply(source, [result], rule, f"gradwire.gradient.{operation.serial}")
 
 
-def allreduce(source: Tensor, result: Tensor, operation: Operation, group: Group) -> Tensor:
+def allreduce(source: Tensor, result: Tensor, operation: Operation, group: Communicator) -> Tensor:
     if not is_tracked(source):
         return result
     op = operation.signature["op"]
@@ -56,20 +56,20 @@ def allreduce(source: Tensor, result: Tensor, operation: Operation, group: Group
 
 
 def allgather(
-    source: Tensor, gathered: tuple[Tensor, Sequence[int]], operation: Operation, group: Group
+    source: Tensor, gathered: tuple[Tensor, Sequence[int]], operation: Operation, group: Communicator
 ) -> Tensor:
     result, row_counts = gathered
     shape = source.shape
 
     def rule(gradient: Tensor, name: str) -> Tensor:
         backward = operations.reducescatter(gradient, "sum", name, row_counts)
-        return reducescatter(gradient, group._run(backward), backward, group).reshape(shape)
+        return reducescatter(gradient, group.run(backward), backward, group).reshape(shape)
 
     return _attach(source, result, operation, rule)
 
 
-def broadcast(source: Tensor, result: Tensor, operation: Operation, group: Group) -> Tensor:
-    is_root = operation.signature["root"] == group._own_rank
+def broadcast(source: Tensor, result: Tensor, operation: Operation, group: Communicator) -> Tensor:
+    is_root = operation.signature["root"] == group.own_rank
 
     def rule(gradient: Tensor, name: str) -> Tensor:
         total = _allreduce(gradient, "sum", name, group)
@@ -79,18 +79,18 @@ def broadcast(source: Tensor, result: Tensor, operation: Operation, group: Group
 
 
 def alltoall(
-    source: Tensor, traded: tuple[Tensor, list[int], Sequence[int]], operation: Operation, group: Group
+    source: Tensor, traded: tuple[Tensor, list[int], Sequence[int]], operation: Operation, group: Communicator
 ) -> Tensor:
     result, received, _ = traded
 
     def rule(gradient: Tensor, name: str) -> Tensor:
         backward = operations.alltoall(gradient, received, name, group)
-        return alltoall(gradient, group._run(backward), backward, group)
+        return alltoall(gradient, group.run(backward), backward, group)
 
     return _attach(source, result, operation, rule)
 
 
-def reducescatter(source: Tensor, result: Tensor, operation: Operation, group: Group) -> Tensor:
+def reducescatter(source: Tensor, result: Tensor, operation: Operation, group: Communicator) -> Tensor:
     if not is_tracked(source):
         return result
     op = operation.signature["op"]
@@ -98,29 +98,29 @@ def reducescatter(source: Tensor, result: Tensor, operation: Operation, group: G
 
     def rule(gradient: Tensor, name: str) -> Tensor:
         backward = operations.allgather(gradient, name)
-        whole = allgather(gradient, group._run(backward), backward, group)
-        return whole * weigh(name) if weigh else whole / group._size if op == "mean" else whole
+        whole = allgather(gradient, group.run(backward), backward, group)
+        return whole * weigh(name) if weigh else whole / group.size if op == "mean" else whole
 
     return _attach(source, result, operation, rule)
 
 
-def _allreduce(tensor: Tensor, op: str, name: str, group: Group) -> Tensor:
+def _allreduce(tensor: Tensor, op: str, name: str, group: Communicator) -> Tensor:
     operation = operations.allreduce(tensor, op, name, in_place=False)
-    return allreduce(tensor, group._run(operation), operation, group)
+    return allreduce(tensor, group.run(operation), operation, group)
 
 
-def _sensitivity(source: Tensor, op: str, group: Group) -> Callable[[str], Tensor]:
+def _sensitivity(source: Tensor, op: str, group: Communicator) -> Callable[[str], Tensor]:
     """How a min, max or product changes with our own part. Tied ranks share, as in `torch.amax`."""
     own = source.detach().clone().unsqueeze(0)
 
     def weigh(name: str) -> Tensor:
         if op == "adasum" or torch.is_grad_enabled():
             raise UsageError(f"this derivative of op={op!r} is not available: detach the tensor first")
-        parts, _ = group._run(operations.allgather(own, f"{name}.parts"))
+        parts, _ = group.run(operations.allgather(own, f"{name}.parts"))
         if op == "product":
-            parts[group._position()] = 1
+            parts[group.position()] = 1
             return parts.prod(0).conj()
         winners = parts == (parts.amin(0) if op == "min" else parts.amax(0))
-        return winners[group._position()].to(parts.dtype) / winners.sum(0)
+        return winners[group.position()].to(parts.dtype) / winners.sum(0)
 
     return weigh

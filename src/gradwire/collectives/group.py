@@ -12,20 +12,9 @@ from gradwire.errors import UsageError
 
 
 class Group:
-    """Made by `gw.new_group`. Calls pair only with calls on the same group.
+    """Made by `gw.new_group`. Calls pair only with calls on the same group."""
 
-    Only `ranks` is public; the other attributes serve gradwire's own packages.
-    """
-
-    def __init__(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
-        self._bind(ranks, own_rank, engine)
-
-    def _bind(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
-        """A script's groups last through a recovery, and get new engines."""
-        self.ranks = tuple(ranks)
-        self._size = len(self.ranks)
-        self._own_rank = own_rank
-        self._engine = engine  # None in a group of one, and on a rank outside the group
+    ranks: tuple[int, ...]
 
     def __repr__(self) -> str:
         return f"Group(ranks={list(self.ranks)})"
@@ -37,46 +26,60 @@ class Group:
         """A saved model keeps the list of ranks, which `group=` takes too."""
         return tuple, (self.ranks,)
 
-    def _position(self, rank: int | None = None) -> int:
+
+class Communicator(Group):
+    """Every group is one of these. `Group` is what scripts may use of it, and this what gradwire may."""
+
+    def __init__(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+        self.bind(ranks, own_rank, engine)
+
+    def bind(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+        """A script's groups last through a recovery, and get new engines."""
+        self.ranks = tuple(ranks)
+        self.size = len(self.ranks)
+        self.own_rank = own_rank
+        self.engine = engine  # None in a group of one, and on a rank outside the group
+
+    def position(self, rank: int | None = None) -> int:
         """Where a rank of the job, by default ours, stands in the group."""
-        rank = self._own_rank if rank is None else rank
+        rank = self.own_rank if rank is None else rank
         if rank not in self.ranks:
             raise UsageError(
-                f"worker {self._own_rank}: rank {rank!r} is not among this call's {list(self.ranks)}; "
+                f"worker {self.own_rank}: rank {rank!r} is not among this call's {list(self.ranks)}; "
                 "only members may call, and a root is a rank of the whole job"
             )
         return self.ranks.index(rank)
 
-    def _run(self, operation: Operation) -> Any:
-        if self._engine is None:
+    def run(self, operation: Operation) -> Any:
+        if self.engine is None:
             self._run_alone(operation)
         else:
-            self._engine.run(operation)
+            self.engine.run(operation)
         return outcome(operation)
 
-    def _submit(
+    def submit(
         self, operation: Operation, finish: Callable[[Any], Any] | None = None, *, in_background: bool = True
     ) -> Future[Any]:
         """`finish` turns the result into the future's, in the thread that first waits."""
-        if self._engine is None:
+        if self.engine is None:
             self._run_alone(operation)
         else:
-            self._engine.submit(operation, in_background=in_background)
-        return Future(operation, self._engine, finish)
+            self.engine.submit(operation, in_background=in_background)
+        return Future(operation, self.engine, finish)
 
-    def _join(self, stand_in: StandIn) -> list[int]:
+    def join(self, stand_in: StandIn) -> list[int]:
         """Stands in for the others' operations until all have joined. Gives the ranks in order of arrival."""
-        if self._engine is None:
-            return [self.ranks[self._position()]]
-        self._engine.stand_in = stand_in
-        arrivals = self._run(Operation(None, {"kind": JOIN}, lambda transport, match: None))
+        if self.engine is None:
+            return [self.ranks[self.position()]]
+        self.engine.stand_in = stand_in
+        arrivals = self.run(Operation(None, {"kind": JOIN}, lambda transport, match: None))
         return [self.ranks[position] for position in arrivals]
 
-    def _close(self, *, drain: bool = True) -> None:
-        if self._engine is not None:
-            self._engine.close(drain=drain)
+    def close(self, *, drain: bool = True) -> None:
+        if self.engine is not None:
+            self.engine.close(drain=drain)
 
     def _run_alone(self, operation: Operation) -> None:
-        self._position()
+        self.position()
         operation.result = operation.run(Alone(), Match([operation.note], ()))
         operation.finished = True

@@ -6,7 +6,7 @@ from typing import Any
 from gradwire.collectives import world
 from gradwire.collectives.compiled import eager
 from gradwire.errors import UsageError
-from gradwire.trace import recorder
+from gradwire.runtime.context import context
 from gradwire.trace.meter import meter
 
 
@@ -18,7 +18,7 @@ def log(*, step: int | None = None, **metrics: Any) -> None:
     """
     world.current()
     step = meter.step if step is None else _checked(step)
-    if (current := recorder.current) is not None:
+    if (current := context.recorder) is not None:
         for name, value in metrics.items():
             current.metrics.add(name, step, value)
         current.wake()

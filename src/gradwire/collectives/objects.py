@@ -10,7 +10,7 @@ import torch
 from gradwire.collectives.api import Ranks
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.operations import check_name
 from gradwire.collectives.transports.base import Transport, offsets
@@ -25,13 +25,13 @@ _Prepared = tuple[Operation, Callable[[Any], Any]]
 def allgather_object(obj: Any, *, name: str | None = None, group: Ranks = None) -> list[Any]:
     """Every rank's object, in rank order."""
     operation, finish = _allgather(obj, name)
-    return finish(resolve(group)._run(operation))
+    return finish(resolve(group).run(operation))
 
 
 @eager
 def allgather_object_async(obj: Any, *, name: str | None = None, group: Ranks = None) -> Future[list[Any]]:
     """Starts `allgather_object`, and does not block. `obj` is pickled at once."""
-    return resolve(group)._submit(*_allgather(obj, name))
+    return resolve(group).submit(*_allgather(obj, name))
 
 
 @eager
@@ -39,7 +39,7 @@ def broadcast_object(obj: Any = None, root: int = 0, *, name: str | None = None,
     """A copy of `root`'s object. The root gets its own back, and what the others pass is ignored."""
     members = resolve(group)
     operation, finish = _broadcast(obj, root, name, members)
-    return finish(members._run(operation))
+    return finish(members.run(operation))
 
 
 @eager
@@ -48,7 +48,7 @@ def broadcast_object_async(
 ) -> Future[Any]:
     """Starts `broadcast_object`, and does not block. `obj` is pickled at once."""
     members = resolve(group)
-    return members._submit(*_broadcast(obj, root, name, members))
+    return members.submit(*_broadcast(obj, root, name, members))
 
 
 def _allgather(obj: Any, name: str | None) -> _Prepared:
@@ -56,9 +56,9 @@ def _allgather(obj: Any, name: str | None) -> _Prepared:
     return operation, lambda pickles: list(map(_load, pickles))
 
 
-def _broadcast(obj: Any, root: int, name: str | None, members: Group) -> _Prepared:
-    origin = members._position(root)
-    sends = origin == members._position()
+def _broadcast(obj: Any, root: int, name: str | None, members: Communicator) -> _Prepared:
+    origin = members.position(root)
+    sends = origin == members.position()
     signature = {"kind": "broadcast_object", "root": members.ranks[origin]}
     own = _dump(obj) if sends else b""
 
@@ -95,7 +95,7 @@ def _dump(obj: Any) -> bytes | str:
     try:
         return cloudpickle.dumps(obj)
     except Exception as error:
-        return f"worker {resolve(None)._own_rank} cannot pickle its {type(obj).__name__}: {error!r}"[:1000]
+        return f"worker {resolve(None).own_rank} cannot pickle its {type(obj).__name__}: {error!r}"[:1000]
 
 
 def _load(data: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradwire.collectives import tensors
 from gradwire.collectives.adasum import adasum
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.sparse import empty_sparse, gather_rows, sum_sparse
 from gradwire.collectives.tensors import dtype_name, flatten, in_layout_of, is_flattenable, overwrite
@@ -85,11 +85,13 @@ def allgather(tensor: Tensor, name: str | None) -> Operation:
     return Operation(name, signature, run, note=shape[0], device=device)
 
 
-def broadcast(tensor: Tensor, root: int, name: str | None, group: Group, *, in_place: bool) -> Operation:
+def broadcast(
+    tensor: Tensor, root: int, name: str | None, group: Communicator, *, in_place: bool
+) -> Operation:
     signature, device = _describe("broadcast", tensor, name)
-    origin = group._position(root)
+    origin = group.position(root)
     signature["root"] = group.ranks[origin]
-    sends = origin == group._position()
+    sends = origin == group.position()
     direct = in_place and is_flattenable(tensor)
     if in_place and not direct:
         tensors.check_writable(tensor, "broadcast_")
@@ -110,13 +112,13 @@ def broadcast(tensor: Tensor, root: int, name: str | None, group: Group, *, in_p
 
 
 def alltoall(
-    tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, group: Group
+    tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, group: Communicator
 ) -> Operation:
     """Its result is the received tensor, the rows that came from each rank, and those that went to each."""
     signature, device = _describe("alltoall", tensor, name)
     rows, row_shape = _rows("alltoall", tensor)
     signature["shape"] = ("any", *row_shape)
-    sent = _checked_splits(splits, rows, group._size)
+    sent = _checked_splits(splits, rows, group.size)
     source, row_length = flatten(tensor), math.prod(row_shape)
 
     def run(transport: Transport, match: Match) -> tuple[Tensor, list[int], Sequence[int]]:

@@ -1,6 +1,5 @@
 """This process's part in its job, from `init` to `shutdown`."""
 
-import atexit
 import hashlib
 import logging
 import operator
@@ -11,21 +10,22 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
 from gradwire import membership
 from gradwire.collectives.gpu import LaunchOrder
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator, Group
 from gradwire.collectives.mesh.directory import Directory
 from gradwire.collectives.mesh.links import Links
 from gradwire.collectives.negotiation.engine import Engine
 from gradwire.collectives.transports.routes import Routes
 from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
+from gradwire.runtime.context import Stage, context
 from gradwire.trace import recorder
 
 _NEWCOMER_REFUSAL = (
@@ -51,7 +51,7 @@ class Mark(NamedTuple):
     serials: Counter[str]
 
 
-class Runtime:
+class World:
     """Groups connect when they are first used, so constructing this waits for no other worker."""
 
     def __init__(self, settings: Settings, init_count: int) -> None:
@@ -67,11 +67,11 @@ class Runtime:
         )
         self._callbacks: list[Callable[[], object]] = []
         self._followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
-        self._groups: dict[Group, str] = {}  # with the key by which their members meet
-        self._groups_by_ranks: dict[tuple[int, ...], Group] = {}
+        self._groups: dict[Communicator, str] = {}  # with the key by which their members meet
+        self._groups_by_ranks: dict[tuple[int, ...], Communicator] = {}
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
-        self.world = self._add_group(tuple(range(settings.workers)), "world")
+        self.default_group = self._add_group(tuple(range(settings.workers)), "world")
 
     @property
     def is_newcomer(self) -> bool:
@@ -108,11 +108,11 @@ class Runtime:
         self._directory = Directory(self.member, init_count) if settings.workers > 1 else None
         self._make_routes = partial(self._make_routes, order=LaunchOrder())
         for group, key in self._groups.items():
-            members = tuple(range(settings.workers)) if group is self.world else group.ranks
+            members = tuple(range(settings.workers)) if group is self.default_group else group.ranks
             if members[-1] < settings.workers:
-                group._bind(members, settings.rank, self._engine(members, key))
-            elif group._engine is not None:
-                group._engine.refuse(f"the job has shrunk to {settings.workers} workers, which ends {group}")
+                group.bind(members, settings.rank, self._engine(members, key))
+            elif group.engine is not None:
+                group.engine.refuse(f"the job has shrunk to {settings.workers} workers, which ends {group}")
         for follower in list(self._followers):
             follower._enter_generation()
 
@@ -125,18 +125,18 @@ class Runtime:
         self._serials[kind] += 1
         return self._serials[kind]
 
-    def new_group(self, ranks: Iterable[int], purpose: str = "") -> Group:
+    def new_group(self, ranks: Iterable[int], purpose: str = "") -> Communicator:
         """Pairs with the other members' n-th group of the same ranks and purpose."""
         members = self._checked(ranks)
         identity = repr((members, purpose))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return self._add_group(members, f"{digest}.{self.next_serial(identity)}")
 
-    def group_of(self, ranks: Iterable[int]) -> Group:
+    def group_of(self, ranks: Iterable[int]) -> Communicator:
         """The one group that a plain list of ranks stands for."""
         members = self._checked(ranks)
-        if members == self.world.ranks:
-            return self.world
+        if members == self.default_group.ranks:
+            return self.default_group
         if members not in self._groups_by_ranks:
             with self._first_use:
                 if members not in self._groups_by_ranks:
@@ -153,11 +153,11 @@ class Runtime:
 
     def disown(self) -> None:
         for group in self._groups:
-            if group._engine is not None:
-                group._engine.disown()
+            if group.engine is not None:
+                group.engine.disown()
 
-    def _add_group(self, members: tuple[int, ...], key: str) -> Group:
-        group = Group(members, self.settings.rank, self._engine(members, key))
+    def _add_group(self, members: tuple[int, ...], key: str) -> Communicator:
+        group = Communicator(members, self.settings.rank, self._engine(members, key))
         self._groups[group] = key
         return group
 
@@ -173,7 +173,7 @@ class Runtime:
 
     def _close_groups(self, drain: bool) -> None:
         for group in self._groups:
-            group._close(drain=drain)
+            group.close(drain=drain)
 
     def _checked(self, ranks: Iterable[int]) -> tuple[int, ...]:
         workers = self.settings.workers
@@ -190,31 +190,30 @@ class Runtime:
 
 _lock = threading.RLock()
 _init_counts = count()
-_current: Runtime | None = None
 
 
-def current() -> Runtime:
+def current() -> World:
     """The runtime, after calling `init` if the script has not."""
-    return _current or start(None)
+    return context.world or start(None)
 
 
 def is_initialized() -> bool:
-    return _current is not None
+    return context.world is not None
 
 
-def start(settings: Settings | None) -> Runtime:
+def start(settings: Settings | None) -> World:
     """`init`, optionally with other options than the environment's."""
-    global _current
     with _lock:
-        if _current is None:
+        if context.world is None:
             settings = settings or Settings.from_environment()
             _show_logs(settings.log_level)
-            _current = Runtime(settings, next(_init_counts))
-            recorder.start(_current.member)
-            _watch_process()
+            context.world = World(settings, next(_init_counts))
+            recorder.start(context.world.member)
+            context.on_exit(Stage.COLLECTIVES, _stop_at_exit)
+            context.on_fork(_disown)
             if torch.cuda.is_available():
                 torch.cuda.set_device(device())
-        return _current
+        return context.world
 
 
 def renew(error: BaseException | None = None, report: Any = None) -> membership.Generation:
@@ -281,33 +280,30 @@ def new_group(ranks: Iterable[int]) -> Group:
     return current().new_group(ranks)
 
 
-def resolve(group: Group | Iterable[int] | None) -> Group:
+def resolve(group: Group | Iterable[int] | None) -> Communicator:
     """What a call's `group=` stands for."""
     if group is None:
-        return (_current or start(None)).world
-    return group if isinstance(group, Group) else current().group_of(group)
+        return (context.world or start(None)).default_group
+    return cast(Communicator, group) if isinstance(group, Group) else current().group_of(group)
 
 
 def _stop(*, drain: bool) -> None:
-    global _current
     with _lock:
-        if _current is not None and _current.pid == os.getpid():
+        if context.world is not None and context.world.pid == os.getpid():
             try:
-                _current.close(drain=drain)
+                context.world.close(drain=drain)
             finally:
-                _current = None
+                context.world = None
 
 
-@cache
-def _watch_process() -> None:
+def _stop_at_exit() -> None:
     # After an uncaught exception, the peers should hear of our end at once.
-    atexit.register(lambda: _stop(drain=not hasattr(sys, "last_value")))
-    os.register_at_fork(after_in_child=_disown)
+    _stop(drain=not hasattr(sys, "last_value"))
 
 
 def _disown() -> None:
-    if _current is not None:
-        _current.disown()
+    if context.world is not None:
+        context.world.disown()
 
 
 def _show_logs(level: str) -> None:

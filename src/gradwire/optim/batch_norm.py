@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradwire.collectives import api, operations, world
 from gradwire.collectives.compiled import eager
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator, Group
 from gradwire.errors import UsageError
 from gradwire.optim.weighting import Weighting
 
@@ -63,13 +63,13 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize_together(input) if self.training else super().forward(input)
 
-    def _resolve_group(self) -> Group:
+    def _resolve_group(self) -> Communicator:
         return world.resolve(self._group)
 
     @eager
     def _normalize_together(self, input: Tensor) -> Tensor:
         group = self._resolve_group()
-        if group._size == 1:
+        if group.size == 1:
             return super().forward(input)
         self._check_input_dim(input)
         with torch.no_grad():
@@ -93,17 +93,17 @@ def share_weighting(model: nn.Module, weighting: Weighting | None) -> None:
             _weightings[module] = weighting
 
 
-def _statistics(input: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor, int]:
+def _statistics(input: Tensor, group: Communicator) -> tuple[Tensor, Tensor, Tensor, int]:
     """The count, mean and variance per channel. Merging variances is stable where summing squares is not."""
     channels, dtype = input.shape[1], torch.promote_types(input.dtype, torch.float32)
     # A sum of rows that are zero but for our own is an allgather in which a joined rank can stand in.
-    table = input.new_zeros((group._size, 3, channels), dtype=dtype)
+    table = input.new_zeros((group.size, 3, channels), dtype=dtype)
     if input.numel():
-        own = table[group._position()]
+        own = table[group.position()]
         own[0] = input.numel() // channels
         own[2], own[1] = torch.var_mean(input.to(dtype), _other_dims(input), correction=0)
     operation = operations.allreduce(table, "sum", "gradwire.batch_norm", in_place=True)
-    counts, means, variances = group._run(operation).unbind(1)
+    counts, means, variances = group.run(operation).unbind(1)
     count = counts.sum(0)
     # Checking on a GPU would stall it; there, only a rank that has under two values itself needs to.
     if input.numel() < 2 * channels and count[0] < 2:

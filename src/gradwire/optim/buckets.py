@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.sparse import empty_sparse, sum_sparse
 from gradwire.collectives.transports.base import Transport
 
@@ -39,9 +39,9 @@ def plan_buckets(parameters: Sequence[Tensor], bucket_bytes: int | None) -> list
     return buckets + [bucket for bucket, _ in filling.values()]
 
 
-def overlap_pays(group: Group, gradient: Tensor) -> bool:
+def overlap_pays(group: Communicator, gradient: Tensor) -> bool:
     """Whether to reduce in the background. Shared memory is moved by the very cores that run backward."""
-    engine = group._engine
+    engine = group.engine
     return engine is not None and not (gradient.is_cpu and engine.competes_for_cores)
 
 

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from gradwire.collectives import operations, world
 from gradwire.collectives.future import Future
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.errors import UsageError
 from gradwire.optim.buckets import overlap_pays
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("gradwire")
 class _Exchange:
     """The buckets in flight for one of torch's process groups. DDP launches them in one order everywhere."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Communicator) -> None:
         self._group = group
         self._lock = threading.Lock()
         self._in_flight: list[tuple[Future[Tensor], torch.futures.Future[Tensor]]] = []
@@ -35,7 +35,7 @@ class _Exchange:
         )
         operation = operations.allreduce(buffer, "mean", f"DDP's bucket {bucket.index()}", in_place=True)
         in_background = not is_last and overlap_pays(self._group, buffer)
-        future = self._group._submit(operation, in_background=in_background)
+        future = self._group.submit(operation, in_background=in_background)
         with self._lock:
             self._in_flight.append((future, promised))
         # Waiting at an earlier bucket could deadlock with another collective, such as batch norm's.
@@ -54,7 +54,7 @@ class _Exchange:
 
 
 # By runtime, and then by the ranks of torch's group. None where gradwire cannot reach those ranks.
-_exchanges: "weakref.WeakKeyDictionary[runtime.Runtime, dict[tuple[int, ...], _Exchange | None]]" = (
+_exchanges: "weakref.WeakKeyDictionary[world.World, dict[tuple[int, ...], _Exchange | None]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -78,7 +78,7 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     return allreduce_hook(group, bucket) if exchange is None else exchange.launch(bucket)
 
 
-def _connect(current: world.Runtime, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:
+def _connect(current: world.World, group: dist.ProcessGroup, device: torch.device) -> _Exchange | None:
     settings = current.settings
     # Counting sizes is enough where they differ, and then every rank decides alike without asking.
     agrees = settings.workers == dist.get_world_size()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradwire.collectives import world
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator, Group
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 
@@ -17,7 +17,7 @@ class Team:
     def __init__(self, group: Group | Iterable[int] | None) -> None:
         # The whole job is looked up at each use, because a later `init` replaces it.
         self._subgroup = None if group is None else world.resolve(group)
-        self.group._position()
+        self.group.position()
         self.number = world.current().next_serial(f"optimizer of {self._subgroup}")
         self.name = f"optimizer {self.number}"
         self.is_joining = False
@@ -26,7 +26,7 @@ class Team:
         return f"worker {world.rank()}, {self.name}"
 
     @property
-    def group(self) -> Group:
+    def group(self) -> Communicator:
         return world.resolve(self._subgroup)
 
     @property
@@ -35,7 +35,7 @@ class Team:
 
     @property
     def size(self) -> int:
-        return world.resolve(self._subgroup)._size
+        return world.resolve(self._subgroup).size
 
     def operation(
         self,

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradwire.collectives import operations, world
 from gradwire.collectives.compiled import eager
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator, Group
 from gradwire.collectives.objects import allgather_object
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
@@ -31,7 +31,7 @@ from gradwire.trace.meter import meter
 _WIRE_DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 # The optimizers that are inside `join`, by their group and number.
-_joining: dict[tuple[Group, int], "DistributedOptimizer"] = {}
+_joining: dict[tuple[Communicator, int], "DistributedOptimizer"] = {}
 
 
 class DistributedOptimizer(Optimizer):
@@ -138,7 +138,7 @@ class DistributedOptimizer(Optimizer):
         _joining[group, team.number] = self
         try:
             yield
-            group._join(partial(_stand_in, group))
+            group.join(partial(_stand_in, group))
         finally:
             team.is_joining = False
             del _joining[group, team.number]
@@ -249,7 +249,7 @@ class DistributedOptimizer(Optimizer):
         return self._gradwire_update.stand_in(self, super().step, signature)
 
 
-def _stand_in(group: Group, name: str | None, signature: Mapping[str, Any]) -> Operation:
+def _stand_in(group: Communicator, name: str | None, signature: Mapping[str, Any]) -> Operation:
     if "optimizer" in signature:
         return _joining[group, signature["optimizer"]]._gradwire_stand_in(signature)
     return operations.stand_in_for_allreduce(name, signature, world.device())

@@ -241,7 +241,7 @@ class Reducer:
         operation = self._operation(
             index, gradients, _Note(forms_of(gradients), timing, list(self._refilled), kept)
         )
-        self._launched[index] = (self.team.group._submit(operation, in_background=in_background), gradients)
+        self._launched[index] = (self.team.group.submit(operation, in_background=in_background), gradients)
 
     def _operation(self, index: int, gradients: Gradients, note: _Note) -> Operation:
         bucket, wire_dtype = self._buckets[index], self._wire_dtype

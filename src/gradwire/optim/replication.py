@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from gradwire.collectives import operations, world
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import optimizer_state
@@ -39,7 +39,7 @@ def named_tensors(model: nn.Module, extra: Iterable[Tensor]) -> dict[str, Tensor
     return tensors
 
 
-def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> None:
+def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Communicator) -> None:
     """Raises on every rank unless all have the same tensors and options, and names the first difference."""
     if world.current().is_newcomer:
         return
@@ -62,13 +62,13 @@ def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Group) -> No
             )
 
 
-def copy_tensors(tensors: Iterable[Tensor], root: int, group: Group) -> None:
+def copy_tensors(tensors: Iterable[Tensor], root: int, group: Communicator) -> None:
     if world.current().is_newcomer:
         return
     futures = []
     for tensor in tensors:
         operation = operations.broadcast(tensor, root, _NAME, group, in_place=True)
-        futures.append(group._submit(operation, in_background=False))
+        futures.append(group.submit(operation, in_background=False))
         if len(futures) >= _FUTURES_AT_ONCE:
             while futures:
                 futures.pop().wait()
@@ -83,7 +83,7 @@ class _Placeholder:
     device_type: str
 
 
-def copy_nest(nest: Any, root: int, group: Group) -> Any:
+def copy_nest(nest: Any, root: int, group: Communicator) -> Any:
     """`root`'s nest of tensors and plain values. Tensors land on this rank's device of their kind."""
     sends = root == world.rank()
     tensors: list[Tensor] = []
@@ -109,7 +109,7 @@ def copy_nest(nest: Any, root: int, group: Group) -> Any:
     return nest
 
 
-def copy_optimizer(optimizer: Optimizer, root: int, group: Group) -> None:
+def copy_optimizer(optimizer: Optimizer, root: int, group: Communicator) -> None:
     """The state and group options of an optimizer that is not sharded. The root's stay untouched."""
     if world.current().is_newcomer:
         return

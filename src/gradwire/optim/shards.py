@@ -83,7 +83,7 @@ class Shards:
     def add_group(self, group: dict[str, Any]) -> None:
         parameters = group["params"]
         whole = [self._split == TENSORS or parameter in self._unsliced for parameter in parameters]
-        position = self._team.group._position()
+        position = self._team.group.position()
         shards = [
             Shard(parameter, counts, position)
             for parameter, counts in zip(parameters, deal(parameters, whole, self._team.size), strict=True)
@@ -161,7 +161,7 @@ class Shards:
         return 1.0 if self.probe.grad is None else float(self.probe.grad[1])
 
     def agree_on_overflow(self) -> None:
-        self._team.group._run(self.overflow_operation())
+        self._team.group.run(self.overflow_operation())
 
     def overflow_operation(self) -> Operation:
         if self.probe.grad is None:

@@ -38,7 +38,7 @@ class Update:
         if reducer.donor is not None:
             group = self._team.group
             for gradient in _values(optimizer):
-                if group._position() != reducer.donor:
+                if group.position() != reducer.donor:
                     gradient.zero_()
                 api.allreduce_(gradient, "sum", name=self._team.name, group=group)
             reducer.donor = None
@@ -59,7 +59,7 @@ class Update:
         if self._shards is None:
             total = torch.nn.utils.get_total_norm(_values(optimizer), norm_type)
         else:
-            total = self._team.group._run(self._norm_operation(norm_type))
+            total = self._team.group.run(self._norm_operation(norm_type))
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         if self._shards is not None:
             self._shards.scale(factor)
@@ -72,7 +72,7 @@ class Update:
         shards = self._shards
         skips = shards is not None and self._unscale(optimizer)
         if self.may_be_uneven:
-            self._team.group._run(self._step_operation(optimizer, skips, None))
+            self._team.group.run(self._step_operation(optimizer, skips, None))
         self.own_steps += 1
         try:
             if shards is None:
@@ -82,7 +82,7 @@ class Update:
             shards.prepare_step()
             result = plain_step()
             for operation in shards.weights_operations():
-                self._team.group._run(operation)
+                self._team.group.run(operation)
             return result
         finally:
             self._reducer.gradients_spent()

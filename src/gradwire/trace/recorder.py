@@ -1,6 +1,5 @@
 """Takes a worker's records off the training thread: to its file, to TensorBoard and to the launcher."""
 
-import atexit
 import contextlib
 import logging
 import os
@@ -11,12 +10,12 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gradwire.errors import Error
 from gradwire.job.recording import RecordingOptions
+from gradwire.runtime.context import Stage, context
 from gradwire.trace import runs, torch_hooks
 from gradwire.trace.meter import meter
 from gradwire.trace.metrics import Metrics
@@ -207,40 +206,26 @@ class Recorder:
         )
 
 
-current: Recorder | None = None
-
-
 def start(member: "Member") -> None:
     """Called by each `gw.init`. A process records one run, across all of them, until it exits."""
-    global current
-    if current is None and (options := RecordingOptions.from_environment()).record:
+    if context.recorder is None and (options := RecordingOptions.from_environment()).record:
         if options.tensorboard:
             require_tensorboard()
-        current = Recorder(member, options)
-        meter.restart(current)
+        context.recorder = Recorder(member, options)
+        meter.restart(context.recorder)
         torch_hooks.install()
-        _watch_process()
+        context.on_crash(Stage.RECORDS, _flush)
+        context.on_exit(Stage.RECORDS, stop)
 
 
 def stop() -> None:
-    global current
-    recorder, current = current, None
+    recorder, context.recorder = context.recorder, None
     if recorder is not None:
         recorder.close()
         meter.restart(None)
 
 
-@cache
-def _watch_process() -> None:
+def _flush(error: BaseException) -> None:
     """The launcher may kill a worker as soon as it has reported an exception, and before it can exit."""
-    previous_hook = sys.excepthook
-
-    def flush_first(*exception: Any) -> None:
-        try:
-            if current is not None:
-                current.flush(_CRASH_TIMEOUT_S)
-        finally:
-            previous_hook(*exception)
-
-    sys.excepthook = flush_first
-    atexit.register(stop)
+    if context.recorder is not None:
+        context.recorder.flush(_CRASH_TIMEOUT_S)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.errors import UsageError
 from horovod.common import session
 from horovod.common.session import Session
@@ -17,7 +17,7 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
-        self._group: Group | None = None
+        self._group: Communicator | None = None
         if session.is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
         else:
@@ -71,18 +71,18 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     _check_alike(current.gather(f"remove {process_set.ranks if process_set.mpi_comm is None else 'a comm'}"))
     _, group, aliases = current.process_sets.pop(set_id)
-    group._close()
+    group.close()
     for alias in aliases:
         alias.process_set_id = alias._group = None
     return True
 
 
-def group_of(process_set: ProcessSet) -> Group:
+def group_of(process_set: ProcessSet) -> Communicator:
     """The group for a collective call of this rank's."""
     group = process_set._group
     if group is None:
         raise UsageError(f"{process_set} is not registered: give it to hvd.init or hvd.add_process_set")
-    if group._own_rank not in group.ranks:
+    if group.own_rank not in group.ranks:
         raise UsageError(
             f"rank {session.current().slot.rank} made a call on {process_set}, which leaves it out: "
             "call only where process_set.included()"
@@ -91,7 +91,7 @@ def group_of(process_set: ProcessSet) -> Group:
 
 
 def register_world(current: Session) -> None:
-    current.process_sets[0] = list(range(current.size)), current.world, []
+    current.process_sets[0] = list(range(current.size)), current.default_group, []
     _bind(current, global_process_set, 0)
 
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from gradwire.collectives import objects, world
 from gradwire.collectives.future import Future
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.errors import Error, UsageError
@@ -50,7 +50,7 @@ class Session:
                 f"{settings.label} called hvd.init(comm={comm!r}), which leaves it out: "
                 "give each rank a list that includes it, or call init on the members only"
             )
-        self.world = self._runtime.new_group(self.job_ranks, "horovod")
+        self.default_group = self._runtime.new_group(self.job_ranks, "horovod")
         self.size = len(self.job_ranks)
         self._timeline: Timeline | None = None
         self._mark_cycles = False
@@ -63,35 +63,35 @@ class Session:
         self.is_homogeneous = len(set(Counter(hosts).values())) == 1
 
         # By process set: its ranks, its group, and the objects that stand for it.
-        self.process_sets: dict[int, tuple[list[int], Group, list[Any]]] = {}
+        self.process_sets: dict[int, tuple[list[int], Communicator, list[Any]]] = {}
         self.handles: dict[int, Any] = {}
-        self.in_flight: dict[tuple[Group, str], Any] = {}
+        self.in_flight: dict[tuple[Communicator, str], Any] = {}
         self._runtime.on_shutdown(self._close)
 
-    def new_group(self, ranks: Sequence[int]) -> Group:
+    def new_group(self, ranks: Sequence[int]) -> Communicator:
         return self._runtime.new_group([self.job_ranks[rank] for rank in ranks], "horovod process set")
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, apart from the script's own calls."""
-        return objects.allgather_object(value, name="horovod.agreement", group=self.lend(self.world))
+        return objects.allgather_object(value, name="horovod.agreement", group=self.lend(self.default_group))
 
-    def lend(self, group: Group) -> Group:
+    def lend(self, group: Communicator) -> Communicator:
         """The group, for gradwire's own functions: their calls are traced, and fail with Horovod's errors."""
         return _LentGroup(self, group)
 
-    def run(self, group: Group, operation: Operation) -> Any:
+    def run(self, group: Communicator, operation: Operation) -> Any:
         if self.is_late:
             raise self._too_early(operation)
         if self._timeline is not None:
             self._trace(self._timeline, operation, ())
         try:
-            return group._run(operation)
+            return group.run(operation)
         except Error as error:
             raise internal_error(error) from error
 
     def submit(
         self,
-        group: Group,
+        group: Communicator,
         operation: Operation,
         finish: Callable[[Any], Any] | None = None,
         *,
@@ -104,7 +104,7 @@ class Session:
         if self._timeline is not None:
             self._trace(self._timeline, operation, rows)
         try:
-            return group._submit(operation, finish, in_background=in_background)
+            return group.submit(operation, finish, in_background=in_background)
         except Error as error:
             raise internal_error(error) from error
 
@@ -156,19 +156,19 @@ class Session:
                 process_set.process_set_id = None if set_id else 0
 
 
-class _LentGroup(Group):
-    def __init__(self, session: Session, group: Group) -> None:
-        super().__init__(group.ranks, group._own_rank, group._engine)
+class _LentGroup(Communicator):
+    def __init__(self, session: Session, group: Communicator) -> None:
+        super().__init__(group.ranks, group.own_rank, group.engine)
         self._session, self._lent = session, group
 
-    def _run(self, operation: Operation) -> Any:
+    def run(self, operation: Operation) -> Any:
         return self._session.run(self._lent, operation)
 
-    def _submit(
+    def submit(
         self, operation: Operation, finish: Callable[[Any], Any] | None = None, *, in_background: bool = True
     ) -> Future[Any]:
         self._session.submit(self._lent, operation, in_background=in_background)
-        return _LentFuture(operation, self._engine, finish)
+        return _LentFuture(operation, self.engine, finish)
 
 
 class _LentFuture(Future[Any]):

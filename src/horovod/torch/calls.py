@@ -17,7 +17,7 @@ from torch import Tensor
 from gradwire.collectives import fused, operations
 from gradwire.collectives.fused import Reduction
 from gradwire.collectives.future import Future
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
 from horovod.common import basics, session
@@ -33,7 +33,7 @@ _handle_numbers = count(1)
 
 class _Pending(NamedTuple):
     future: Future[Any]
-    key: tuple[Group, str]
+    key: tuple[Communicator, str]
     queued_until: float
 
     def is_done(self) -> bool:

@@ -64,7 +64,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         raise internal_error(error) from error
     if not optimizer.state:
         _set_zero_gradients(optimizer, model)
-    replication.copy_optimizer(optimizer, root, current.lend(current.world))
+    replication.copy_optimizer(optimizer, root, current.lend(current.default_group))
 
 
 @eager

@@ -360,7 +360,7 @@ def join(device: int = -1) -> int:
         return build(name, signature, zeros_on)
 
     try:
-        current.world._join(stand_in)
+        current.default_group.join(stand_in)
     except Error as error:
         raise internal_error(error) from error
     # Whoever stood in for fewer operations came later. Only ties are left to the hosts' clocks.

@@ -1,6 +1,6 @@
 """`hvd.SyncBatchNorm`."""
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Communicator
 from gradwire.optim import batch_norm
 from horovod.common import session
 
@@ -22,7 +22,7 @@ class SyncBatchNorm(batch_norm.SyncBatchNorm):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
-    def _resolve_group(self) -> Group:
+    def _resolve_group(self) -> Communicator:
         """Looked up at each use: a model may be built before `init`, and outlive a `shutdown`."""
         current = session.current()
-        return current.lend(current.world)
+        return current.lend(current.default_group)

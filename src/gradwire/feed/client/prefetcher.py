@@ -1,6 +1,5 @@
 """Gets a sequence of batches from a changing set of feeders, in order and ahead of need."""
 
-import atexit
 import logging
 import os
 import secrets
@@ -22,6 +21,7 @@ from gradwire.feed.client.worker import Seat
 from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol import Crash, Posting
 from gradwire.feed.sampling.plan import Task
+from gradwire.runtime.context import Stage, context
 
 MAX_CRASHES = 3
 _CHECK_INTERVAL_S = 0.05
@@ -77,7 +77,7 @@ class Dispatcher:
         self._sized_by = patience.label
         self._failure: Error | None = None
         self._closed = False
-        atexit.register(self.close)
+        context.on_exit(Stage.FEEDS, self.close)
         for directory in directories:
             directory.watch(partial(self._notice, directory))
 
@@ -115,7 +115,7 @@ class Dispatcher:
 
     def close(self) -> None:
         if self._pid == os.getpid():
-            atexit.unregister(self.close)
+            context.cancel_on_exit(self.close)
             self._closed = True
             for directory in self._directories:
                 directory.close()

@@ -13,7 +13,6 @@ import numpy as np
 from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
-from gradwire.kv.background import Background
 from gradwire.kv.client.batching import Parcel, Parcels, exchange, round_trip
 from gradwire.kv.client.connections import Link, LocalLink, NoLink, fill
 from gradwire.kv.client.values import Codes, Rows, Value, divide, divide_rows, first_values
@@ -23,6 +22,7 @@ from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.table.table import Table
+from gradwire.runtime.threads import SerialExecutor
 from gradwire.trace.meter import meter
 
 _SPIN_S = 1e-3
@@ -73,7 +73,7 @@ class Client:
         self._rank = rank
         self._sequences = [0] * len(self.links)
         self._unsettled: dict[Key, int] = {}
-        self._prefetcher: Background | None = None
+        self._prefetcher: SerialExecutor | None = None
         self._prefetch_links: list[Link] = []
 
     def detach(self, reason: str) -> None:
@@ -236,7 +236,7 @@ class Client:
                 links.extend(open_links(False))
             return self._pull_rows([make_query()], links, sequences)[0]
 
-        self._prefetcher = self._prefetcher or Background("gradwire-kv-prefetch")
+        self._prefetcher = self._prefetcher or SerialExecutor("kv-prefetch")
         return self._prefetcher.submit(fetch)
 
     def reset_states(self, items: Iterable[tuple[Key, str | None, int]]) -> None:

@@ -1,7 +1,5 @@
 """Connects a worker to its job's shards: those of the servers or, without any, one inside every worker."""
 
-import atexit
-import os
 import sys
 import threading
 import weakref
@@ -14,6 +12,7 @@ from gradwire.kv.client.connections import Link, NoLink, RemoteLink
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.service import Service, await_departure
 from gradwire.membership import Member
+from gradwire.runtime.context import Stage, context
 
 _NOT_JOINED = (
     "this worker has just joined a running job, and until it reaches gw.elastic it can only set a store up; "
@@ -33,7 +32,6 @@ class _Process:
     next_id: StoreId = (0, 0)
     service: Service | None = None
     clients: weakref.WeakSet[Client] = field(default_factory=weakref.WeakSet)
-    has_exit_hook: bool = False
 
 
 _process = _Process()
@@ -79,9 +77,7 @@ def _link_maker(member: Member, store: StoreId, mode: Mode) -> LinkMaker:
     settings = member.settings
     role = Role.SERVER if settings.servers else Role.WORKER
     with _process.lock:
-        if not _process.has_exit_hook:
-            _process.has_exit_hook = True
-            atexit.register(_finish, member, os.getpid())
+        context.on_exit(Stage.STORES, _finish)
         if role is Role.WORKER:
             _process.service = _process.service or Service(member)
             _process.service.advance()
@@ -107,9 +103,10 @@ def close_stores() -> None:
         client.close()
 
 
-def _finish(member: Member, pid: int) -> None:
+def _finish() -> None:
     """A worker that holds shards outlasts its script, for as long as other workers use them."""
-    if pid != os.getpid() or (hasattr(sys, "last_value") and _has_crashed(member)):
+    member = context.member
+    if member is None or (hasattr(sys, "last_value") and _has_crashed(member)):
         return
     close_stores()
     if _process.service is not None:

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.kv.background import Background
 from gradwire.kv.kernels.fingerprint import fingerprint
 from gradwire.kv.store import tensors
 from gradwire.kv.store.interface import Call
 from gradwire.kv.store.sharded import ShardedStore
+from gradwire.runtime.threads import SerialExecutor
 from gradwire.trace.meter import meter
 
 BUCKET_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class Stager:
     def __init__(self, store: ShardedStore, params: Mapping[int, Tensor]) -> None:
         self._store = store
         self._params = params
-        self._sender = Background("gradwire-kv-push")
+        self._sender = SerialExecutor("kv-push")
         self._lock = threading.Lock()  # autograd runs one thread for each device
         self._bucket: dict[int, _Ready] = {}
         self._bucket_bytes = 0

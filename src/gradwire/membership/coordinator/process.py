@@ -20,7 +20,7 @@ from gradwire.wire import Endpoint
 
 _POLL_S = 0.2
 # The working folder is taken off the path: a user's `signal.py` must not break the coordinator.
-_BOOTSTRAP = "import sys; sys.path[:] = filter(None, sys.path); from gradwire.membership.coordinator.process import main; main()"
+_BOOTSTRAP = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import main; main()"
 
 
 class Keeper:

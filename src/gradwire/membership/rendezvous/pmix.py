@@ -4,15 +4,15 @@ MPI itself is not initialised, so the script remains free to use it. The structu
 the PMIx standard.
 """
 
-import atexit
 import contextlib
 import ctypes
-import os
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 
 from gradwire.errors import DeadlineError, PeerError
+from gradwire.runtime.context import Stage, context
 
 _LIBRARY = "libpmix.so.2"
 _KEY = b"gradwire.invitation"
@@ -56,7 +56,7 @@ class PmixBoard:
                 library, ourselves = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL), _Process()
                 if library.PMIx_Init(ctypes.byref(ourselves), None, ctypes.c_size_t(0)) == 0:
                     # PMIx counts its users. Finishing early would break an MPI_Init that comes later.
-                    atexit.register(_finalize, library, os.getpid())
+                    context.on_exit(Stage.ENGINE, partial(library.PMIx_Finalize, None, ctypes.c_size_t(0)))
                     return cls(library, ourselves.namespace, timeout_s)
         return None
 
@@ -96,11 +96,6 @@ class PmixBoard:
                 "check that all do, or raise GRADWIRE_START_TIMEOUT_S"
             )
         _check("Fence", statuses[0])
-
-
-def _finalize(library: ctypes.CDLL, pid: int) -> None:
-    if os.getpid() == pid:
-        library.PMIx_Finalize(None, ctypes.c_size_t(0))
 
 
 def _check(call: str, status: int) -> None:

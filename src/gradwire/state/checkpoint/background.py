@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import os
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from gradwire.collectives import world
+from gradwire.runtime.context import Stage, context
 from gradwire.state.checkpoint.tensors import Snapshots
 
 logger = logging.getLogger("gradwire")
@@ -51,7 +51,7 @@ def start(finish: Callable[[], None], stores: Sequence[object]) -> None:
         _guarded.update(needed)
         world.current().on_shutdown(snapshots.release)
         world.current().on_shutdown(wait)
-        atexit.register(_fail_process)
+        context.on_exit(Stage.SAVES, _fail_process)
     _pending = _Save(finish)
     _pending.start()
 

@@ -103,10 +103,10 @@ class Commits:
             return notes, _trade(transport, notes, live.parcel, buffer)
 
         note = _Note(*wishes, len(live.parcel), live.is_divided, world.current().settings.host)
-        return world.resolve(None)._run(Operation(_NAME, {"kind": "commit"}, run, note=note))
+        return world.resolve(None).run(Operation(_NAME, {"kind": "commit"}, run, note=note))
 
     def _confirm(self) -> None:
-        world.resolve(None)._run(operations.barrier(_NAME))
+        world.resolve(None).run(operations.barrier(_NAME))
 
     def _keep(self, commit: Commit, common: contents.Common) -> None:
         commit.common = copies.mirror(common, self.held[0].common if self.held else {})
@@ -117,7 +117,7 @@ class Commits:
 def share_wishes(wishes: Wishes) -> Wishes:
     """All there is to a commit in a job that cannot recover, and so has no use for a copy."""
     operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=wishes)
-    return _wishes([Wishes(*note) for note in world.resolve(None)._run(operation)])
+    return _wishes([Wishes(*note) for note in world.resolve(None).run(operation)])
 
 
 def choose_keepers(hosts: Sequence[str]) -> list[int]:

@@ -1,0 +1,119 @@
+"""The only module that uses torch's private names. `tests/runtime/test_torch_compat.py` tries each.
+
+Functions on the path of every step are plain aliases, so that they cost no further call.
+"""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.autograd import Variable
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+
+# Tensors
+
+version: Callable[[Tensor], int] = attrgetter("_version")  # grows with every edit in place
+# Unlike `indices()` and `values()`, these take an uncoalesced tensor.
+sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
+sparse_values: Callable[[Tensor], Tensor] = Tensor._values
+sparse_count: Callable[[Tensor], int] = Tensor._nnz
+copy_each = torch._foreach_copy_
+flatten = _flatten_dense_tensors
+unflatten = _unflatten_dense_tensors
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor uses this one's memory."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)  # with our own handle
+
+
+# Autograd
+
+after_backward = Variable._execution_engine.queue_callback
+current_autograd_node = torch._C._current_autograd_node
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def gradient_hooks(parameter: Tensor) -> Iterable[Callable[..., Any]]:
+    """Those given to `register_post_accumulate_grad_hook`."""
+    return (parameter._post_accumulate_grad_hooks or {}).values()
+
+
+# Modules
+
+BatchNorm = _BatchNorm  # the base of every batch norm layer
+
+
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table of children. Unlike `named_children`, it has each name of a shared child."""
+    return module._modules
+
+
+def adopt_tensors(target: nn.Module, source: nn.Module) -> None:
+    """Gives one module the very parameters and buffers of another, those that are None included."""
+    target._parameters.update(source._parameters)
+    target._buffers.update(source._buffers)
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` wrapped, if the module is such a wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def layer_versions(state_dict: Any) -> Any:
+    """What tells `load_state_dict` which release of each layer wrote a state."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+# Mixed precision
+
+
+def takes_loss_scale(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a GradScaler lends the optimizer `grad_scale` and `found_inf`, and always calls `step`."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def take_loss_scale(optimizer: Any) -> None:
+    optimizer._step_supports_amp_scaling = True
+
+
+def forget_scaled_step(scaler: torch.amp.GradScaler) -> None:
+    """Makes an enabled scaler forget `unscale_` and `step`, without the `update` that would follow."""
+    scaler._per_optimizer_states.clear()
+
+
+# Process groups
+
+
+def gloo_options(address: str, timeout: timedelta, threads: int) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout, options._threads = timeout, threads
+    return options
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def reduce_scatter_single(backend: Any, output: Tensor, source: Tensor, options: Any) -> dist.Work:
+    return backend._reduce_scatter_base(output, source, options)
+
+
+def allgather_single(backend: Any, output: Tensor, source: Tensor) -> dist.Work:
+    return backend._allgather_base(output, source)

@@ -1,0 +1,58 @@
+"""Waiting for another process, with a stall warning and a deadline."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from gradwire.errors import DeadlineError
+from gradwire.job import Settings
+
+_log = logging.getLogger("gradwire")
+
+STALL_REMEDY = "if that is normal, raise GRADWIRE_STALL_TIMEOUT_S"
+_LONGEST_SLEEP_S = 1.0
+
+
+class Wait:
+    """The clock of one wait. The waiter sleeps in its own way, for at most `sleep_s`, and then calls `check`.
+
+    A warning comes every `warning_s`, and `DeadlineError` after `timeout_s`. Zero or None turns either off.
+    `label` names the waiter, and `started` is on the clock of `time.monotonic`.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        *,
+        warning_s: float | None = None,
+        timeout_s: float | None = None,
+        remedy: str = STALL_REMEDY,
+        started: float | None = None,
+    ) -> None:
+        self._label, self._remedy = label, remedy
+        self._started = time.monotonic() if started is None else started
+        self._warning_s = warning_s or math.inf
+        self._warn_at = self._started + self._warning_s
+        self._deadline = self._started + (timeout_s or math.inf)
+
+    @classmethod
+    def for_peers(cls, settings: Settings, *, started: float | None = None) -> "Wait":
+        """A wait under the job's stall settings."""
+        warning_s, timeout_s = settings.stall_warning_s, settings.stall_timeout_s
+        return cls(settings.label, warning_s=warning_s, timeout_s=timeout_s, started=started)
+
+    @property
+    def sleep_s(self) -> float:
+        """The time until `check` is due."""
+        return max(0.0, min(min(self._warn_at, self._deadline) - time.monotonic(), _LONGEST_SLEEP_S))
+
+    def check(self, awaited: Callable[[], str]) -> None:
+        """Warns or raises when it is time. `awaited` completes "waited 60 s for ...", and runs only then."""
+        now = time.monotonic()
+        waited_s = now - self._started
+        if now >= self._deadline:
+            raise DeadlineError(f"{self._label} waited {waited_s:.0f} s for {awaited()}; {self._remedy}")
+        if now >= self._warn_at:
+            self._warn_at = now + self._warning_s
+            _log.warning("gradwire: %s has waited %.0f s for %s", self._label, waited_s, awaited())
