@@ -12,8 +12,8 @@ from torch import nn
 
 from gradwire.errors import UsageError
 from gradwire.optim import optimizer_state, slicing
+from gradwire.runtime.participant import participants_of
 from gradwire.state.checkpoint import modules
-from gradwire.storage.shards import StoreCheckpoint
 
 MODULE = "module"
 OPTIMIZER = "optimizer"
@@ -37,7 +37,7 @@ class Store(NamedTuple):
     """A key-value store, with every path by which the State reaches it."""
 
     names: list[str]
-    checkpoint: StoreCheckpoint
+    checkpoint: Any
 
 
 def kind_of(part: Any) -> str:
@@ -51,19 +51,24 @@ def kind_of(part: Any) -> str:
         return OBJECT
     if isinstance(part, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
         return GENERATOR
-    return VALUE
+    return STORE if participants_of(part) else VALUE
+
+
+def stores_of(owner: Any) -> list[Any]:
+    stores = [each for each in participants_of(owner) if each.kind == STORE]
+    return stores or getattr(owner, "_checkpoint_stores", list)()
 
 
 def find_stores(parts: Mapping[str, Any]) -> list[Store]:
     """Each store once, in an order that is the same on all workers."""
-    stores: dict[int, Store] = {}
+    stores: dict[Any, Store] = {}
     for name, part in sorted(parts.items()):
         holders = (
             modules.unwrapped(part).named_modules(prefix=name) if kind_of(part) == MODULE else [(name, part)]
         )
         for path, holder in holders:
-            for index, checkpoint in enumerate(getattr(holder, "_checkpoint_stores", list)()):
-                stores.setdefault(id(checkpoint), Store([], checkpoint)).names.append(f"{path}:{index}")
+            for index, checkpoint in enumerate(stores_of(holder)):
+                stores.setdefault(checkpoint, Store([], checkpoint)).names.append(f"{path}:{index}")
     return list(stores.values())
 
 

@@ -141,7 +141,7 @@ class Recovery:
         """Rolls the stores back, and tells new workers of the checkpoints. False if a shard is gone."""
         witness = next((rank for rank, report in enumerate(reports) if report.is_veteran), 0)
         stores = zip(parts.find_stores(self._parts), reports[witness].store_facts, strict=True)
-        intact = [store.checkpoint.resume(facts, number) for store, facts in stores]
+        intact = [_roll_back(store.checkpoint)(facts, number) for store, facts in stores]
         self._history.adopt(broadcast_object(self._history.summary(), witness, name=_NAME))
         self._is_veteran = True
         # This is also the barrier that lets every worker resume a store before anybody uses it.
@@ -159,6 +159,10 @@ class Recovery:
                 step, meter.step = visit.steps
                 return step
         _give_up(Error, f"{reason}, and there is no checkpoint to return to. Call state.save() regularly")
+
+
+def _roll_back(store: Any) -> Any:
+    return store.resume if hasattr(store, "resume") else store.roll_back
 
 
 def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:

@@ -1,0 +1,134 @@
+"""How whatever holds training state takes part in a save, a load, a commit, a rollback and a new generation.
+
+A user's object, such as a feed or a store, names its participants in a method `__participants__`. They are
+internal objects, so the user's class gains no public name. They may be made afresh for each call, and nobody
+keeps one longer than an operation, so they can refer to their owner without a cycle.
+
+`gw.State` finds them in its parts, and in the layers of its modules. An owner that is also given to
+`World.follow` hears of each new generation, whether or not it is in a State.
+
+    save        settle, worker_state, save_shards
+    load        settle, misfit, check_shards, load_shards, load_worker_state
+    commit      settle, commit, worker_state, progress, common_tensors
+    recovery    suspend, leave_generation, enter_generation, roll_back, forget_step,
+                and then load_worker_state and load_progress, or else a load
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gradwire.storage.shards import ShardFile
+
+STORE = "store"
+
+
+class Participant:
+    """Every method has a default that does nothing. Every worker calls each, unless it says otherwise.
+
+    `kind` names the form of `worker_state` in a checkpoint. None means that there is no such state, apart
+    from the owner's `state_dict`, if it has one. A `STORE` may have shards, and several owners: they give
+    equal participants, which count as one. Its place among its owner's stores is part of the stored format.
+    """
+
+    kind: str | None = None
+
+    # A new generation
+
+    def leave_generation(self) -> None:
+        """Drops the step under way, and what belongs to this generation. Local, and may be repeated."""
+
+    def enter_generation(self) -> None:
+        """Called once collectives work again."""
+
+    # What one worker holds
+
+    def settle(self) -> None:
+        """Returns once everything that this worker has sent is applied."""
+
+    def worker_state(self) -> Any:
+        """A nest of plain values, tensors and arrays. It needs no copies."""
+
+    def owned_ranges(self) -> list[list[int]] | None:
+        """[tensor, start, stop] for each run of elements, if `worker_state` is only this worker's slice."""
+        return None
+
+    def misfit(self, kind: str, state: Any) -> str | None:
+        """Why `load_worker_state` would fail half way, if it would. Changes nothing."""
+        return None
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        """May keep the tensors. `resized` means another number of workers; new ranks get rank 0's state."""
+
+    # What shards hold. Only rank 0 calls these, while all workers wait.
+
+    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
+        """Has shard i write `{prefix}.shard-{i}.safetensors`, from a copy if `background`.
+
+        The result is called once, perhaps from another thread while training goes on. It waits until every
+        shard has finished or failed.
+        """
+        return list
+
+    def check_shards(self, files: list[ShardFile]) -> None:
+        """Changes nothing. Raises `DamagedError` for a damaged file, `UsageError` if the keys do not fit."""
+
+    def load_shards(self, files: list[ShardFile]) -> None:
+        """Replaces the contents with those of any number of saved shards."""
+
+    # Commits, which stay in memory
+
+    def commit(self, number: int) -> None:
+        """Has the shards mark a commit. They keep the last two. A barrier follows."""
+
+    def progress(self) -> Any:
+        """What a commit holds and a checkpoint does not, such as gradients that wait for a step."""
+
+    def common_tensors(self) -> Iterable[tuple[Hashable, Tensor]]:
+        """Live tensors that are equal on all workers, so that a commit need not send them to another."""
+        return ()
+
+    def is_divided(self) -> bool:
+        """Whether another number of workers would need the state and progress of every worker."""
+        return False
+
+    def steps(self) -> tuple[int, bool]:
+        """How many updates it has made, and whether gradients wait for the next."""
+        return 0, False
+
+    # Rollback
+
+    def suspend(self) -> Any:
+        """Precedes `leave_generation`. Returns plain facts that a new worker lacks."""
+
+    def roll_back(self, facts: Any, number: int | None) -> bool:
+        """Reconnects with a survivor's facts, and takes the shards back to a commit. A barrier follows.
+
+        False, on all workers alike, means that a shard lacks it. The owner is then unusable until a load.
+        """
+        return True
+
+    def forget_step(self) -> None:
+        """Clears what a step that was cut short leaves behind, and no load touches."""
+
+    def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
+        """`everyones` has each earlier worker's progress if a divided commit is resized, and else none."""
+
+
+def participants_of(owner: object) -> Sequence[Participant]:
+    """Empty for an object that is none of gradwire's."""
+    find = getattr(type(owner), "__participants__", None)
+    return _by_earlier_names(owner) if find is None else find(owner)
+
+
+def _by_earlier_names(owner: Any) -> list[Participant]:
+    """For owners that have no `__participants__` yet."""
+    if not hasattr(type(owner), "_leave_generation"):
+        return []
+    follower = Participant()
+    vars(follower).update(leave_generation=owner._leave_generation, enter_generation=owner._enter_generation)
+    return [follower]
