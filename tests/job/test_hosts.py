@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,7 @@ c
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "mac_roman"])
 def test_hostfiles_work_as_people_write_them(tmp_path, encoding, newline):
     (tmp_path / "hosts").write_bytes(HOSTFILE.replace("\n", newline).encode(encoding))
     expected = [Host("a", 2), Host("b", 3), Host("c", 2), Host("me@d", 1, 1, 8), Host("e", 4)]
@@ -44,6 +46,21 @@ def test_hostfiles_work_as_people_write_them(tmp_path, encoding, newline):
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "hosts").write_text(f"a\n\n{line}\n")
     with pytest.raises(UsageError, match="hosts, line 3"):
+        read_hostfile(tmp_path / "hosts")
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (gzip.compress(b"a:2\n", mtime=0), "hosts is not text"),
+        (b"a#\x00\x01\x02", "hosts is not text"),
+        (b"\xff\xfe\x90\x64\x71\x5c\x3a\x81", "hosts, line 1: no valid host name"),
+    ],
+    ids=["gzip", "behind a comment sign", "like UTF-16"],
+)
+def test_binary_data_names_no_host(tmp_path, content, complaint):
+    (tmp_path / "hosts").write_bytes(content)
+    with pytest.raises(UsageError, match=complaint):
         read_hostfile(tmp_path / "hosts")
 
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from gradwire import UsageError
 from gradwire.job import Role, Settings
+from gradwire.job.settings import clean_secret
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}
@@ -95,7 +96,13 @@ def test_only_a_loopback_master_means_one_host(master, one_host):
     assert Settings.from_environment(TORCHRUN | {"MASTER_ADDR": master}).engine.one_host is one_host
 
 
-def test_a_secret_file_gives_the_same_secret_however_it_was_saved(tmp_path):
-    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbf0123456789abcdef\r\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_secret_file_gives_the_same_secret_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "secret").write_bytes("0123456789abcdef\r\n".encode(encoding))
     settings = Settings.from_environment({**SRUN, "GRADWIRE_SECRET_FILE": str(tmp_path / "secret")})
     assert (settings.secret, settings.engine.has_secret) == (b"0123456789abcdef", True)
+
+
+@given(st.binary(min_size=14) | st.text(min_size=14).map(str.encode))
+def test_a_secret_without_a_byte_order_mark_keeps_its_bytes(middle):
+    assert clean_secret(b"a" + middle + b"z\n", "a file") == b"a" + middle + b"z"

@@ -1,6 +1,5 @@
 """Host lists and hostfiles, and the placing of a job's processes on those hosts."""
 
-import codecs
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from gradwire.errors import UsageError
 from gradwire.job.roles import Role, label
+from gradwire.job.text import decode
 
 MAX_PROCESSES = 65536
 MAX_HOST_LIST_BYTES = 4 << 20
@@ -76,8 +76,7 @@ def parse_host_lines(data: bytes, source: str, default_workers: int = 1) -> list
     """A host for each line of a hostfile, or of a discovery script's output. There may be none."""
     if len(data) > MAX_HOST_LIST_BYTES:
         raise UsageError(f"{source} is larger than {MAX_HOST_LIST_BYTES >> 20} MB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode(data, source)
     entries = ((number, line.partition("#")[0].strip()) for number, line in enumerate(text.splitlines(), 1))
     return [
         _parse_entry(entry, f"{source}, line {number}", default_workers) for number, entry in entries if entry
@@ -91,7 +90,8 @@ def _parse_entry(entry: str, where: str, default_workers: int = 1) -> Host:
     if len(entry) > 1000:
         raise refuse("too much text")
     name, *options = re.split(r"\s*:\s*|\s+", re.sub(r"\s*=\s*", "=", entry))
-    if not re.fullmatch(_NAME, name):
+    # Binary data that starts like UTF-16 reads as letters of other scripts, with none of ASCII among them.
+    if not (re.fullmatch(_NAME, name) and re.search(r"\w", name, re.ASCII)):
         raise refuse("no valid host name")
     counts: dict[str, int] = {}
     for option in options:

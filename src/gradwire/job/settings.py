@@ -1,5 +1,6 @@
 """One process's place in its job, and the options that the whole job shares."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -12,6 +13,7 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.job.engines import Engine, detect_engine
 from gradwire.job.roles import Role, label
+from gradwire.job.text import UNICODE, decode
 from gradwire.job.variables import Variables
 
 LOOPBACK = "127.0.0.1"
@@ -175,7 +177,14 @@ def read_given_secret(variables: Variables) -> bytes | None:
             raise UsageError(f"cannot read GRADWIRE_SECRET_FILE={source!r}: {error.strerror}") from None
     else:
         return None
-    secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
+    return clean_secret(secret, source)
+
+
+def clean_secret(secret: bytes, source: str) -> bytes:
+    """Without what editors add to a file, so that a secret is the same however it was passed on."""
+    with contextlib.suppress(UsageError):  # a key of random bytes is a good secret as it is
+        secret = decode(secret, source, UNICODE).encode()
+    secret = secret.strip()
     if len(secret) < MIN_SECRET_LENGTH:
         raise UsageError(
             f"the secret in {source} is shorter than {MIN_SECRET_LENGTH} characters: "
