@@ -5,6 +5,7 @@
         run_command(network[0].command("gradwire", "run", "--hosts", "host0:1,host1:1", "train.py"))
 
 Each host has its own name (`host0`), address on `eth0`, and private `/run`. They share all other files.
+A test is skipped when this machine lacks what a network or its sshd needs.
 """
 
 import contextlib
@@ -16,13 +17,13 @@ import tempfile
 import time
 from pathlib import Path
 
-_SYSTEM_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+from tests.support.requirements import SYSTEM_PATH, missing, require_program
 
 
 def unavailable():
     """Why this machine cannot make such hosts, or None."""
-    for program in ("ip", "tc", "unshare", "nsenter"):
-        if not shutil.which(program, path=_SYSTEM_PATH):
+    for program in ("ip", "tc", "ss", "unshare", "nsenter"):
+        if not shutil.which(program, path=SYSTEM_PATH):
             return f"needs the program {program}, from iproute2 or util-linux"
     if subprocess.run(["unshare", "--net", "--uts", "--mount", "true"], capture_output=True).returncode:
         return "needs the right to create namespaces: run as root"
@@ -55,7 +56,7 @@ class Host:
             self.command("sh", "-ec", script),
             capture_output=True,
             text=True,
-            env={**os.environ, "PATH": _SYSTEM_PATH},
+            env={**os.environ, "PATH": SYSTEM_PATH},
         )
         assert done.returncode == 0, f"on {self.name}, {script!r} failed: {done.stderr}"
         return done.stdout
@@ -68,7 +69,7 @@ class Host:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, "PATH": _SYSTEM_PATH, **(env or {})},
+                env={**os.environ, "PATH": SYSTEM_PATH, **(env or {})},
             )
         self._daemons.append(daemon)
         return daemon
@@ -106,6 +107,8 @@ class Network:
     """`rate` limits what each host sends, in tc's units. A network of one host has loopback only."""
 
     def __init__(self, count, *, rate=None):
+        if reason := unavailable():
+            missing(reason)
         self.hosts = []
         self._resources = contextlib.ExitStack()
         try:
@@ -140,6 +143,9 @@ class Network:
 
     def start_sshd(self):
         """After this, a plain `ssh host1` works from every host."""
+        sshd = require_program("sshd", "install openssh-server")
+        for client in ("ssh", "ssh-keygen"):
+            require_program(client, "install openssh-client")
         keys = self.folder
         for name in ("host_key", "user_key"):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", keys / name], check=True)
@@ -153,7 +159,6 @@ class Network:
             f"HostKey {keys}/host_key\nAuthorizedKeysFile {keys}/user_key.pub\nStrictModes no\nPidFile none\n"
             f"UsePAM no\nPasswordAuthentication no\nSetEnv HOME={keys}\n"
         )
-        sshd = shutil.which("sshd", path=_SYSTEM_PATH)
         for host in self:
             host.shell(f"mkdir -p /run/sshd; mount --bind {keys}/ssh_config /etc/ssh/ssh_config")
             host.start(sshd, "-D", "-e", "-f", keys / "sshd_config", log=keys / "sshd.log")

@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("GRADWIRE_TOOLS", ROOT / ".tools"))
+SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 def missing(reason):
@@ -18,8 +19,8 @@ def missing(reason):
 
 
 def require_program(name, remedy):
-    """The path of a program, from PATH or from the folder that `.ci/setup` installs into."""
-    path = shutil.which(name, path=f"{TOOLS / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    """The path of a program, from the folder that `.ci/setup` installs into or from the system's."""
+    path = shutil.which(name, path=f"{TOOLS / 'bin'}:{SYSTEM_PATH}")
     return path or missing(f"needs the program {name}: {remedy}")
 
 

@@ -1,0 +1,148 @@
+"""One test for each of torch's private names. A failure here means that torch has changed that name."""
+
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gradwire.runtime import torch_compat as compat
+from tests.support.requirements import ROOT
+
+
+def test_every_name_is_tried_here():
+    source = (ROOT / "src/gradwire/runtime/torch_compat.py").read_text()
+    names = {
+        a or b
+        for a, b in re.findall(r"^(?:(?:def|class) ([a-zA-Z]\w*)|([a-zA-Z]\w*)(?::.*)? = )", source, re.M)
+    }
+    tried = set(re.findall(r"compat\.(\w+)", (ROOT / "tests/runtime/test_torch_compat.py").read_text()))
+    assert len(names) > 20 and names - tried == set()
+
+
+def test_version_grows_with_an_edit_in_place():
+    tensor = torch.zeros(2)
+    before = compat.version(tensor)
+    assert compat.version(tensor) == before < compat.version(tensor.add_(1))
+
+
+def test_sparse_parts_of_an_uncoalesced_tensor_are_its_own_memory():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    compat.sparse_values(tensor).mul_(2)
+    assert compat.sparse_indices(tensor).tolist() == [[1, 1]] and compat.sparse_count(tensor) == 2
+    assert tensor.to_dense().tolist() == [0, 10]
+
+
+def test_flatten_unflatten_and_copy_each():
+    sources, targets = [torch.ones(2, 1), torch.zeros(1)], [torch.empty(2, 1), torch.empty(1)]
+    flat = compat.flatten(sources)
+    compat.copy_each(targets, compat.unflatten(flat + 1, sources))
+    assert flat.tolist() == [1, 1, 0] and [target.tolist() for target in targets] == [[[2], [2]], [1]]
+
+
+def test_trees():
+    assert compat.tree_leaves({"a": [1, ("b",)]}) == [1, "b"]
+    assert compat.tree_map_only(int, str, {"a": [1, (2.0,)]}) == {"a": ["1", (2.0,)]}
+
+
+def test_shares_storage_sees_a_view():
+    tensor = torch.zeros(2)
+    assert not compat.shares_storage(tensor)
+    view = tensor[1:]
+    assert compat.shares_storage(tensor) and compat.shares_storage(view)
+
+
+def test_after_backward_runs_once_every_gradient_is_there():
+    first, last, seen = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+
+    def hook(parameter):
+        seen.append(compat.is_in_backward())
+        compat.after_backward(lambda: seen.append(first.grad.item()))
+
+    last.register_post_accumulate_grad_hook(hook)
+    (first * 3 * last).backward()
+    assert seen == [True, 3] and not compat.is_in_backward()
+    assert list(compat.gradient_hooks(last)) == [hook] and not compat.gradient_hooks(first)
+
+
+def test_current_autograd_node_tells_an_inner_backward_from_the_scripts():
+    inner, outer, nodes = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    for parameter in (inner, outer):
+        parameter.register_post_accumulate_grad_hook(
+            lambda _: compat.after_backward(lambda: nodes.append(compat.current_autograd_node()))
+        )
+    checkpoint(lambda x: x * inner, outer * 2, use_reentrant=True).backward()
+    assert "Checkpoint" in nodes[0].name() and nodes[1] is None
+
+
+def test_batch_norm_is_the_base_of_all():
+    assert all(issubclass(kind, compat.BatchNorm) for kind in (nn.BatchNorm2d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm1d, compat.BatchNorm)
+
+
+def test_child_slots_has_a_shared_child_twice_and_is_live():
+    model = nn.Sequential(*[nn.ReLU()] * 2)
+    compat.child_slots(model)["1"] = last = nn.Tanh()
+    assert list(compat.child_slots(model)) == ["0", "1"] and model[1] is last
+
+
+def test_adopt_tensors():
+    source, target = nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2)
+    compat.adopt_tensors(target, source)
+    assert target.weight is None and target.running_mean is source.running_mean
+
+
+def test_uncompiled():
+    model = nn.Linear(1, 1)
+    assert compat.uncompiled(torch.compile(model, backend="eager")) is model
+    assert compat.uncompiled(model) is None
+
+
+def test_layer_versions_decide_how_a_state_loads():
+    layer = nn.BatchNorm1d(2)
+    state = layer.state_dict()
+    del state["num_batches_tracked"]  # which version 1 of the layer did not have
+    assert compat.layer_versions(state) == {"": {"version": 2}}
+    assert layer.load_state_dict(state, strict=False).missing_keys == ["num_batches_tracked"]
+    compat.set_layer_versions(state, {"": {"version": 1}})
+    assert layer.load_state_dict(state, strict=False).missing_keys == []
+
+
+def scaled_backward(optimizer_class):
+    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler.scale(weight * torch.inf).backward()
+    return optimizer_class([weight]), scaler
+
+
+def test_an_optimizer_that_takes_the_loss_scale_steps_even_on_overflow():
+    class Spy(torch.optim.SGD):
+        def step(self):
+            return self.grad_scale.item(), self.found_inf.item()
+
+    optimizer, scaler = scaled_backward(Spy)
+    assert not compat.takes_loss_scale(optimizer)
+    compat.take_loss_scale(optimizer)
+    assert compat.takes_loss_scale(optimizer) and scaler.step(optimizer) == (4, 1)
+
+
+def test_forget_scaled_step():
+    optimizer, scaler = scaled_backward(torch.optim.SGD)
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    compat.forget_scaled_step(scaler)
+    scaler.unscale_(optimizer)
+
+
+def test_a_backend_takes_our_options_and_single_tensor_calls():
+    options = compat.gloo_options("127.0.0.1", timedelta(seconds=5), threads=3)
+    compat.set_timeout(options, timedelta(seconds=7))
+    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
+    assert (backend.options._timeout.seconds, backend.options._threads) == (7, 3)
+    source, gathered, reduced = torch.tensor([1.0, 2.0]), torch.zeros(2), torch.zeros(2)
+    compat.allgather_single(backend, gathered, source).wait()
+    compat.reduce_scatter_single(backend, reduced, source, dist.ReduceScatterOptions()).wait()
+    assert gathered.tolist() == reduced.tolist() == [1, 2]
