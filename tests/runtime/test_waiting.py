@@ -41,5 +41,5 @@ def test_zero_means_off(clock, caplog, off):
 
 def test_a_wait_for_peers_follows_the_settings_and_may_have_begun_earlier(clock):
     wait = Wait.for_peers(Settings(stall_timeout_s=5), started=clock.now - 6)
-    with pytest.raises(DeadlineError, match=r"worker 0 waited 6 s .* raise GRADWIRE_STALL_TIMEOUT_S"):
+    with pytest.raises(DeadlineError, match=r"worker 0 waited 5 s .* raise GRADWIRE_STALL_TIMEOUT_S"):
         wait.check(lambda: "a batch")

@@ -20,7 +20,7 @@ NOT_CONSTRUCTED += [f"gw.sagemaker.{name}" for name in ("Environment", "Channel"
 
 
 def survey():
-    """Each name's parameters, written as in a signature. Those that take no position start with `keyword `."""
+    """Each name's parameters, as in a signature. Those that take no position start with `keyword `."""
     entries = dict(flags("gradwire", main))
     entries |= {f"horovodrun {flag}": [] for flag in build_parser()._option_string_actions}
     for name, value in public_values():

@@ -34,7 +34,8 @@ class Wait:
         self._started = time.monotonic() if started is None else started
         self._warning_s = warning_s or math.inf
         self._warn_at = self._started + self._warning_s
-        self._deadline = self._started + (timeout_s or math.inf)
+        self._timeout_s = timeout_s or math.inf
+        self._deadline = self._started + self._timeout_s
 
     @classmethod
     def for_peers(cls, settings: Settings, *, started: float | None = None) -> "Wait":
@@ -50,9 +51,8 @@ class Wait:
     def check(self, awaited: Callable[[], str]) -> None:
         """Warns or raises when it is time. `awaited` completes "waited 60 s for ...", and runs only then."""
         now = time.monotonic()
-        waited_s = now - self._started
         if now >= self._deadline:
-            raise DeadlineError(f"{self._label} waited {waited_s:.0f} s for {awaited()}; {self._remedy}")
+            raise DeadlineError(f"{self._label} waited {self._timeout_s:g} s for {awaited()}; {self._remedy}")
         if now >= self._warn_at:
             self._warn_at = now + self._warning_s
-            _log.warning("gradwire: %s has waited %.0f s for %s", self._label, waited_s, awaited())
+            _log.warning("gradwire: %s has waited %.0f s for %s", self._label, now - self._started, awaited())
