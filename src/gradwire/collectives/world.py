@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -26,22 +26,13 @@ from gradwire.collectives.transports.routes import Routes
 from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.runtime.context import Stage, context
+from gradwire.runtime.participant import Participant, participants_of
 from gradwire.trace import recorder
 
 _NEWCOMER_REFUSAL = (
     "this worker joined a running job, and the others wait for it inside gw.elastic. Before that point it "
     "can make no collective call: move this one into the elastic function, or after it"
 )
-
-
-class Follower(Protocol):
-    """Something that outlives a generation, but holds things that do not."""
-
-    def _leave_generation(self) -> None:
-        """Local, and may be repeated."""
-
-    def _enter_generation(self) -> None:
-        """Called on every worker, once collectives work again."""
 
 
 class Mark(NamedTuple):
@@ -65,8 +56,8 @@ class World:
         self._make_routes = partial(
             Routes, choice=settings.transport, order=LaunchOrder(), announced=announced
         )
-        self._callbacks: list[Callable[[], object]] = []
-        self._followers: weakref.WeakKeyDictionary[Follower, None] = weakref.WeakKeyDictionary()
+        self._callbacks: dict[Callable[[], object], Stage] = {}
+        self._followers: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._groups: dict[Communicator, str] = {}  # with the key by which their members meet
         self._groups_by_ranks: dict[tuple[int, ...], Communicator] = {}
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
@@ -78,9 +69,9 @@ class World:
         """Whether this worker was started into a running job and has yet to join it, so must act locally."""
         return self.member.is_newcomer
 
-    def follow(self, follower: Follower) -> None:
-        """Followers are held weakly, and called in the order in which they came."""
-        self._followers[follower] = None
+    def follow(self, owner: object) -> None:
+        """Tells the owner's participants of each new generation. Owners are held weakly, in order."""
+        self._followers[owner] = None
 
     def mark(self) -> Mark:
         return Mark(len(self._groups), self._serials.copy())
@@ -91,8 +82,8 @@ class World:
         directory, self._directory = self._directory, None
         if directory is not None:
             directory.close()
-        for follower in list(self._followers):
-            follower._leave_generation()
+        for participant in self._participants():
+            participant.leave_generation()
 
     def enter_generation(self, mark: Mark) -> None:
         """Reconnects the groups made before `mark`, which a new worker has made too, and forgets the rest."""
@@ -113,12 +104,12 @@ class World:
                 group.bind(members, settings.rank, self._engine(members, key))
             elif group.engine is not None:
                 group.engine.refuse(f"the job has shrunk to {settings.workers} workers, which ends {group}")
-        for follower in list(self._followers):
-            follower._enter_generation()
+        for participant in self._participants():
+            participant.enter_generation()
 
-    def on_shutdown(self, callback: Callable[[], object]) -> None:
-        """Callbacks run last to first, while collectives still work. If one raises, the rest still run."""
-        self._callbacks.append(callback)
+    def on_shutdown(self, callback: Callable[[], object], stage: Stage = Stage.STORES) -> None:
+        """As `context.on_exit`, but for `shutdown`, while collectives still work."""
+        self._callbacks[callback] = stage
 
     def next_serial(self, kind: str) -> int:
         """Numbers the objects of a kind, so that ranks which make them in one order give them equal names."""
@@ -148,13 +139,16 @@ class World:
             if self._directory is not None:
                 stack.callback(self._directory.close)
             stack.callback(self._close_groups, drain)
-            for callback in self._callbacks:
+            for callback in sorted(self._callbacks, key=self._callbacks.__getitem__, reverse=True):
                 stack.callback(callback)
 
     def disown(self) -> None:
         for group in self._groups:
             if group.engine is not None:
                 group.engine.disown()
+
+    def _participants(self) -> list[Participant]:
+        return [participant for owner in list(self._followers) for participant in participants_of(owner)]
 
     def _add_group(self, members: tuple[int, ...], key: str) -> Communicator:
         group = Communicator(members, self.settings.rank, self._engine(members, key))
