@@ -79,7 +79,7 @@ def test_grad_is_the_mean_after_backward_or_else_absent(shard):
 def test_buckets_are_reduced_while_backward_is_still_running():
     def check():
         (model, optimizer), _ = both(large_mlp)
-        launched, hidden = optimizer._gradwire_reducer._launched, model[0](batch(0))
+        launched, hidden = optimizer._gradwire.reducer._launched, model[0](batch(0))
         hidden.register_hook(lambda _: wait_until(launched[0][0].done, "the first bucket") and None)
         model[1:](hidden).sum().backward()
 
@@ -259,11 +259,11 @@ class Offset(nn.Module):
 def test_a_gradient_that_backward_still_reads_is_not_overwritten():
     def check():
         (model, optimizer), (alone, plain) = both(lambda: nn.Sequential(Offset()), bucket_bytes=1)
-        optimizer._gradwire_reducer._buckets.reverse()  # so that the offset is not held back as the last
-        optimizer._gradwire_reducer._bucket_of = {
-            id(b[0]): n for n, b in enumerate(optimizer._gradwire_reducer._buckets)
+        optimizer._gradwire.reducer._buckets.reverse()  # so that the offset is not held back as the last
+        optimizer._gradwire.reducer._bucket_of = {
+            id(b[0]): n for n, b in enumerate(optimizer._gradwire.reducer._buckets)
         }
-        launched = optimizer._gradwire_reducer._launched
+        launched = optimizer._gradwire.reducer._launched
         model[0].offset.register_post_accumulate_grad_hook(
             lambda _: wait_until(launched[0][0].done, "it") and None
         )

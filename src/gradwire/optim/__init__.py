@@ -1,1 +1,1 @@
-"""Training on top of the collectives: the optimizer wrapper, batch norm, state and checkpoints."""
+"""Runs in workers: what reduces gradients and applies them, and batch norm over all ranks."""

@@ -1,53 +1,105 @@
-"""Tells reducers when a backward pass ends."""
+"""Where gradients enter gradwire: autograd's hooks, and the end of a backward pass."""
 
 import weakref
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
-import torch
-from torch.autograd import Variable
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
+
+Kind = TypeVar("Kind", bound="GradientListener")
 
 
-class Participant(Protocol):
+class GradientListener(ABC):
+    """Hears of each gradient once it is in `.grad`. A parameter reports to the newest listener of a class.
+
+    Parameters hold it weakly, so that a model whose optimizer was dropped is an ordinary model again.
+    """
+
+    def __init__(self) -> None:
+        self.hooks: dict[Tensor, list[RemovableHandle]] = {}
+        weakref.finalize(self, _remove, self.hooks.values()).atexit = False
+
+    @abstractmethod
+    def on_gradient(self, parameter: Tensor) -> None: ...
+
+    @classmethod
+    def of(cls: type[Kind], parameter: Tensor) -> Kind | None:
+        for hook in torch_compat.gradient_hooks(parameter):
+            if isinstance(hook, _Hook) and isinstance(listener := hook.listener(), cls):
+                return listener
+        return None
+
+    def listen(self: Kind, parameter: Tensor) -> Kind | None:
+        """Gives the listener from which this takes the parameter, if there was one."""
+        if (previous := self.of(parameter)) is not None:
+            _remove([previous.hooks.pop(parameter)])
+        self.hooks[parameter] = [parameter.register_post_accumulate_grad_hook(_Hook(self))]
+        return previous
+
+
+class _Hook:
+    def __init__(self, listener: GradientListener) -> None:
+        self.listener = weakref.ref(listener)
+
+    def __call__(self, parameter: Tensor) -> None:
+        if (listener := self.listener()) is not None:
+            listener.on_gradient(parameter)
+
+
+def _remove(hooks: Iterable[list[RemovableHandle]]) -> None:
+    for handles in hooks:
+        for handle in handles:
+            handle.remove()
+
+
+class Finisher(Protocol):
+    """What has work left when a backward pass ends."""
+
     def launch_rest(self) -> None: ...
 
     def collect(self) -> None: ...
 
 
+class _Latest:
+    backward: "weakref.ref[BackwardPass] | None" = None
+
+
 class BackwardPass:
     """Only autograd holds a pass, so one whose backward raised is freed, and `is_running` says so."""
 
-    _latest: ClassVar["weakref.ref[BackwardPass] | None"] = None
-
     def __init__(self) -> None:
-        self._participants: list[Participant] = []
+        self.finishers: list[Finisher] = []
         self.is_running = True
-        self._await_end()
+        torch_compat.after_backward(self._end)
 
     @classmethod
-    def enlist(cls, participant: Participant) -> "weakref.ref[BackwardPass]":
+    def enlist(cls, finisher: Finisher) -> "weakref.ref[BackwardPass]":
         """Call from a gradient hook."""
-        current = None if cls._latest is None else cls._latest()
+        latest = context.part(_Latest)
+        current = None if latest.backward is None else latest.backward()
         if current is None or not current.is_running:
             current = cls()
-        current._participants.append(participant)
-        cls._latest = weakref.ref(current)
-        return cls._latest
-
-    def _await_end(self) -> None:
-        Variable._execution_engine.queue_callback(self._end)
+        current.finishers.append(finisher)
+        latest.backward = weakref.ref(current)
+        return latest.backward
 
     def _end(self) -> None:
-        if (enclosing := torch._C._current_autograd_node()) is not None:
+        if (enclosing := torch_compat.current_autograd_node()) is not None:
             # Reentrant checkpointing runs a backward of its own inside one node of the script's.
             def resume(*gradients: object) -> None:
                 handle.remove()
-                self._await_end()
+                torch_compat.after_backward(self._end)
 
             handle = enclosing.register_hook(resume)
             return
         self.is_running = False
         # Ranks may have enlisted in different orders, so nobody waits before all is under way.
-        for participant in self._participants:
-            participant.launch_rest()
-        for participant in self._participants:
-            participant.collect()
+        for finisher in self.finishers:
+            finisher.launch_rest()
+        for finisher in self.finishers:
+            finisher.collect()

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradwire.collectives import api, operations, world
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.group import Communicator, Group
 from gradwire.errors import UsageError
-from gradwire.optim.weighting import Weighting
+from gradwire.optim.step import Step
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
 
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-# Kept outside the modules, which scripts copy and pickle.
-_weightings: "weakref.WeakKeyDictionary[nn.Module, Weighting | None]" = weakref.WeakKeyDictionary()
 
 
-class SyncBatchNorm(_BatchNorm):
+class _Steps(weakref.WeakKeyDictionary[nn.Module, Step]):
+    """Each layer's newest optimizer's. Kept outside the modules, which scripts copy and pickle."""
+
+
+class SyncBatchNorm(torch_compat.BatchNorm):
     """Takes the arguments and state dict of `nn.BatchNorm2d`, for inputs of two or more dimensions.
 
     In training, every rank must run it, forward and backward; batches may differ in size, or be empty.
@@ -39,19 +42,13 @@ class SyncBatchNorm(_BatchNorm):
     ) -> nn.Module:
         """Replaces the batch norms in `module`. They keep their parameters, so optimizers stay valid."""
         if not isinstance(module, _CONVERTIBLE):
-            for name, child in module._modules.items():
-                module._modules[name] = child if child is None else cls.convert_sync_batchnorm(child, group)
+            children = torch_compat.child_slots(module)
+            for name, child in children.items():
+                children[name] = child if child is None else cls.convert_sync_batchnorm(child, group)
             return module
-        converted = cls(
-            module.num_features,
-            module.eps,
-            module.momentum,
-            module.affine,
-            module.track_running_stats,
-            group=group,
-        )
-        converted._parameters.update(module._parameters)
-        converted._buffers.update(module._buffers)
+        options = (module.eps, module.momentum, module.affine, module.track_running_stats)
+        converted = cls(module.num_features, *options, group=group)
+        torch_compat.adopt_tensors(converted, module)
         return converted.train(module.training)
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -80,17 +77,22 @@ class SyncBatchNorm(_BatchNorm):
                 rate = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
                 self.running_mean.lerp_(mean.to(self.running_mean.dtype), rate)
                 self.running_var.lerp_((variance * count / (count - 1)).to(self.running_var.dtype), rate)
-        weighting = _weightings.get(self)
-        loss_weight = 1.0 if weighting is None else weighting.weight(world.size())
-        context = (count, self.eps, group, f"gradwire.batch_norm.{serial}", loss_weight)
-        return _Normalize.apply(input, self.weight, self.bias, mean, variance, context)
+        step = context.part(_Steps).get(self)
+        details = (
+            count,
+            self.eps,
+            group,
+            f"gradwire.batch_norm.{serial}",
+            1.0 if step is None else step.weight,
+        )
+        return _Normalize.apply(input, self.weight, self.bias, mean, variance, details)
 
 
-def share_weighting(model: nn.Module, weighting: Weighting | None) -> None:
+def share_step(model: nn.Module, step: Step) -> None:
     """Gradients cross between ranks in these layers, which must weight them as the newest optimizer does."""
     for module in model.modules():
         if isinstance(module, SyncBatchNorm):
-            _weightings[module] = weighting
+            context.part(_Steps)[module] = step
 
 
 def _statistics(input: Tensor, group: Communicator) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -121,9 +123,9 @@ class _Normalize(torch.autograd.Function):
         bias: Tensor | None,
         mean: Tensor,
         variance: Tensor,
-        context: Any,
+        details: Any,
     ) -> Tensor:
-        ctx.count, eps, ctx.group, ctx.name, ctx.loss_weight = context
+        ctx.count, eps, ctx.group, ctx.name, ctx.loss_weight = details
         ctx.save_for_backward(input, weight, mean, torch.rsqrt(variance + eps))
         if not input.numel():
             return torch.empty_like(input)

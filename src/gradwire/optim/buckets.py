@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from gradwire.collectives.group import Communicator
 from gradwire.collectives.sparse import empty_sparse, sum_sparse
 from gradwire.collectives.transports.base import Transport
+from gradwire.runtime import torch_compat
 
 # The first bucket is small, so that the transfer starts early in backward.
 _FIRST_BUCKET_BYTES = 1 << 20
@@ -45,9 +45,17 @@ def overlap_pays(group: Communicator, gradient: Tensor) -> bool:
     return engine is not None and not (gradient.is_cpu and engine.competes_for_cores)
 
 
+def stored_values(gradient: Tensor) -> Tensor:
+    """The dense tensor that holds a gradient's numbers, not a copy."""
+    return torch_compat.sparse_values(gradient) if gradient.is_sparse else gradient
+
+
 def forms_of(gradients: Gradients) -> list[Form] | None:
     """What to tell the other ranks about our gradients. None stands for the usual case: all dense."""
-    forms = [g if g is None else (g._nnz(), g.sparse_dim()) if g.is_sparse else _DENSE for g in gradients]
+    forms = [
+        g if g is None else (torch_compat.sparse_count(g), g.sparse_dim()) if g.is_sparse else _DENSE
+        for g in gradients
+    ]
     return None if forms.count(_DENSE) == len(forms) else forms
 
 
@@ -72,17 +80,21 @@ class Averaging(NamedTuple):
             source, exclusive = self._outgoing(gradient)
             out = source if exclusive else torch.empty_like(source)
             self.transport.allreduce(source, out, "mean")
-            if out.dtype is not gradient.dtype and gradient.is_contiguous() and _is_unshared(gradient):
+            if (
+                out.dtype is not gradient.dtype
+                and gradient.is_contiguous()
+                and not torch_compat.shares_storage(gradient)
+            ):
                 out = gradient.view(-1).copy_(out)  # memory that is already mapped
             in_place = out.data_ptr() == gradient.data_ptr()
             mean = self._incoming(out, gradient.dtype)
             means[index] = gradient if in_place else mean.view(gradient.shape)
         if small:
             packed = [dense[index] for index in small]
-            source = self._on_wire(_flatten_dense_tensors(packed))
+            source = self._on_wire(torch_compat.flatten(packed))
             out = source if len(packed) > 1 else torch.empty_like(source)  # one tensor is not copied
             self.transport.allreduce(source, out, "mean")
-            unpacked = _unflatten_dense_tensors(self._incoming(out, packed[0].dtype), packed)
+            unpacked = torch_compat.unflatten(self._incoming(out, packed[0].dtype), packed)
             for index, mean in zip(small, unpacked, strict=True):
                 means[index] = mean
         return means
@@ -94,7 +106,7 @@ class Averaging(NamedTuple):
         """
         means, dense = self._sparse_means()
         own, small = self.transport.index, []
-        stores = [mean._values() for mean in means if mean is not None]
+        stores = [stored_values(mean) for mean in means if mean is not None]
         for index, gradient in dense.items():
             if gradient.nbytes < self.transport.pack_below_bytes:
                 small.append(index)
@@ -136,7 +148,7 @@ class Averaging(NamedTuple):
             mean = means[index] = sum_sparse(
                 self.transport, gradient, [form[0] if form else 0 for form in forms]
             )
-            mean._values().div_(self.contributors)
+            stored_values(mean).div_(self.contributors)
         return means, dense
 
     def _used(self) -> Iterator[tuple[int, Tensor, Tensor | None, list[Form]]]:
@@ -147,7 +159,8 @@ class Averaging(NamedTuple):
 
     def _outgoing(self, gradient: Tensor) -> tuple[Tensor, bool]:
         """The flat tensor to send, and whether it may be overwritten."""
-        unshared = _is_unshared(gradient)
+        # Autograd can hand a parameter a view of a gradient that the rest of backward is still reading.
+        unshared = not torch_compat.shares_storage(gradient)
         source = self._on_wire(gradient.contiguous().view(-1))
         return source, unshared or source.data_ptr() != gradient.data_ptr()
 
@@ -160,8 +173,3 @@ class Averaging(NamedTuple):
             mean = mean.to(dtype)
         size = self.transport.size
         return mean if self.contributors == size else mean.mul_(size / self.contributors)
-
-
-def _is_unshared(gradient: Tensor) -> bool:
-    """Autograd can hand a parameter a view of a gradient that the rest of backward is still reading."""
-    return bool(torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) <= 2)  # with our handle

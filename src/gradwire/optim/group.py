@@ -11,13 +11,13 @@ from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 
 
-class Team:
+class OptimizerGroup:
     """Names an optimizer's operations, so that they pair with no other's, nor with the script's."""
 
     def __init__(self, group: Group | Iterable[int] | None) -> None:
         # The whole job is looked up at each use, because a later `init` replaces it.
         self._subgroup = None if group is None else world.resolve(group)
-        self.group.position()
+        self.communicator.position()
         self.number = world.current().next_serial(f"optimizer of {self._subgroup}")
         self.name = f"optimizer {self.number}"
         self.is_joining = False
@@ -26,7 +26,7 @@ class Team:
         return f"worker {world.rank()}, {self.name}"
 
     @property
-    def group(self) -> Communicator:
+    def communicator(self) -> Communicator:
         return world.resolve(self._subgroup)
 
     @property

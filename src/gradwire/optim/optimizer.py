@@ -1,6 +1,5 @@
 """`gw.DistributedOptimizer`: any torch optimizer, on gradients that are averaged over the workers."""
 
-import copyreg
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,20 +17,23 @@ from gradwire.collectives.objects import allgather_object
 from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
 from gradwire.optim import optimizer_state, replication
-from gradwire.optim.batch_norm import share_weighting
-from gradwire.optim.group import Team
+from gradwire.optim.batch_norm import share_step
+from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.reducer import Reducer
 from gradwire.optim.shards import Shards
 from gradwire.optim.slicing import choose_split, sparse_weights
-from gradwire.optim.update import Update
-from gradwire.optim.weighting import HasShare, Weighting
+from gradwire.optim.step import HasShare, Step
+from gradwire.optim.update import Updater, reduce_to_plain
 from gradwire.optim.zero_grad import extend_zero_grad
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
 from gradwire.trace.meter import meter
 
 _WIRE_DTYPES = {None: None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# The optimizers that are inside `join`, by their group and number.
-_joining: dict[tuple[Communicator, int], "DistributedOptimizer"] = {}
+
+class _Joining(dict[tuple[Communicator, int], Updater]):
+    """The optimizers that are inside `join`, by their group and number."""
 
 
 class DistributedOptimizer(Optimizer):
@@ -41,12 +43,7 @@ class DistributedOptimizer(Optimizer):
     `docs/training.md` describes the options.
     """
 
-    # Names carry a prefix, since they share a namespace with the wrapped class's.
-    _gradwire_model: nn.Module
-    _gradwire_reducer: Reducer
-    _gradwire_update: Update
-    _gradwire_shards: Shards | None
-    _gradwire_consolidated: dict[int, dict[str, Any]] | None
+    _gradwire: Updater  # all that we add, under one name, since the namespace is the wrapped class's too
 
     def __new__(cls, optimizer: Optimizer, *args: Any, **kwargs: Any) -> "DistributedOptimizer":
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
@@ -73,43 +70,26 @@ class DistributedOptimizer(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is an ordinary optimizer."""
-        if self._gradwire_shards is not None:
+        if self._gradwire.shards is not None:
             raise UsageError("a sharded optimizer cannot be copied: use consolidate() and state_dict()")
-        state = {key: value for key, value in self.__getstate__().items() if not key.startswith("_gradwire")}
-        return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
+        return reduce_to_plain(self, "_gradwire")
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Every rank calls this. A closure's loss is averaged over the ranks, like its gradients."""
-        update = self._gradwire_update
-        self._gradwire_consolidated = None
         self._opt_called = True  # schedulers check that a step came before theirs
-        plain_step = super().step
-
-        def averaged() -> Any:
-            assert closure is not None
-            with torch.enable_grad():
-                loss = closure()
-            update.gradients_ready(self)
-            return update.mean_loss(loss)
-
-        if closure is not None and self._gradwire_shards is None:
-            return update.step(self, partial(plain_step, averaged, *args, **kwargs))
-        loss = None if closure is None else averaged()
-        update.gradients_ready(self)
-        result = update.step(self, partial(plain_step, *((None, *args) if args else ()), **kwargs))
-        return result if closure is None else loss
+        return self._gradwire.take_step(super().step, closure, args, kwargs)
 
     # The wrapped step already runs torch's step hooks, and ours does what a scheduler would add.
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._gradwire_reducer.abandon_failed_pass()
-        self._gradwire_reducer.gradients_spent()
-        if (shards := self._gradwire_shards) is None:
+        self._gradwire.reducer.abandon_failed_pass()
+        self._gradwire.step.spend_gradients()
+        if (shards := self._gradwire.shards) is None:
             super().zero_grad(*args, **kwargs)
             return
-        parameters = [shard.parameter for shard in shards.all]
+        parameters = self._gradwire.parameters()
         shards.clear(parameters, set_to_none=args[0] if args else kwargs.get("set_to_none", True))
         for parameter in parameters:
             parameter.grad = None
@@ -117,12 +97,12 @@ class DistributedOptimizer(Optimizer):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this block only add up locally. The next one outside averages the total."""
-        reducer = self._gradwire_reducer
-        was_syncing, reducer.is_syncing = reducer.is_syncing, False
+        step = self._gradwire.step
+        was_accumulating, step.is_accumulating = step.is_accumulating, True
         try:
             yield
         finally:
-            reducer.is_syncing = was_syncing
+            step.is_accumulating = was_accumulating
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -130,37 +110,38 @@ class DistributedOptimizer(Optimizer):
 
         A rank that reaches the end of the block waits there, and means are over the ranks still training.
         """
-        team, update = self._gradwire_reducer.team, self._gradwire_update
-        group, steps_before = team.group, update.own_steps
-        if team.is_joining:
-            raise UsageError(f"{team} is already inside join()")
-        team.is_joining = update.may_be_uneven = True
-        _joining[group, team.number] = self
+        updater, joining = self._gradwire, context.part(_Joining)
+        group, step = updater.group, updater.step
+        peers, steps_before = group.communicator, step.count
+        if group.is_joining:
+            raise UsageError(f"{group} is already inside join()")
+        group.is_joining = step.may_be_uneven = True
+        joining[peers, group.number] = updater
         try:
             yield
-            group.join(partial(_stand_in, group))
+            peers.join(partial(_stand_in, peers))
         finally:
-            team.is_joining = False
-            del _joining[group, team.number]
-        steps = allgather_object(update.own_steps - steps_before, name=team.name, group=group)
+            group.is_joining = False
+            del joining[peers, group.number]
+        steps = allgather_object(step.count - steps_before, name=group.name, group=peers)
         if min(steps) < max(steps):
-            longest = group.ranks[steps.index(max(steps))]
-            tensors = replication.named_tensors(self._gradwire_model, self._gradwire_parameters())
-            replication.copy_tensors(tensors.values(), longest, group)
-            if self._gradwire_shards is None:
-                replication.copy_optimizer(self, longest, group)
-        self._gradwire_consolidated = None
+            longest = peers.ranks[steps.index(max(steps))]
+            tensors = replication.named_tensors(updater.model, updater.parameters())
+            replication.copy_tensors(tensors.values(), longest, peers)
+            if updater.shards is None:
+                replication.copy_optimizer(self, longest, peers)
+        updater.consolidated = None
 
     @eager
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clips the mean gradient by its global norm, and returns that norm. Every rank calls this."""
         if not float(norm_type) > 0:
             raise UsageError(f"norm_type={norm_type!r} must be positive, or inf")
-        return self._gradwire_update.clip(self, float(max_norm), float(norm_type))
+        return self._gradwire.clip(float(max_norm), float(norm_type))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls this. The new parameters take the first rank's values."""
-        shards, group = self._gradwire_shards, self._gradwire_reducer.team.group
+        shards, group = self._gradwire.shards, self._gradwire.group.communicator
         groups = self.param_groups
         if shards is None:
             super().add_param_group(param_group)
@@ -176,30 +157,30 @@ class DistributedOptimizer(Optimizer):
         replication.copy_tensors(parameters, group.ranks[0], group)
         if shards is not None:
             shards.add_group(groups[-1])
-        self._gradwire_reducer.adopt(parameters)
-        self._gradwire_consolidated = None
+        self._gradwire.reducer.adopt(parameters)
+        self._gradwire.consolidated = None
 
     def consolidate(self) -> None:
         """Gathers a sharded state in each rank's host memory, until the next step. Every rank calls this."""
-        if (shards := self._gradwire_shards) is None:
+        if (shards := self._gradwire.shards) is None:
             return
-        team, state = self._gradwire_reducer.team, {}
+        group, state = self._gradwire.group, {}
         own = {piece.index: piece for piece in optimizer_state.state_pieces(self)}
         for index in range(len(shards.all)):
             if (piece := own.get(index)) is not None:
                 on_host = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in piece.state.items()}
                 piece = piece._replace(state=on_host)
-            pieces = allgather_object(piece, name=team.name, group=team.group)
+            pieces = allgather_object(piece, name=group.name, group=group.communicator)
             state.update(optimizer_state.assemble_state(filter(None, pieces)))
-        self._gradwire_consolidated = state
+        self._gradwire.consolidated = state
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's ordinary format. Never communicates, so one rank alone may call it."""
-        if (shards := self._gradwire_shards) is None:
+        if (shards := self._gradwire.shards) is None:
             return super().state_dict()
-        if (whole := self._gradwire_consolidated) is None:
+        if (whole := self._gradwire.consolidated) is None:
             raise UsageError(
-                f"{self._gradwire_reducer.team} holds only a slice of the state: "
+                f"{self._gradwire.group} holds only a slice of the state: "
                 "call optimizer.consolidate() on every rank, then state_dict()"
             )
         sliced = self.state
@@ -213,7 +194,7 @@ class DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes torch's ordinary format, and keeps this rank's slice. Local: every rank must load."""
-        if self._gradwire_shards is None:
+        if self._gradwire.shards is None:
             super().load_state_dict(state_dict)
             return
         pieces = optimizer_state.pieces_of_whole(self, state_dict)
@@ -223,35 +204,15 @@ class DistributedOptimizer(Optimizer):
         optimizer_state.load_pieces(self, groups, pieces)
 
     def _leave_generation(self) -> None:
-        self._gradwire_reducer.forget_pass()
-        self._gradwire_update.own_steps, self._gradwire_update.may_be_uneven = 0, False
+        self._gradwire.leave_generation()
 
     def _enter_generation(self) -> None:
-        """The slices depend on the rank and size. Their state comes back with the rollback that follows."""
-        if (shards := self._gradwire_shards) is not None:
-            self.state.clear()
-            shards.deal_again(self.param_groups)
-
-    def _gradwire_load_shards(self, shards: Shards, sliced: dict[str, Any]) -> None:
-        groups = self.param_groups
-        with shards.showing(groups, "tensor"):
-            super().load_state_dict(sliced)
-            for held, loaded in zip(groups, self.param_groups, strict=True):
-                held.update(loaded)
-            self.param_groups = groups
-        optimizer_state.match_layouts(self)
-        self._gradwire_consolidated = None
-
-    def _gradwire_parameters(self) -> list[Tensor]:
-        return [parameter for group in optimizer_state.parameters_by_group(self) for parameter in group]
-
-    def _gradwire_stand_in(self, signature: Mapping[str, Any]) -> Operation:
-        return self._gradwire_update.stand_in(self, super().step, signature)
+        self._gradwire.enter_generation()
 
 
 def _stand_in(group: Communicator, name: str | None, signature: Mapping[str, Any]) -> Operation:
     if "optimizer" in signature:
-        return _joining[group, signature["optimizer"]]._gradwire_stand_in(signature)
+        return context.part(_Joining)[group, signature["optimizer"]].stand_in(signature)
     return operations.stand_in_for_allreduce(name, signature, world.device())
 
 
@@ -285,39 +246,21 @@ def _wrap(
     tensors = replication.named_tensors(model, parameters)
 
     meter.facts.update(api="gradwire", shard=split is not None, compression=compression)
-    team = Team(group)
-    sizes = [[parameter.numel() for parameter in entry["params"]] for entry in optimizer.param_groups]
-    options = (
-        type(optimizer).__name__,
-        split,
-        compression,
-        bucket_bytes,
-        feed is None,
-        hash(tuple(map(tuple, sizes))),
-    )
-    replication.check_alike(tensors, options, team.group)
-    replication.copy_tensors(tensors.values(), team.group.ranks[0], team.group)
-    replication.copy_optimizer(optimizer, team.group.ranks[0], team.group)
+    own_group = OptimizerGroup(group)
+    peers = own_group.communicator
+    sizes = tuple(tuple(each.numel() for each in entry["params"]) for entry in optimizer.param_groups)
+    options = (type(optimizer).__name__, split, compression, bucket_bytes, feed is None, hash(sizes))
+    replication.check_alike(tensors, options, peers)
+    replication.copy_tensors(tensors.values(), peers.ranks[0], peers)
+    replication.copy_optimizer(optimizer, peers.ranks[0], peers)
 
-    shards = None if split is None else Shards(team, split, sparse_weights(model))
-    reducer = Reducer(
-        team,
-        shards,
-        None if feed is None else Weighting(feed),
-        bucket_bytes,
-        _WIRE_DTYPES[compression],
-        overlap,
-    )
+    step = Step(feed)
+    shards = None if split is None else Shards(own_group, split, sparse_weights(model))
+    reducer = Reducer(own_group, step, shards, bucket_bytes, _WIRE_DTYPES[compression], overlap)
     reducer.adopt(parameters)
-    share_weighting(model, reducer.weighting)
+    share_step(model, step)
     groups, pieces = optimizer_state.packed_groups(optimizer), optimizer_state.state_pieces(optimizer)
-    optimizer._gradwire_update = Update(reducer, getattr(optimizer, "_step_supports_amp_scaling", False))
-    optimizer._gradwire_reducer, optimizer._gradwire_shards, optimizer._gradwire_model = (
-        reducer,
-        shards,
-        model,
-    )
-    optimizer._gradwire_consolidated = None
+    vars(optimizer)["_gradwire"] = Updater(optimizer, model, own_group, step, reducer)
     world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
@@ -329,4 +272,4 @@ def _wrap(
         optimizer_state.load_pieces(optimizer, groups, pieces)
         extend_zero_grad(model)
         # GradScaler then calls `step` even after an overflow, and the slices' gradients are dropped there.
-        optimizer._step_supports_amp_scaling = True
+        torch_compat.take_loss_scale(optimizer)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
 from gradwire.optim.shards import Shards
+from gradwire.optim.update import updater_of
 
 
 class StatePiece(NamedTuple):
@@ -27,7 +28,7 @@ class StatePiece(NamedTuple):
 
 
 def shards_of(optimizer: Optimizer) -> Shards | None:
-    return getattr(optimizer, "_gradwire_shards", None)
+    return None if (updater := updater_of(optimizer)) is None else updater.shards
 
 
 def is_sharded(optimizer: Optimizer) -> bool:
@@ -79,10 +80,11 @@ def load_pieces(
         if own.index in by_index
     }
     saved = {"state": state, "param_groups": list(groups)}
-    if (shards := shards_of(optimizer)) is None:
+    if (updater := updater_of(optimizer)) is None or updater.shards is None:
         optimizer.load_state_dict(saved)
     else:
-        optimizer._gradwire_load_shards(shards, saved)  # type: ignore[attr-defined]
+        updater.load_slices(saved)
+        match_layouts(optimizer)
 
 
 def pieces_of_whole(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> list[StatePiece]:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from gradwire.collectives import operations, world
 from gradwire.collectives.group import Communicator
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import optimizer_state
+from gradwire.runtime.torch_compat import tree_map_only
 
 _NAME = "gradwire.replicate"
 _FUTURES_AT_ONCE = 256

@@ -10,7 +10,8 @@ from torch import Tensor
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports import gloo
 from gradwire.collectives.transports.base import Transport
-from gradwire.optim.group import Team
+from gradwire.optim.buckets import stored_values
+from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.slicing import TENSORS, deal
 
 _PACK_BYTES = 8 << 20
@@ -72,8 +73,8 @@ class Shards:
     the second starts at 1 and so records by how much the gradients were scaled since.
     """
 
-    def __init__(self, team: Team, split: str, unsliced: set[Tensor]) -> None:
-        self._team, self._split, self._unsliced = team, split, unsliced
+    def __init__(self, group: OptimizerGroup, split: str, unsliced: set[Tensor]) -> None:
+        self._group, self._split, self._unsliced = group, split, unsliced
         self.by_group: list[list[Shard]] = []
         self.all: list[Shard] = []
         self._of: dict[int, Shard] = {}
@@ -83,10 +84,10 @@ class Shards:
     def add_group(self, group: dict[str, Any]) -> None:
         parameters = group["params"]
         whole = [self._split == TENSORS or parameter in self._unsliced for parameter in parameters]
-        position = self._team.group.position()
+        position = self._group.communicator.position()
         shards = [
             Shard(parameter, counts, position)
-            for parameter, counts in zip(parameters, deal(parameters, whole, self._team.size), strict=True)
+            for parameter, counts in zip(parameters, deal(parameters, whole, self._group.size), strict=True)
         ]
         group["params"] = [shard.tensor for shard in shards]
         if not self.by_group:
@@ -160,8 +161,27 @@ class Shards:
     def factor(self) -> float:
         return 1.0 if self.probe.grad is None else float(self.probe.grad[1])
 
-    def agree_on_overflow(self) -> None:
-        self._team.group.run(self.overflow_operation())
+    def follow_scaling(self, factor: float) -> None:
+        """Scales a joined rank's slices as the others' were, by GradScaler or by clipping."""
+        if (own := self.factor()) not in (factor, 0):
+            self.scale(factor / own)
+
+    def norm_operation(self, norm_type: float) -> Operation:
+        """Its result is the norm of the whole gradient."""
+        is_double = any(shard.tensor.dtype.to_real() is torch.float64 for shard in self.all)
+        dtype, device = torch.float64 if is_double else torch.float32, self.probe.device
+
+        def run(transport: Transport, match: Match) -> Tensor:
+            if transport.index in match.absent:
+                self.follow_scaling(next(note for note in match.notes if note is not None))
+            values = [own for own in map(stored_values, self.gradients()) if own.numel()]
+            norms = torch.zeros(transport.size, dtype=dtype, device=device)
+            norms[transport.index] = torch.nn.utils.get_total_norm(values, norm_type)
+            transport.allgather(norms, [1] * transport.size)
+            return torch.linalg.vector_norm(norms, norm_type)
+
+        note = self.factor() if self._group.is_joining else None
+        return self._group.operation("norm", run, {"type": norm_type}, note=note, device=device)
 
     def overflow_operation(self) -> Operation:
         if self.probe.grad is None:
@@ -169,7 +189,7 @@ class Shards:
         flag = self.probe.grad[:1]
         while self._sums:
             flag.add_(self._sums.pop().to(flag.device), alpha=0)  # adds nothing, unless the sum is not finite
-        return self._team.operation(
+        return self._group.operation(
             "overflow", lambda transport, _: transport.allreduce(flag, flag, "sum"), device=flag.device
         )
 
@@ -192,7 +212,9 @@ class Shards:
             def run(transport: Transport, match: Match) -> None:
                 _gather(transport, shards)
 
-            return self._team.operation("weights", run, {"part": part, "tensors": len(shards)}, device=device)
+            return self._group.operation(
+                "weights", run, {"part": part, "tensors": len(shards)}, device=device
+            )
 
         return [operation(part, *item) for part, item in enumerate(by_device.items())]
 

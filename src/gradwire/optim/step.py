@@ -1,9 +1,13 @@
-"""Weights a rank's gradients by its share of the samples, so that their mean is the global batch's."""
+"""How far an optimizer has come toward its next step, and what each backward pass counts for."""
 
+import weakref
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from gradwire.collectives import world
+from gradwire.optim.backward import BackwardPass
 
 
 class HasShare(Protocol):
@@ -11,30 +15,41 @@ class HasShare(Protocol):
     def last_share(self) -> tuple[int, int] | None: ...
 
 
-class Weighting:
-    """Scales what each backward pass adds to `.grad`, since accumulated batches have different weights."""
+class Step:
+    """One for each optimizer, for as long as that lives. Nothing here communicates."""
 
-    def __init__(self, feed: HasShare) -> None:
-        self._feed = feed
+    def __init__(self, feed: HasShare | None) -> None:
+        self.feed = feed
+        self.count = 0  # the steps that this rank has taken itself
+        self.may_be_uneven = False  # ranks may differ in `count`, and so in their schedulers
+        self.is_accumulating = False  # inside `no_sync`
+        self.backward: weakref.ref[BackwardPass] | None = None  # the pass whose gradients are being reduced
+        self.is_pending = False  # backward has left gradients that no step has used
+        self.has_local = self.has_reduced = False  # of which kinds those are
+        # A rank whose `.grad` went through the script's clipping, when others ran no backward at all.
+        self.donor: int | None = None
         self._before: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
-    def weight(self, size: int) -> float:
-        share = self._feed.last_share
-        return 1.0 if not share or not share[1] else share[0] * size / share[1]
+    @property
+    def weight(self) -> float:
+        """What this rank's gradients count for, so that the mean over the ranks is the global batch's."""
+        share = None if self.feed is None else self.feed.last_share
+        return 1.0 if not share or not share[1] else share[0] * world.size() / share[1]
 
-    def forget_pass(self) -> None:
-        self._before.clear()
+    @property
+    def has_failed_pass(self) -> bool:
+        return self.backward is not None and ((current := self.backward()) is None or not current.is_running)
 
-    def before_accumulation(self, parameter: Tensor, incoming: Tensor, size: int) -> None:
+    def before_accumulation(self, parameter: Tensor, incoming: Tensor) -> None:
         """Changes nothing, because `torch.autograd.grad` comes here too, and accumulates nothing."""
-        if parameter.grad is not None and self.weight(size) != 1:
+        if parameter.grad is not None and self.weight != 1:
             self._before[parameter] = (parameter.grad.clone(), incoming)
         else:
             self._before.pop(parameter, None)
 
-    def after_accumulation(self, parameter: Tensor, size: int) -> None:
-        weight = self.weight(size)
-        if weight == 1 or parameter.grad is None:
+    def after_accumulation(self, parameter: Tensor) -> None:
+        """Weights only what this pass added to `.grad`, since accumulated batches have different weights."""
+        if (weight := self.weight) == 1 or parameter.grad is None:
             return
         earlier, incoming = self._before.pop(parameter, (None, parameter.grad))
         with torch.no_grad():
@@ -46,3 +61,13 @@ class Weighting:
                 parameter.grad = incoming * weight + earlier
             else:
                 parameter.grad = earlier.add_(incoming, alpha=weight)
+
+    def spend_gradients(self) -> None:
+        """After a step or `zero_grad`: whatever `.grad` holds at the next step has yet to be reduced."""
+        self.has_reduced, self.is_pending, self.donor = False, False, None
+
+    def reset(self) -> None:
+        """For a new generation."""
+        self.count, self.may_be_uneven, self.backward, self.has_local = 0, False, None, False
+        self._before.clear()
+        self.spend_gradients()

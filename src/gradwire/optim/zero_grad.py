@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gradwire.optim.reducer import reducer_of
+from gradwire.optim.reducer import Reducer
 
 
 class _ZeroGrad:
@@ -18,7 +18,7 @@ class _ZeroGrad:
         assert module is not None
         held: dict[Any, list[nn.Parameter]] = {}
         for parameter in module.parameters():
-            if (reducer := reducer_of(parameter)) is not None and reducer.shards is not None:
+            if (reducer := Reducer.of(parameter)) is not None and reducer.shards is not None:
                 held.setdefault(reducer, []).append(parameter)
         for reducer, parameters in held.items():
             reducer.abandon_failed_pass()

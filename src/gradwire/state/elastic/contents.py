@@ -159,9 +159,9 @@ def _progress_name(name: str) -> str:
 
 def _common_tensors(named_parts: Mapping[str, Any]) -> Iterator[tuple[Hashable, Tensor]]:
     for name, optimizer in _optimizers(named_parts):
-        if not optimizer._gradwire_reducer.team.is_whole_job:
+        if not optimizer._gradwire.is_whole_job:
             continue
-        for index, parameter in enumerate(optimizer._gradwire_parameters()):
+        for index, parameter in enumerate(optimizer._gradwire.parameters()):
             # A sharded optimizer keeps its state under its slices, so none is found here.
             for key, value in {None: parameter, **optimizer.state.get(parameter, {})}.items():
                 if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():

@@ -125,8 +125,8 @@ class Loop:
     def _is_accumulating(self) -> bool:
         """Whether backward has run since the last commit, but no step. Call it once per commit."""
         optimizers = [part for part in self._parts.values() if isinstance(part, DistributedOptimizer)]
-        before, self._updates = self._updates, sum(part._gradwire_update.own_steps for part in optimizers)
-        return before == self._updates and any(part._gradwire_reducer.awaits_step for part in optimizers)
+        before, self._updates = self._updates, sum(part._gradwire.step.count for part in optimizers)
+        return before == self._updates and any(part._gradwire.step.is_pending for part in optimizers)
 
     def _stop(self, is_saved: bool) -> NoReturn:
         state = self._state

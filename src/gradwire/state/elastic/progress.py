@@ -11,36 +11,31 @@ from gradwire.optim.optimizer import DistributedOptimizer
 
 def capture(optimizer: DistributedOptimizer) -> dict[str, Any]:
     """Gradients are included only between a backward pass and its step, as when they are accumulated."""
-    reducer, update, shards = (
-        optimizer._gradwire_reducer,
-        optimizer._gradwire_update,
-        optimizer._gradwire_shards,
-    )
+    step, shards = optimizer._gradwire.step, optimizer._gradwire.shards
     gradients: dict[str, Any] | None = None
-    if reducer.awaits_step:
-        gradients = {"stage": reducer.stage, "own": [p.grad for p in optimizer._gradwire_parameters()]}
+    if step.is_pending:
+        gradients = {
+            "stage": (step.has_local, step.has_reduced),
+            "own": [p.grad for p in optimizer._gradwire.parameters()],
+        }
         if shards is not None:
             gradients["slices"] = [(shard.is_pending, shard.tensor.grad) for shard in shards.all]
             gradients["probe"] = shards.probe.grad
-    return {"own_steps": update.own_steps, "may_be_uneven": update.may_be_uneven, "gradients": gradients}
+    return {"own_steps": step.count, "may_be_uneven": step.may_be_uneven, "gradients": gradients}
 
 
 def restore(
     optimizer: DistributedOptimizer, state: Mapping[str, Any], before_resize: Sequence[Mapping[str, Any]]
 ) -> None:
     """`before_resize` has every earlier worker's state if their number has changed, or else none."""
-    reducer, update, shards = (
-        optimizer._gradwire_reducer,
-        optimizer._gradwire_update,
-        optimizer._gradwire_shards,
-    )
-    update.own_steps, update.may_be_uneven = state["own_steps"], state["may_be_uneven"]
-    parameters, gradients = optimizer._gradwire_parameters(), state["gradients"]
+    step, shards = optimizer._gradwire.step, optimizer._gradwire.shards
+    step.count, step.may_be_uneven = state["own_steps"], state["may_be_uneven"]
+    parameters, gradients = optimizer._gradwire.parameters(), state["gradients"]
     if waiting := [theirs["gradients"] for theirs in before_resize if theirs["gradients"] is not None]:
         # The next reduction averages these equal gradients, which leaves them as they are.
         for index, parameter in enumerate(parameters):
             parameter.grad = _mean_so_far(parameter, index, waiting, len(before_resize))
-        reducer.resume((True, False))
+        step.is_pending, step.has_local, step.has_reduced = True, True, False
     elif gradients is not None:
         for parameter, gradient in zip(parameters, gradients["own"], strict=True):
             parameter.grad = gradient
@@ -49,7 +44,7 @@ def restore(
                 shard.is_pending = shard.had_gradient = is_pending
                 shard.tensor.grad = gradient
             shards.probe.grad = gradients["probe"]
-        reducer.resume(gradients["stage"])
+        step.is_pending, (step.has_local, step.has_reduced) = True, gradients["stage"]
 
 
 def _mean_so_far(
