@@ -111,6 +111,12 @@ def test_layer_versions_decide_how_a_state_loads():
     assert layer.load_state_dict(state, strict=False).missing_keys == []
 
 
+@pytest.mark.parametrize("processes", [0, 1])
+def test_every_loader_gives_its_batches_through_one_method(processes):
+    batches = iter(torch.utils.data.DataLoader([1], num_workers=processes))
+    assert type(batches).__next__ is compat.LoaderIterator.__next__
+
+
 def scaled_backward(optimizer_class):
     weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=4.0)
     scaler.scale(weight * torch.inf).backward()

@@ -15,6 +15,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.autograd import Variable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 # Tensors
 
@@ -78,6 +79,11 @@ def layer_versions(state_dict: Any) -> Any:
 
 def set_layer_versions(state_dict: Any, versions: Any) -> None:
     state_dict._metadata = versions
+
+
+# Data
+
+LoaderIterator = _BaseDataLoaderIter  # has the `__next__` of every DataLoader
 
 
 # Mixed precision
