@@ -75,7 +75,7 @@ class TransportSuite:
     def test_the_expected_transport_is_chosen(self, pool):
         def check(put):
             gw.allreduce(put(torch.ones(1)))
-            return world.current().default_group.engine._make_routes.keywords["announced"]
+            return world.current().announced
 
         for announced in self.run(pool, check):
             assert f"{self.device.upper()} tensors travel over {self.transport_name}" in announced

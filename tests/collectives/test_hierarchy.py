@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import gradwire as gw
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from tests.collectives.suite import TransportSuite
 from tests.optim.reference import compare, large_mlp
 from tests.support import hosts
@@ -35,7 +35,7 @@ class Hosts:
             gw.init()
             gw.shutdown()
             try:
-                with mock.patch.object(Links, "is_local", is_local):
+                with mock.patch.object(PeerLinks, "is_local", is_local):
                     return check()
             finally:
                 gw.shutdown()

@@ -1,60 +1,55 @@
-"""The blocking tensor collectives. `docs/collectives.md` gives the rules that they share.
+"""The tensor collectives. `docs/collectives.md` gives the rules that they share.
 
 Every rank of `group` (by default all workers) must call. Calls pair by `name`, or else by their order.
+An `_async` form does not block, and its future gives the same result.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import overload
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, overload
 
 from torch import Tensor
 
 from gradwire.collectives import derivatives, operations
 from gradwire.collectives.compiled import eager
-from gradwire.collectives.group import Group
-from gradwire.collectives.world import resolve
-
-Ranks = Group | Iterable[int] | None
+from gradwire.collectives.future import Future
+from gradwire.collectives.world import Ranks, resolve
 
 
 @eager
 def allreduce(tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None) -> Tensor:
     """A new tensor with the "mean", "sum", "min", "max", "product" or "adasum" of all ranks' tensors."""
-    members, operation = resolve(group), operations.allreduce(tensor, op, name, in_place=False)
-    return derivatives.allreduce(tensor, members.run(operation), operation, members)
+    return derivatives.run(resolve(group), operations.allreduce(tensor, op, name, in_place=False), tensor)
 
 
 @eager
 def allreduce_(tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None) -> Tensor:
     """`allreduce` into `tensor`, which is returned. A leaf, such as a parameter, changes outside autograd."""
-    if derivatives.is_tracked(tensor) and not tensor.is_leaf:
+    if derivatives.has_history(tensor):
         return tensor.copy_(allreduce(tensor, op, name=name, group=group))
-    resolve(group).run(operations.allreduce(tensor, op, name, in_place=True))
-    return tensor
+    return resolve(group).run(operations.allreduce(tensor, op, name, in_place=True))
 
 
 @eager
 def allgather(tensor: Tensor, *, name: str | None = None, group: Ranks = None) -> Tensor:
     """All ranks' tensors, joined along the first dimension, which may differ. A 0-d tensor is one row."""
-    members, operation = resolve(group), operations.allgather(tensor, name)
-    return derivatives.allgather(tensor, members.run(operation), operation, members)
+    return derivatives.run(resolve(group), operations.allgather(tensor, name), tensor)[0]
 
 
 @eager
 def broadcast(tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None) -> Tensor:
     """A new tensor with the values of `root`'s. `root` is a rank of the job, also within a group."""
     members = resolve(group)
-    operation = operations.broadcast(tensor, root, name, members, in_place=False)
-    return derivatives.broadcast(tensor, members.run(operation), operation, members)
+    return derivatives.run(members, operations.broadcast(tensor, root, name, members, in_place=False), tensor)
 
 
 @eager
 def broadcast_(tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None) -> Tensor:
     """`broadcast` into `tensor`, which is returned. A leaf, such as a parameter, changes outside autograd."""
-    if derivatives.is_tracked(tensor) and not tensor.is_leaf:
+    if derivatives.has_history(tensor):
         return tensor.copy_(broadcast(tensor, root, name=name, group=group))
     members = resolve(group)
-    members.run(operations.broadcast(tensor, root, name, members, in_place=True))
-    return tensor
+    return members.run(operations.broadcast(tensor, root, name, members, in_place=True))
 
 
 @overload
@@ -82,10 +77,8 @@ def alltoall(
     Gives the rows received, in rank order; with `splits`, also how many came from each rank.
     """
     members = resolve(group)
-    operation = operations.alltoall(tensor, splits, name, members)
-    traded = members.run(operation)
-    result = derivatives.alltoall(tensor, traded, operation, members)
-    return result if splits is None else (result, traded[1])
+    result, received, _ = derivatives.run(members, operations.alltoall(tensor, splits, name, members), tensor)
+    return result if splits is None else (result, received)
 
 
 @eager
@@ -93,11 +86,85 @@ def reducescatter(
     tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
 ) -> Tensor:
     """This rank's rows of the reduced tensor. The lowest ranks take the rows that are left over."""
-    members, operation = resolve(group), operations.reducescatter(tensor, op, name)
-    return derivatives.reducescatter(tensor, members.run(operation), operation, members)
+    return derivatives.run(resolve(group), operations.reducescatter(tensor, op, name), tensor)
 
 
 @eager
 def barrier(*, name: str | None = None, group: Ranks = None) -> None:
     """Returns when every rank has called it."""
     resolve(group).run(operations.barrier(name))
+
+
+@eager
+def allreduce_async(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    """Starts `allreduce`. Leave `tensor` alone until `wait` returns."""
+    return derivatives.submit(resolve(group), operations.allreduce(tensor, op, name, in_place=False), tensor)
+
+
+@eager
+def allreduce_async_(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    """Starts `allreduce_`. Leave `tensor` alone until `wait` returns."""
+    members, copies = resolve(group), derivatives.has_history(tensor)
+    operation = operations.allreduce(tensor, op, name, in_place=not copies)
+    return (
+        derivatives.submit(members, operation, tensor, tensor.copy_) if copies else members.submit(operation)
+    )
+
+
+@eager
+def allgather_async(tensor: Tensor, *, name: str | None = None, group: Ranks = None) -> Future[Tensor]:
+    """Starts `allgather`. Leave `tensor` alone until `wait` returns."""
+    return derivatives.submit(resolve(group), operations.allgather(tensor, name), tensor, itemgetter(0))
+
+
+@eager
+def broadcast_async(
+    tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    """Starts `broadcast`. Leave `tensor` alone until `wait` returns."""
+    members = resolve(group)
+    operation = operations.broadcast(tensor, root, name, members, in_place=False)
+    return derivatives.submit(members, operation, tensor)
+
+
+@eager
+def broadcast_async_(
+    tensor: Tensor, root: int = 0, *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    """Starts `broadcast_`. Leave `tensor` alone until `wait` returns."""
+    members, copies = resolve(group), derivatives.has_history(tensor)
+    operation = operations.broadcast(tensor, root, name, members, in_place=not copies)
+    return (
+        derivatives.submit(members, operation, tensor, tensor.copy_) if copies else members.submit(operation)
+    )
+
+
+@eager
+def alltoall_async(
+    tensor: Tensor,
+    splits: Sequence[int] | Tensor | None = None,
+    *,
+    name: str | None = None,
+    group: Ranks = None,
+) -> Future[Any]:
+    """Starts `alltoall`. Leave `tensor` alone until `wait` returns."""
+    members, finish = resolve(group), itemgetter(0) if splits is None else itemgetter(0, 1)
+    return derivatives.submit(members, operations.alltoall(tensor, splits, name, members), tensor, finish)
+
+
+@eager
+def reducescatter_async(
+    tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None
+) -> Future[Tensor]:
+    """Starts `reducescatter`. Leave `tensor` alone until `wait` returns."""
+    return derivatives.submit(resolve(group), operations.reducescatter(tensor, op, name), tensor)
+
+
+@eager
+def barrier_async(*, name: str | None = None, group: Ranks = None) -> Future[None]:
+    """Starts `barrier`."""
+    return resolve(group).submit(operations.barrier(name))

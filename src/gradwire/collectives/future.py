@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from gradwire.collectives.gpu import hand_over
-from gradwire.collectives.negotiation.engine import Engine
+from gradwire.collectives.negotiation.engine import GroupEngine
 from gradwire.collectives.operation import Operation
 from gradwire.errors import DeadlineError
 
@@ -15,7 +15,7 @@ class Future(Generic[T]):
     """Leave the operation's tensors alone until `wait` has returned. It runs whether or not anybody waits."""
 
     def __init__(
-        self, operation: Operation, engine: Engine | None, finish: Callable[[Any], T] | None
+        self, operation: Operation, engine: GroupEngine | None, finish: Callable[[Any], T] | None
     ) -> None:
         self._operation, self._engine, self._finish = operation, engine, finish
 

@@ -9,19 +9,23 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.exchange import Exchange
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.collectives.transports.nccl import NcclTransport
 from gradwire.errors import PeerError, UsageError
+from gradwire.runtime.context import context
+from gradwire.runtime.threads import Background
+from gradwire.runtime.torch_compat import sparse_indices, sparse_values, tree_leaves
 
 _ABORT_AFTER_S = 3.0
 
-_open_runners: "set[GpuRunner]" = set()
+
+class _OpenRunners(set["GpuRunner"]):
+    """Those of all the process's groups."""
 
 
 class LaunchOrder:
@@ -62,20 +66,19 @@ class GpuRunner:
     """Runs one group's CUDA operations on a stream of its own, so that they overlap the script's kernels."""
 
     def __init__(
-        self, links: Links, exchange: Exchange, staged: Transport, order: LaunchOrder, choice: str
+        self, links: PeerLinks, exchange: Exchange, staged: Transport, order: LaunchOrder, choice: str
     ) -> None:
         self._links, self._exchange, self._staged, self._order = links, exchange, staged, order
         self._choice = choice
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._communicators: dict[tuple[str, ...], NcclTransport] = {}
+        self._transports: dict[tuple[str, ...], NcclTransport] = {}
         # An operation's closure keeps its inputs allocated until its kernels have run.
         self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
         self._closed = threading.Event()
         self._aborted = False
         self._is_launching = False
-        self._watcher = threading.Thread(target=self._watch, name="gradwire-nccl", daemon=True)
-        self._watcher.start()
-        _open_runners.add(self)
+        self._watcher = Background("nccl", self._watch)
+        context.part(_OpenRunners).add(self)
 
     def run(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
         self._require_intact()
@@ -134,10 +137,10 @@ class GpuRunner:
             while self._busy() and time.monotonic() < deadline:
                 time.sleep(0.01)
         self._closed.set()
-        _open_runners.discard(self)
+        context.part(_OpenRunners).discard(self)
         self._watcher.join(_ABORT_AFTER_S)
-        for communicator in self._communicators.values():
-            communicator.close()
+        for transport in self._transports.values():
+            transport.close()
 
     def _transport(self, gpus: tuple[str, ...], device: torch.device) -> Transport:
         possible = len(set(gpus)) == len(gpus) and torch.distributed.is_nccl_available()
@@ -145,9 +148,9 @@ class GpuRunner:
             raise UsageError("NCCL is forced, but needs a GPU for each rank; unset GRADWIRE_TRANSPORT")
         if not possible or self._choice not in ("auto", "nccl"):
             return self._staged
-        if gpus not in self._communicators:
-            self._communicators[gpus] = NcclTransport(self._links, str(len(self._communicators)), device)
-        return self._communicators[gpus]
+        if gpus not in self._transports:
+            self._transports[gpus] = NcclTransport(self._links, str(len(self._transports)), device)
+        return self._transports[gpus]
 
     def _busy(self) -> bool:
         """A launch counts, because one that reads from the GPU, as a sparse one does, awaits its kernels."""
@@ -157,13 +160,13 @@ class GpuRunner:
         """A kernel that waits for a dead peer never ends, and the script waits for it outside our calls."""
         healthy_at = time.monotonic()
         while not self._closed.wait(CHECK_INTERVAL_S):
-            communicators = list(self._communicators.values())
-            if not (any(communicator.is_broken() for communicator in communicators) and self._busy()):
+            transports = list(self._transports.values())
+            if not (any(transport.is_broken() for transport in transports) and self._busy()):
                 healthy_at = time.monotonic()
             elif time.monotonic() - healthy_at > _ABORT_AFTER_S:
                 self._aborted = True
-                for communicator in communicators:
-                    communicator.abort()
+                for transport in transports:
+                    transport.abort()
                 return
 
 
@@ -185,7 +188,7 @@ def hand_over(operation: Operation) -> None:
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.is_sparse:
-        return tensor._indices(), tensor._values()
+        return sparse_indices(tensor), sparse_values(tensor)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -199,5 +202,5 @@ def await_gpu_results() -> None:
     A call returns when its kernels are queued, and a peer's death then leaves garbage in their output.
     Whatever keeps state for later must call this first.
     """
-    for runner in list(_open_runners):
+    for runner in list(context.part(_OpenRunners)):
         runner.await_results()

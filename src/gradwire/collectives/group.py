@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire.collectives.future import Future, outcome
-from gradwire.collectives.negotiation.engine import Engine
+from gradwire.collectives.negotiation.engine import GroupEngine
 from gradwire.collectives.negotiation.matching import JOIN
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.transports.base import Alone
@@ -28,12 +28,17 @@ class Group:
 
 
 class Communicator(Group):
-    """Every group is one of these. `Group` is what scripts may use of it, and this what gradwire may."""
+    """Every group is one of these. `Group` is what scripts may use of it, and this what gradwire may.
 
-    def __init__(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+    A front end may subclass it, to watch operations or translate errors: see `World.new_group`.
+    """
+
+    future_type: type[Future[Any]] = Future
+
+    def __init__(self, ranks: Sequence[int], own_rank: int, engine: GroupEngine | None) -> None:
         self.bind(ranks, own_rank, engine)
 
-    def bind(self, ranks: Sequence[int], own_rank: int, engine: Engine | None) -> None:
+    def bind(self, ranks: Sequence[int], own_rank: int, engine: GroupEngine | None) -> None:
         """A script's groups last through a recovery, and get new engines."""
         self.ranks = tuple(ranks)
         self.size = len(self.ranks)
@@ -51,6 +56,7 @@ class Communicator(Group):
         return self.ranks.index(rank)
 
     def run(self, operation: Operation) -> Any:
+        """Blocks until all members have made the call and it has run. Gives its result."""
         if self.engine is None:
             self._run_alone(operation)
         else:
@@ -65,7 +71,7 @@ class Communicator(Group):
             self._run_alone(operation)
         else:
             self.engine.submit(operation, in_background=in_background)
-        return Future(operation, self.engine, finish)
+        return self.future_type(operation, self.engine, finish)
 
     def join(self, stand_in: StandIn) -> list[int]:
         """Stands in for the others' operations until all have joined. Gives the ranks in order of arrival."""

@@ -7,14 +7,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from gradwire.collectives.api import Ranks
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.operations import check_name
 from gradwire.collectives.transports.base import Transport, offsets
-from gradwire.collectives.world import resolve
+from gradwire.collectives.world import Ranks, resolve
 from gradwire.errors import Error, UsageError
 
 _INLINE_BYTES = 4096

@@ -3,23 +3,35 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire.collectives import tensors
-from gradwire.collectives.adasum import adasum
 from gradwire.collectives.group import Communicator
 from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.reduction import Reduction, reduce_each, reduce_flat, reduce_one
 from gradwire.collectives.sparse import empty_sparse, gather_rows, sum_sparse
-from gradwire.collectives.tensors import dtype_name, flatten, in_layout_of, is_flattenable, overwrite
+from gradwire.collectives.tensors import (
+    dtype_name,
+    flatten,
+    in_layout_of,
+    is_flattenable,
+    overwrite,
+    unflatten,
+)
 from gradwire.collectives.transports import arithmetic
 from gradwire.collectives.transports.base import Transport, even_counts
 from gradwire.errors import UsageError
+from gradwire.runtime.torch_compat import sparse_count, sparse_values
+
+_UNSCALED = {op: Reduction(op) for op in (*arithmetic.OPS, "adasum")}
 
 
 def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> Operation:
+    """Ranks that have joined are left out, also of a mean. A sparse sum or mean is coalesced."""
     signature, device = _describe("allreduce", tensor, name)
     signature["op"] = op
     arithmetic.check_allreduce_op(op, tensor.dtype)
@@ -32,16 +44,8 @@ def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> O
 
     def run(transport: Transport, match: Match) -> Tensor:
         out = source if direct else torch.empty_like(source)
-        if op == "adasum":
-            adasum(transport, source, out)
-        elif match.absent and op == "mean":
-            arithmetic.mean_by_sum(transport, source, out, transport.size - len(match.absent))
-        else:
-            transport.allreduce(source, out, op)
-        if direct:
-            return tensor
-        result = in_layout_of(tensor, out.view(tensor.shape))
-        return overwrite(tensor, result) if in_place else result
+        reduce_flat(transport, source, out, _UNSCALED[op], len(match.absent))
+        return tensor if direct else unflatten(tensor, out, in_place)
 
     return Operation(name, signature, run, device=device, joinable=True)
 
@@ -55,20 +59,56 @@ def _sparse_allreduce(
     def run(transport: Transport, match: Match) -> Tensor:
         total = sum_sparse(transport, own, [entries or 0 for entries in match.notes])
         if signature["op"] == "mean":
-            arithmetic.divide_(total._values(), transport.size - len(match.absent))
+            arithmetic.divide_(sparse_values(total), transport.size - len(match.absent))
         return overwrite(tensor, total) if in_place else total
 
-    return Operation(name, signature, run, note=own._nnz(), device=tensor.device, joinable=True)
+    return Operation(name, signature, run, note=sparse_count(own), device=tensor.device, joinable=True)
+
+
+def grouped_allreduce(
+    inputs: Sequence[Tensor], how: Reduction, name: str | None, *, in_place: bool
+) -> Operation:
+    """One round of pairing for a list of tensors on one device. Its result is a list too.
+
+    Ranks that have joined count as zeros, also in a mean. A sum or mean is sparse, and not coalesced, if any
+    rank's tensor is. A dense tensor is then left as it was, even `in_place`, so that a rank with no gradient
+    for an embedding may pass plain zeros.
+    """
+    check_name(name)
+    layout, sparse_dims, devices = [], [], set()
+    for index, tensor in enumerate(inputs):
+        tensors.check_tensor(tensor, "allreduce")
+        arithmetic.check_allreduce_op(how.op, tensor.dtype)
+        if tensor.is_sparse and how.op in ("sum", "mean"):
+            sparse_dims.append((index, tensor.sparse_dim()))
+        elif in_place and not is_flattenable(tensor):
+            tensors.check_writable(tensor, "allreduce_")
+        layout.append((dtype_name(tensor.dtype), tensor.shape))
+        devices.add(None if tensor.is_cpu else tensor.device)
+    device = _only_device(devices)
+
+    def run(transport: Transport, match: Match) -> list[Tensor]:
+        if len(inputs) == 1 and not any(match.notes):
+            return [reduce_one(transport, inputs[0], how, in_place)]
+        everyones = dict(pair for pairs in match.notes if pairs for pair in pairs)
+        return reduce_each(transport, inputs, how, in_place, everyones)
+
+    where = "cpu" if device is None else device.type
+    signature = {"kind": "allreduce", "tensors": layout, "device": where, **_describe_reduction(how)}
+    return Operation(name, signature, run, note=sparse_dims or None, device=device, joinable=True)
 
 
 def stand_in_for_allreduce(name: str | None, signature: Mapping[str, Any], device: torch.device) -> Operation:
-    """What a joined rank runs so that the others' allreduce is as if it were not there."""
-    shape, dtype, op = signature["shape"], getattr(torch, signature["dtype"]), signature["op"]
+    """What a joined rank runs in place of the others' `allreduce` or `grouped_allreduce`."""
     device = device if signature["device"] == device.type else torch.device(signature["device"])
+    if layout := signature.get("tensors"):
+        zeros = [torch.zeros(shape, dtype=getattr(torch, dtype), device=device) for dtype, shape in layout]
+        how = Reduction(**{field: signature[field] for field in Reduction._fields if field in signature})
+        return grouped_allreduce(zeros, how, name, in_place=True)
+    shape, dtype, op = signature["shape"], getattr(torch, signature["dtype"]), signature["op"]
     if "sparse_dim" in signature:
-        return allreduce(
-            empty_sparse(shape, signature["sparse_dim"], dtype, device), op, name, in_place=False
-        )
+        nothing = empty_sparse(shape, signature["sparse_dim"], dtype, device)
+        return allreduce(nothing, op, name, in_place=False)
     return allreduce(arithmetic.neutral(shape, dtype, op, device), op, name, in_place=True)
 
 
@@ -105,8 +145,7 @@ def broadcast(
         if direct:
             torch.autograd.graph.increment_version(tensor)  # transports write behind autograd's back
             return tensor
-        result = in_layout_of(tensor, out.view(tensor.shape))
-        return overwrite(tensor, result) if in_place else result
+        return unflatten(tensor, out, in_place)
 
     return Operation(name, signature, run, device=device)
 
@@ -149,6 +188,39 @@ def reducescatter(
     return Operation(name, signature, run, device=device)
 
 
+def scaled_reducescatter(tensor: Tensor, how: Reduction, name: str | None) -> Operation:
+    """For a sum or a mean."""
+    if how.prescale == how.postscale == 1:
+        return reducescatter(tensor, how.op, name)
+    tensors.check_tensor(tensor, "reducescatter")
+    arithmetic.check_op(how.op, tensor.dtype)
+    operation = reducescatter(how.summand(tensor.detach()), "sum", name)
+    scatter = operation.run
+    operation.run = lambda transport, match: how.from_sum(
+        scatter(transport, match), transport.size, tensor.dtype
+    )
+    operation.signature = {
+        **operation.signature,
+        **_describe_reduction(how),
+        "dtype": dtype_name(tensor.dtype),
+    }
+    return operation
+
+
+def grouped(parts: Sequence[Operation]) -> Operation:
+    """One round of pairing for operations of one kind, name and device. Its result is the list of theirs."""
+
+    def run(transport: Transport, match: Match) -> list[Any]:
+        return [
+            part.run(transport, Match([notes[index] for notes in match.notes], ()))
+            for index, part in enumerate(parts)
+        ]
+
+    device = _only_device({part.device for part in parts})
+    signature = {"kind": parts[0].signature["kind"], "tensors": [part.signature for part in parts]}
+    return Operation(parts[0].name, signature, run, note=[part.note for part in parts], device=device)
+
+
 def barrier(name: str | None) -> Operation:
     """Pairing it is all that there is to do."""
     check_name(name)
@@ -172,6 +244,20 @@ def _describe(kind: str, tensor: Tensor, name: str | None) -> tuple[dict[str, An
     device = None if tensor.is_cpu else tensor.device
     where = "cpu" if device is None else device.type
     return {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": tensor.shape, "device": where}, device
+
+
+@lru_cache(maxsize=64)
+def _describe_reduction(how: Reduction) -> dict[str, Any]:
+    """Defaults are left out, since a small tensor costs little more than its header."""
+    return {key: value for key, value in how._asdict().items() if value != how._field_defaults.get(key)}
+
+
+def _only_device(devices: set[torch.device | None]) -> torch.device | None:
+    if len(devices) != 1:
+        raise UsageError(
+            "a grouped call takes one or more tensors on one device: make a call for each device"
+        )
+    return devices.pop()
 
 
 def _rows(kind: str, tensor: Tensor) -> tuple[int, tuple[int, ...]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire.collectives.transports.base import Transport, offsets
+from gradwire.runtime.torch_compat import sparse_indices, sparse_values
 
 
 def gather_rows(transport: Transport, own: Tensor, row_counts: Sequence[int]) -> Tensor:
@@ -19,14 +20,21 @@ def gather_rows(transport: Transport, own: Tensor, row_counts: Sequence[int]) ->
     return out
 
 
+def gather_entries(transport: Transport, own: Tensor, entry_counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """All ranks' indices and values, in rank order."""
+    indices = gather_rows(transport, sparse_indices(own).t(), entry_counts).t()
+    return indices, gather_rows(transport, sparse_values(own), entry_counts)
+
+
 def sum_sparse(transport: Transport, own: Tensor, entry_counts: Sequence[int]) -> Tensor:
     """The coalesced sum. Every rank coalesces the same entries, and so gets the same bits."""
-    indices = gather_rows(transport, own._indices().t(), entry_counts).t()
-    values = gather_rows(transport, own._values(), entry_counts)
-    return torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False).coalesce()
+    return sparse_tensor(*gather_entries(transport, own, entry_counts), own.shape).coalesce()
 
 
 def empty_sparse(shape: Sequence[int], sparse_dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     indices = torch.empty(sparse_dim, 0, dtype=torch.int64, device=device)
-    values = torch.empty(0, *shape[sparse_dim:], dtype=dtype, device=device)
+    return sparse_tensor(indices, torch.empty(0, *shape[sparse_dim:], dtype=dtype, device=device), shape)
+
+
+def sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)

@@ -56,6 +56,12 @@ def flat_view(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 
+def unflatten(tensor: Tensor, flat: Tensor, in_place: bool) -> Tensor:
+    """A result in the shape and layout of `tensor`, or `in_place` that tensor with the result in it."""
+    result = in_layout_of(tensor, flat.view(tensor.shape))
+    return overwrite(tensor, result) if in_place else result
+
+
 def in_layout_of(original: Tensor, dense: Tensor) -> Tensor:
     """A dense result, as sparse as the tensor that it came from."""
     if original.layout is torch.strided:

@@ -19,9 +19,9 @@ import torch
 from gradwire import membership
 from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.group import Communicator, Group
-from gradwire.collectives.mesh.directory import Directory
-from gradwire.collectives.mesh.links import Links
-from gradwire.collectives.negotiation.engine import Engine
+from gradwire.collectives.mesh.directory import PeerDirectory
+from gradwire.collectives.mesh.links import PeerLinks
+from gradwire.collectives.negotiation.engine import GroupEngine
 from gradwire.collectives.transports.routes import Routes
 from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
@@ -35,6 +35,20 @@ _NEWCOMER_REFUSAL = (
 )
 
 
+Ranks = Group | Iterable[int] | None
+
+
+class _Starts:
+    """What outlasts a World. Only workers with equal counts of `init` meet: see `PeerDirectory`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.counts = count()  # starts again in each generation
+
+
+_starts = context.part(_Starts)
+
+
 class Mark(NamedTuple):
     """What a script had made by some point."""
 
@@ -45,24 +59,23 @@ class Mark(NamedTuple):
 class World:
     """Groups connect when they are first used, so constructing this waits for no other worker."""
 
+    _directory: PeerDirectory | None  # None for a lone worker, and between generations
+
     def __init__(self, settings: Settings, init_count: int) -> None:
         self.member = membership.join(settings)
         self.settings = settings = self.member.settings.with_options_of(settings)
         if settings.role is not Role.WORKER:
             raise UsageError(f"{settings.label} called gw.init(), which is for workers")
         self.pid = os.getpid()
-        self._directory = Directory(self.member, init_count) if settings.workers > 1 else None
-        announced: set[str] = set()
-        self._make_routes = partial(
-            Routes, choice=settings.transport, order=LaunchOrder(), announced=announced
-        )
+        self.announced: set[str] = set()  # the choices of transport that have been logged
+        self._open_directory(init_count)
         self._callbacks: dict[Callable[[], object], Stage] = {}
         self._followers: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._groups: dict[Communicator, str] = {}  # with the key by which their members meet
         self._groups_by_ranks: dict[tuple[int, ...], Communicator] = {}
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
-        self.default_group = self._add_group(tuple(range(settings.workers)), "world")
+        self.default_group = self._add_group(tuple(range(settings.workers)), "world", Communicator)
 
     @property
     def is_newcomer(self) -> bool:
@@ -87,17 +100,14 @@ class World:
 
     def enter_generation(self, mark: Mark) -> None:
         """Reconnects the groups made before `mark`, which a new worker has made too, and forgets the rest."""
-        global _init_counts
-        _init_counts = count()
+        _starts.counts = count()
         self.settings = settings = self.member.settings.with_options_of(self.settings)
         self._serials = mark.serials.copy()
         self._groups = dict(list(self._groups.items())[: mark.groups])
         self._groups_by_ranks = {
             ranks: group for ranks, group in self._groups_by_ranks.items() if group in self._groups
         }
-        init_count = next(_init_counts)
-        self._directory = Directory(self.member, init_count) if settings.workers > 1 else None
-        self._make_routes = partial(self._make_routes, order=LaunchOrder())
+        self._open_directory(next(_starts.counts))
         for group, key in self._groups.items():
             members = tuple(range(settings.workers)) if group is self.default_group else group.ranks
             if members[-1] < settings.workers:
@@ -116,12 +126,14 @@ class World:
         self._serials[kind] += 1
         return self._serials[kind]
 
-    def new_group(self, ranks: Iterable[int], purpose: str = "") -> Communicator:
-        """Pairs with the other members' n-th group of the same ranks and purpose."""
+    def new_group(
+        self, ranks: Iterable[int], purpose: str = "", make: Callable[..., Communicator] = Communicator
+    ) -> Communicator:
+        """Pairs with the other members' n-th group of the same ranks and purpose. `make` is its class."""
         members = self._checked(ranks)
         identity = repr((members, purpose))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        return self._add_group(members, f"{digest}.{self.next_serial(identity)}")
+        return self._add_group(members, f"{digest}.{self.next_serial(identity)}", make)
 
     def group_of(self, ranks: Iterable[int]) -> Communicator:
         """The one group that a plain list of ranks stands for."""
@@ -150,17 +162,25 @@ class World:
     def _participants(self) -> list[Participant]:
         return [participant for owner in list(self._followers) for participant in participants_of(owner)]
 
-    def _add_group(self, members: tuple[int, ...], key: str) -> Communicator:
-        group = Communicator(members, self.settings.rank, self._engine(members, key))
+    def _open_directory(self, init_count: int) -> None:
+        self._directory = PeerDirectory(self.member, init_count) if self.settings.workers > 1 else None
+        self._make_routes = partial(
+            Routes, choice=self.settings.transport, order=LaunchOrder(), announced=self.announced
+        )
+
+    def _add_group(
+        self, members: tuple[int, ...], key: str, make: Callable[..., Communicator]
+    ) -> Communicator:
+        group = make(members, self.settings.rank, self._engine(members, key))
         self._groups[group] = key
         return group
 
-    def _engine(self, members: tuple[int, ...], key: str) -> Engine | None:
+    def _engine(self, members: tuple[int, ...], key: str) -> GroupEngine | None:
         settings = self.settings
         if self._directory is None or settings.rank not in members or len(members) == 1:
             return None
-        make_links = partial(Links, self._directory, key, members, members.index(settings.rank))
-        engine = Engine(settings, members, make_links, self._make_routes)
+        make_links = partial(PeerLinks, self._directory, key, members, members.index(settings.rank))
+        engine = GroupEngine(settings, members, make_links, self._make_routes)
         if self.is_newcomer:
             engine.refuse(_NEWCOMER_REFUSAL)
         return engine
@@ -182,12 +202,8 @@ class World:
         return members
 
 
-_lock = threading.RLock()
-_init_counts = count()
-
-
 def current() -> World:
-    """The runtime, after calling `init` if the script has not."""
+    """The World, after calling `init` if the script has not."""
     return context.world or start(None)
 
 
@@ -197,11 +213,11 @@ def is_initialized() -> bool:
 
 def start(settings: Settings | None) -> World:
     """`init`, optionally with other options than the environment's."""
-    with _lock:
+    with _starts.lock:
         if context.world is None:
             settings = settings or Settings.from_environment()
             _show_logs(settings.log_level)
-            context.world = World(settings, next(_init_counts))
+            context.world = World(settings, next(_starts.counts))
             recorder.start(context.world.member)
             context.on_exit(Stage.COLLECTIVES, _stop_at_exit)
             context.on_fork(_disown)
@@ -212,11 +228,10 @@ def start(settings: Settings | None) -> World:
 
 def renew(error: BaseException | None = None, report: Any = None) -> membership.Generation:
     """`shutdown`, `member.regroup` and `init`: for callers that make all their groups again."""
-    global _init_counts
     member, settings = current().member, current().settings
     _stop(drain=False)
     generation = member.regroup(report, error)
-    _init_counts = count()
+    _starts.counts = count()
     start(member.settings.with_options_of(settings))
     return generation
 
@@ -274,7 +289,7 @@ def new_group(ranks: Iterable[int]) -> Group:
     return current().new_group(ranks)
 
 
-def resolve(group: Group | Iterable[int] | None) -> Communicator:
+def resolve(group: Ranks) -> Communicator:
     """What a call's `group=` stands for."""
     if group is None:
         return (context.world or start(None)).default_group
@@ -282,7 +297,7 @@ def resolve(group: Group | Iterable[int] | None) -> Communicator:
 
 
 def _stop(*, drain: bool) -> None:
-    with _lock:
+    with _starts.lock:
         if context.world is not None and context.world.pid == os.getpid():
             try:
                 context.world.close(drain=drain)

@@ -1,1 +1,1 @@
-"""What `horovod.torch` builds on: the session, process sets and exceptions."""
+"""What `horovod.torch` builds on: the session, process sets and exceptions. Workers run it."""

@@ -25,7 +25,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         )
     declared = [each for each in declared if each is not global_process_set]
     options = Options.from_environment()
-    current = session.active
+    current = session.process.session
     if current is None:
         current = generations.open_session(options, comm)
         if declared or not current.is_late:
@@ -41,7 +41,7 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
-    return session.active is not None
+    return session.is_open()
 
 
 def rank() -> int:

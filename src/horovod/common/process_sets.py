@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from gradwire.collectives.group import Communicator
 from gradwire.errors import UsageError
 from horovod.common import session
-from horovod.common.session import Session
+from horovod.common.session import HorovodGroup, HorovodSession, RegisteredSet
 
 
 class ProcessSet:
@@ -17,7 +16,6 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
-        self._group: Communicator | None = None
         if session.is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
         else:
@@ -45,7 +43,7 @@ class ProcessSet:
 
     def _members(self) -> list[int]:
         assert self.process_set_id is not None
-        return session.current().process_sets[self.process_set_id][0]
+        return session.current().process_sets[self.process_set_id].ranks
 
 
 global_process_set = ProcessSet([])
@@ -73,15 +71,15 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     _, group, aliases = current.process_sets.pop(set_id)
     group.close()
     for alias in aliases:
-        alias.process_set_id = alias._group = None
+        alias.process_set_id = None
     return True
 
 
-def group_of(process_set: ProcessSet) -> Communicator:
+def group_of(process_set: ProcessSet) -> HorovodGroup:
     """The group for a collective call of this rank's."""
-    group = process_set._group
-    if group is None:
+    if process_set.process_set_id is None:
         raise UsageError(f"{process_set} is not registered: give it to hvd.init or hvd.add_process_set")
+    group = session.for_collective().process_sets[process_set.process_set_id].group
     if group.own_rank not in group.ranks:
         raise UsageError(
             f"rank {session.current().slot.rank} made a call on {process_set}, which leaves it out: "
@@ -90,12 +88,12 @@ def group_of(process_set: ProcessSet) -> Communicator:
     return group
 
 
-def register_world(current: Session) -> None:
-    current.process_sets[0] = list(range(current.size)), current.default_group, []
+def register_world(current: HorovodSession) -> None:
+    current.process_sets[0] = RegisteredSet(list(range(current.size)), current.default_group, [])
     _bind(current, global_process_set, 0)
 
 
-def register(current: Session, process_sets: Sequence[ProcessSet], *, may_exist: bool = False) -> None:
+def register(current: HorovodSession, process_sets: Sequence[ProcessSet], *, may_exist: bool = False) -> None:
     """Collective. All ranks judge the same declarations, so all of them raise or none does.
 
     A communicator stands for as many sets as the ranks hold different ones, as after a split.
@@ -123,14 +121,16 @@ def register(current: Session, process_sets: Sequence[ProcessSet], *, may_exist:
     for ranks in wanted:
         if tuple(ranks) not in ids:
             set_id = ids[tuple(ranks)] = next(free for free in count() if free not in current.process_sets)
-            current.process_sets[set_id] = ranks, current.new_group(ranks), []
+            current.process_sets[set_id] = RegisteredSet(
+                ranks, current.new_group(ranks, "horovod process set"), []
+            )
     for process_set, ranks in zip(process_sets, own, strict=True):
         _bind(current, process_set, ids[tuple(ranks)])
 
 
-def _bind(current: Session, process_set: ProcessSet, set_id: int) -> None:
-    ranks, group, aliases = current.process_sets[set_id]
-    process_set.process_set_id, process_set.ranks, process_set._group = set_id, list(ranks), group
+def _bind(current: HorovodSession, process_set: ProcessSet, set_id: int) -> None:
+    ranks, _, aliases = current.process_sets[set_id]
+    process_set.process_set_id, process_set.ranks = set_id, list(ranks)
     aliases.append(process_set)
 
 
@@ -143,7 +143,7 @@ def _check_alike(requests: Sequence[str]) -> None:
             )
 
 
-def _dynamic_session(call: str) -> Session:
+def _dynamic_session(call: str) -> HorovodSession:
     current = session.current()
     if not current.dynamic_process_sets:
         raise UsageError(f'{call} needs hvd.init(process_sets="dynamic") or HOROVOD_DYNAMIC_PROCESS_SETS=1')

@@ -5,31 +5,86 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, cast
 from weakref import WeakSet
 
-from gradwire.collectives import objects, world
-from gradwire.collectives.future import Future
-from gradwire.collectives.group import Communicator
-from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Transport
+from gradwire import allgather_object
+from gradwire.collectives import Communicator, Future, Match, Operation, Transport, world
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
 from gradwire.job.hosts import number
+from gradwire.runtime.context import context
 from gradwire.trace.timeline import Timeline
 from horovod.common.exceptions import HorovodInternalError, internal_error
 from horovod.common.options import Options
 
 NOT_INITIALIZED = "Horovod has not been initialized; use hvd.init()."
 
-active: "Session | None" = None
-# Optimizers outlive a session. Each has a `forget`, for the reductions that end with it.
-reducers: WeakSet[Any] = WeakSet()
+
+class _HorovodProcess:
+    """What outlasts a session."""
+
+    def __init__(self) -> None:
+        self.session: HorovodSession | None = None
+        # Each optimizer has one, with a `forget` for the reductions that end with a session.
+        self.reducers: WeakSet[Any] = WeakSet()
+        # Never restarted, so that a handle from before a shutdown cannot name a later operation.
+        self.handle_numbers = count(1)
 
 
-class Session:
-    """Constructing one waits for the other ranks, as Horovod's `init` does.
+process = context.part(_HorovodProcess)
+
+
+class _HorovodFuture(Future[Any]):
+    def wait(self, timeout_s: float | None = None) -> Any:
+        try:
+            return super().wait(timeout_s)
+        except Error as error:
+            raise internal_error(error) from error
+
+
+class HorovodGroup(Communicator):
+    """Its calls show in the timeline and fail with Horovod's errors, also those that gradwire makes on it."""
+
+    future_type = _HorovodFuture
+
+    def __init__(self, session: "HorovodSession", *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._session = session
+
+    def run(self, operation: Operation) -> Any:
+        self._session.admit(operation)
+        try:
+            return super().run(operation)
+        except Error as error:
+            raise internal_error(error) from error
+
+    def submit(
+        self,
+        operation: Operation,
+        finish: Callable[[Any], Any] | None = None,
+        *,
+        in_background: bool = True,
+        rows: Sequence[str] = (),
+    ) -> Future[Any]:
+        """`rows` name the operation's tensors in the timeline, where its own name does not."""
+        self._session.admit(operation, rows)
+        try:
+            return super().submit(operation, finish, in_background=in_background)
+        except Error as error:
+            raise internal_error(error) from error
+
+
+class RegisteredSet(NamedTuple):
+    ranks: list[int]
+    group: HorovodGroup
+    aliases: list[Any]  # the ProcessSet objects that stand for it
+
+
+class HorovodSession:
+    """Constructing one waits for the other ranks, as Horovod's `init` does, and makes it the current one.
 
     Horovod's rank r is the job's rank `job_ranks[r]`. The two differ only after `init(comm=...)`.
     """
@@ -41,8 +96,8 @@ class Session:
         self.is_late = False
         # The rank that a broadcast from rank 0 really comes from.
         self.acting_root = 0
-        self._runtime = world.start(options.settings)
-        settings = self._runtime.settings
+        self._world = world.start(options.settings)
+        settings = self._world.settings
         everyone = range(settings.workers)
         self.job_ranks = sorted(everyone if comm is None or comm == [] else ranks_of(comm, settings.rank))
         if settings.rank not in self.job_ranks:
@@ -50,8 +105,8 @@ class Session:
                 f"{settings.label} called hvd.init(comm={comm!r}), which leaves it out: "
                 "give each rank a list that includes it, or call init on the members only"
             )
-        self.default_group = self._runtime.new_group(self.job_ranks, "horovod")
         self.size = len(self.job_ranks)
+        self.default_group = self.new_group(range(self.size), "horovod")
         self._timeline: Timeline | None = None
         self._mark_cycles = False
         self._unnamed = count(1)
@@ -62,51 +117,36 @@ class Session:
             self.slot = replace(self.slot, local_rank=settings.device_index)
         self.is_homogeneous = len(set(Counter(hosts).values())) == 1
 
-        # By process set: its ranks, its group, and the objects that stand for it.
-        self.process_sets: dict[int, tuple[list[int], Communicator, list[Any]]] = {}
+        self.process_sets: dict[int, RegisteredSet] = {}
         self.handles: dict[int, Any] = {}
         self.in_flight: dict[tuple[Communicator, str], Any] = {}
-        self._runtime.on_shutdown(self._close)
+        self._world.on_shutdown(self._close)
+        process.session = self
 
-    def new_group(self, ranks: Sequence[int]) -> Communicator:
-        return self._runtime.new_group([self.job_ranks[rank] for rank in ranks], "horovod process set")
+    def new_group(self, ranks: Sequence[int], purpose: str) -> HorovodGroup:
+        members = [self.job_ranks[rank] for rank in ranks]
+        return cast(HorovodGroup, self._world.new_group(members, purpose, partial(HorovodGroup, self)))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, apart from the script's own calls."""
-        return objects.allgather_object(value, name="horovod.agreement", group=self.lend(self.default_group))
+        return allgather_object(value, name="horovod.agreement", group=self.default_group)
 
-    def lend(self, group: Communicator) -> Communicator:
-        """The group, for gradwire's own functions: their calls are traced, and fail with Horovod's errors."""
-        return _LentGroup(self, group)
-
-    def run(self, group: Communicator, operation: Operation) -> Any:
+    def admit(self, operation: Operation, rows: Sequence[str] = ()) -> None:
+        """Comes before each operation on one of the session's groups."""
         if self.is_late:
-            raise self._too_early(operation)
-        if self._timeline is not None:
-            self._trace(self._timeline, operation, ())
-        try:
-            return group.run(operation)
-        except Error as error:
-            raise internal_error(error) from error
-
-    def submit(
-        self,
-        group: Communicator,
-        operation: Operation,
-        finish: Callable[[Any], Any] | None = None,
-        *,
-        rows: Sequence[str] = (),
-        in_background: bool = True,
-    ) -> Future[Any]:
-        """`rows` name the operation's tensors in the timeline, where its own name does not."""
-        if self.is_late:
-            raise self._too_early(operation)
+            raise UsageError(
+                f"rank {self.slot.rank} joined a running job, whose other ranks are past this {operation}: "
+                "move the call into the function that hvd.elastic.run decorates, "
+                "or keep its value in the state"
+            )
         if self._timeline is not None:
             self._trace(self._timeline, operation, rows)
-        try:
-            return group.submit(operation, finish, in_background=in_background)
-        except Error as error:
-            raise internal_error(error) from error
+
+    def lend(self, group: Communicator) -> Communicator:  # OLD
+        return group
+
+    def submit(self, group: Any, operation: Operation, **options: Any) -> Future[Any]:  # OLD
+        return group.submit(operation, **options)
 
     def start_timeline(self, path: str, mark_cycles: bool) -> None:
         self.stop_timeline()
@@ -119,12 +159,6 @@ class Session:
         timeline, self._timeline = self._timeline, None
         if timeline is not None:
             timeline.close()
-
-    def _too_early(self, operation: Operation) -> UsageError:
-        return UsageError(
-            f"rank {self.slot.rank} joined a running job, whose other ranks are past this {operation}: "
-            "move the call into the function that hvd.elastic.run decorates, or keep its value in the state"
-        )
 
     def _trace(self, timeline: Timeline, operation: Operation, rows: Sequence[str]) -> None:
         kind, run, mark_cycles = operation.signature["kind"], operation.run, self._mark_cycles
@@ -144,59 +178,41 @@ class Session:
         operation.run = run_and_record
 
     def _close(self) -> None:
-        global active
-        if active is self:
-            active = None
-            for reducer in list(reducers):
+        global active  # OLD
+        if process.session is self:
+            active = process.session = None
+            for reducer in list(process.reducers):
                 reducer.forget()
         self.stop_timeline()
-        for set_id, (_, _, aliases) in self.process_sets.items():
-            for process_set in aliases:
-                process_set._group = None
+        for set_id, registered in self.process_sets.items():
+            for process_set in registered.aliases:
                 process_set.process_set_id = None if set_id else 0
 
 
-class _LentGroup(Communicator):
-    def __init__(self, session: Session, group: Communicator) -> None:
-        super().__init__(group.ranks, group.own_rank, group.engine)
-        self._session, self._lent = session, group
-
-    def run(self, operation: Operation) -> Any:
-        return self._session.run(self._lent, operation)
-
-    def submit(
-        self, operation: Operation, finish: Callable[[Any], Any] | None = None, *, in_background: bool = True
-    ) -> Future[Any]:
-        self._session.submit(self._lent, operation, in_background=in_background)
-        return _LentFuture(operation, self.engine, finish)
+Session = HorovodSession  # OLD
+active: HorovodSession | None = None  # OLD
+reducers = process.reducers  # OLD
 
 
-class _LentFuture(Future[Any]):
-    def wait(self, timeout_s: float | None = None) -> Any:
-        try:
-            return super().wait(timeout_s)
-        except Error as error:
-            raise internal_error(error) from error
+def wait(future: Future[Any]) -> Any:  # OLD
+    return future.wait()
 
 
-def current() -> Session:
+def is_open() -> bool:
+    return process.session is not None
+
+
+def current() -> HorovodSession:
     """For the calls that raise ValueError before `init`."""
-    if active is None:
+    if process.session is None:
         raise UsageError(NOT_INITIALIZED)
-    return active
+    return process.session
 
 
-def for_collective() -> Session:
-    if active is None:
+def for_collective() -> HorovodSession:
+    if process.session is None:
         raise HorovodInternalError(NOT_INITIALIZED)
-    return active
-
-
-def wait(future: Future[Any]) -> Any:
-    try:
-        return future.wait()
-    except Error as error:
-        raise internal_error(error) from error
+    return process.session
 
 
 def is_communicator(value: Any) -> bool:

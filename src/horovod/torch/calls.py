@@ -8,17 +8,12 @@ import operator
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradwire.collectives import fused, operations
-from gradwire.collectives.fused import Reduction
-from gradwire.collectives.future import Future
-from gradwire.collectives.group import Communicator
-from gradwire.collectives.operation import Operation
+from gradwire.collectives import Communicator, Future, Operation, Reduction, operations
 from gradwire.errors import UsageError
 from horovod.common import basics, session
 from horovod.common.exceptions import HorovodInternalError
@@ -27,8 +22,8 @@ from horovod.common.process_sets import ProcessSet, global_process_set, group_of
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _OP_NAMES = {Average: "mean", Sum: "sum", Adasum: "adasum", Min: "min", Max: "max", Product: "product"}
 
-# Never restarted, so that a handle from before a shutdown cannot name a later operation.
-_handle_numbers = count(1)
+# An op, its prescale factor and its postscale factor.
+ScaledOp = tuple[int, float, float]
 
 
 class _Pending(NamedTuple):
@@ -41,13 +36,15 @@ class _Pending(NamedTuple):
         return self.future.done() and time.monotonic() >= self.queued_until
 
 
-class Call:
+class CollectiveCall:
     """One collective call on a process set: construct it, build its operation, then `run` or `submit`."""
 
     __slots__ = ("group", "key", "name", "operation", "session")
     operation: Operation
 
-    def __init__(self, kind: str, name: str | None, process_set: ProcessSet) -> None:
+    def __init__(
+        self, kind: str, name: str | None, process_set: ProcessSet, tensors: Sequence[Tensor] | None = None
+    ) -> None:
         self.session = current = session.for_collective()
         self.group = group_of(process_set)
         self.name = kind if name is None else f"{kind}.{name}"
@@ -57,14 +54,16 @@ class Call:
                 f"rank {current.slot.rank} already has a {kind} named {name!r} in flight: "
                 "synchronize it first, or choose another name"
             )
+        if tensors is not None:
+            _check_tensors(kind, tensors)
 
     def run(self) -> Any:
-        return self.session.run(self.group, self.operation)
+        return self.group.run(self.operation)
 
     def submit(self, finish: Callable[[Any], Any] | None = None) -> int:
         """Gives a handle. `finish` turns the operation's result into that of `synchronize`."""
-        current, handle = self.session, next(_handle_numbers)
-        future = current.submit(self.group, self.operation, finish)
+        current, handle = self.session, next(session.process.handle_numbers)
+        future = self.group.submit(self.operation, finish)
         pending = current.handles[handle] = _Pending(
             future, (self.group, self.name), time.monotonic() + current.options.cycle_s
         )
@@ -83,12 +82,12 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for the output of an async call. None for a handle that is unknown or has been used."""
-    current = session.active
+    current = session.process.session
     if current is None or handle not in current.handles:
         return None
     pending: _Pending = current.handles.pop(handle)
     try:
-        return session.wait(pending.future)
+        return pending.future.wait()
     finally:
         if current.in_flight.get(pending.key) is pending:
             del current.in_flight[pending.key]
@@ -118,34 +117,31 @@ def allreduce(
     kind: str,
     tensors: Sequence[Tensor],
     name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
+    how: ScaledOp,
     process_set: ProcessSet,
     *,
     in_place: bool,
-) -> Call:
-    call = Call(kind, name, process_set)
-    _check_tensors(kind, tensors)
-    how = reduction(op, prescale, postscale, process_set, tensors[0])
-    call.operation = fused.allreduce(tensors, how, call.name, in_place=in_place)
+) -> CollectiveCall:
+    call = CollectiveCall(kind, name, process_set, tensors)
+    scaled = reduction(*how, process_set, tensors[0])
+    call.operation = operations.grouped_allreduce(tensors, scaled, call.name, in_place=in_place)
     return call
 
 
-def allgather(kind: str, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Call:
-    call = Call(kind, name, process_set)
-    _check_tensors(kind, tensors)
+def allgather(
+    kind: str, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
+) -> CollectiveCall:
+    call = CollectiveCall(kind, name, process_set, tensors)
     if any(tensor.dim() == 0 for tensor in tensors):
         raise IndexError(f"{kind} joins the first dimension, which a 0-d tensor lacks: use tensor.reshape(1)")
-    call.operation = fused.allgather(tensors, call.name)
+    call.operation = operations.grouped([operations.allgather(tensor, call.name) for tensor in tensors])
     return call
 
 
 def broadcast(
     tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet, *, in_place: bool
-) -> Call:
-    call = Call("broadcast", name, process_set)
-    _check_tensors("broadcast", [tensor])
+) -> CollectiveCall:
+    call = CollectiveCall("broadcast", name, process_set, [tensor])
     root = job_rank(root_rank, process_set)
     call.operation = operations.broadcast(tensor, root, call.name, call.group, in_place=in_place)
     return call
@@ -153,9 +149,8 @@ def broadcast(
 
 def alltoall(
     tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, process_set: ProcessSet
-) -> Call:
-    call = Call("alltoall", name, process_set)
-    _check_tensors("alltoall", [tensor])
+) -> CollectiveCall:
+    call = CollectiveCall("alltoall", name, process_set, [tensor])
     counts = None if splits is None else _split_counts(splits)
     if counts is not None and tensor.dim() and 0 <= sum(counts) < len(tensor):
         tensor = tensor[: sum(counts)]
@@ -164,20 +159,14 @@ def alltoall(
 
 
 def reducescatter(
-    kind: str,
-    tensors: Sequence[Tensor],
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    process_set: ProcessSet,
-) -> Call:
-    call = Call(kind, name, process_set)
-    _check_tensors(kind, tensors)
-    if op not in (Average, Sum):
-        raise HorovodInternalError(f"{kind} takes op=hvd.Average or op=hvd.Sum, not op={op!r}")
-    how = reduction(op, prescale, postscale, process_set, tensors[0])
-    call.operation = fused.reducescatter(tensors, how, call.name)
+    kind: str, tensors: Sequence[Tensor], name: str | None, how: ScaledOp, process_set: ProcessSet
+) -> CollectiveCall:
+    call = CollectiveCall(kind, name, process_set, tensors)
+    if how[0] not in (Average, Sum):
+        raise HorovodInternalError(f"{kind} takes op=hvd.Average or op=hvd.Sum, not op={how[0]!r}")
+    scaled = reduction(*how, process_set, tensors[0])
+    parts = [operations.scaled_reducescatter(tensor, scaled, call.name) for tensor in tensors]
+    call.operation = operations.grouped(parts)
     return call
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.collectives import objects
-from gradwire.collectives.compiled import eager
+import gradwire
+from gradwire.collectives import eager
 from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import replication
 from gradwire.optim.named_gradients import zero_gradient
@@ -39,10 +39,8 @@ def broadcast_parameters(
     broadcasts = [
         calls.broadcast(tensor, root_rank, name, global_process_set, in_place=True) for name, tensor in pairs
     ]
-    for future in [
-        call.session.submit(call.group, call.operation, in_background=False) for call in broadcasts
-    ]:
-        session.wait(future)
+    for future in [call.group.submit(call.operation, in_background=False) for call in broadcasts]:
+        future.wait()
 
 
 @eager
@@ -64,7 +62,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         raise internal_error(error) from error
     if not optimizer.state:
         _set_zero_gradients(optimizer, model)
-    replication.copy_optimizer(optimizer, root, current.lend(current.default_group))
+    replication.copy_optimizer(optimizer, root, current.default_group)
 
 
 @eager
@@ -72,16 +70,16 @@ def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
     """A copy of the root's object, by cloudpickle. The root gets its own back."""
-    call = calls.Call("broadcast_object", name, process_set)
+    call = calls.CollectiveCall("broadcast_object", name, process_set)
     root = calls.job_rank(root_rank, process_set)
-    return objects.broadcast_object(obj, root, name=call.name, group=call.session.lend(call.group))
+    return gradwire.broadcast_object(obj, root, name=call.name, group=call.group)
 
 
 @eager
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Every rank's object, in rank order."""
-    call = calls.Call("allgather_object", name, global_process_set)
-    return objects.allgather_object(obj, name=call.name, group=call.session.lend(call.group))
+    call = calls.CollectiveCall("allgather_object", name, global_process_set)
+    return gradwire.allgather_object(obj, name=call.name, group=call.group)
 
 
 def _set_zero_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:

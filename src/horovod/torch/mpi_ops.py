@@ -5,9 +5,6 @@ forms give a handle for `poll` and `synchronize`; leave their tensors alone unti
 through the blocking out-of-place forms only.
 """
 
-# Scripts also import the basics, the ops and the process sets from here.
-# ruff: noqa: F401
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,10 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.collectives import fused, operations, world
-from gradwire.collectives.compiled import eager
-from gradwire.collectives.operation import Operation
-from gradwire.errors import Error
+from gradwire.collectives import Operation, eager, operations, world
 from horovod.common import session
 from horovod.common.basics import (
     ccl_built,
@@ -46,11 +40,75 @@ from horovod.common.basics import (
     start_timeline,
     stop_timeline,
 )
-from horovod.common.exceptions import HorovodInternalError, internal_error
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from horovod.torch import calls, derivatives
 from horovod.torch.calls import Adasum, Average, Max, Min, Product, Sum, choose_op, poll, synchronize
 from horovod.torch.compression import Compression
+
+# All of this is also `hvd.*`. Scripts import the basics, the ops and the process sets from here too.
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "poll",
+    "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
+    "synchronize",
+]
 
 _first = itemgetter(0)
 
@@ -69,7 +127,7 @@ def allreduce(
     """Multiplies by the prescale, reduces (by default to the average), then multiplies by the postscale."""
     how = choose_op(op, average), prescale_factor, postscale_factor
     sent, ctx = compression.compress(tensor)
-    return compression.decompress(derivatives.allreduce("allreduce", [sent], name, *how, process_set)[0], ctx)
+    return compression.decompress(derivatives.allreduce("allreduce", [sent], name, how, process_set)[0], ctx)
 
 
 @eager
@@ -83,7 +141,7 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    calls.allreduce("allreduce", [tensor], name, *how, process_set, in_place=True).run()
+    calls.allreduce("allreduce", [tensor], name, how, process_set, in_place=True).run()
     return tensor
 
 
@@ -98,7 +156,7 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    return calls.allreduce("allreduce", [tensor], name, *how, process_set, in_place=False).submit(_first)
+    return calls.allreduce("allreduce", [tensor], name, how, process_set, in_place=False).submit(_first)
 
 
 @eager
@@ -112,7 +170,7 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    return calls.allreduce("allreduce", [tensor], name, *how, process_set, in_place=True).submit(_first)
+    return calls.allreduce("allreduce", [tensor], name, how, process_set, in_place=True).submit(_first)
 
 
 @eager
@@ -129,9 +187,7 @@ def grouped_allreduce(
     """`allreduce` of each tensor, in one operation. The tensors may differ in dtype."""
     how = choose_op(op, average), prescale_factor, postscale_factor
     return _compressed(
-        compression,
-        tensors,
-        lambda sent: derivatives.allreduce("grouped_allreduce", sent, name, *how, process_set),
+        compression, derivatives.allreduce, "grouped_allreduce", tensors, name, how, process_set
     )
 
 
@@ -146,7 +202,7 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    call = calls.allreduce("grouped_allreduce", list(tensors), name, *how, process_set, in_place=True)
+    call = calls.allreduce("grouped_allreduce", list(tensors), name, how, process_set, in_place=True)
     return tuple(call.run())
 
 
@@ -161,7 +217,7 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    call = calls.allreduce("grouped_allreduce", list(tensors), name, *how, process_set, in_place=False)
+    call = calls.allreduce("grouped_allreduce", list(tensors), name, how, process_set, in_place=False)
     return call.submit(tuple)
 
 
@@ -176,7 +232,7 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     how = choose_op(op, average), prescale_factor, postscale_factor
-    call = calls.allreduce("grouped_allreduce", list(tensors), name, *how, process_set, in_place=True)
+    call = calls.allreduce("grouped_allreduce", list(tensors), name, how, process_set, in_place=True)
     return call.submit(tuple)
 
 
@@ -185,8 +241,8 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Calling the result gives the sparse average, or for any other `op` the sum. It is not coalesced."""
-    op = Average if op == Average else Sum
-    call = calls.allreduce("sparse_allreduce", [tensor], name, op, 1, 1, process_set, in_place=False)
+    how = Average if op == Average else Sum, 1, 1
+    call = calls.allreduce("sparse_allreduce", [tensor], name, how, process_set, in_place=False)
     return partial(synchronize, call.submit(_first))
 
 
@@ -286,7 +342,7 @@ def reducescatter(
     """This rank's rows of the reduced tensor. The lowest ranks take the rows that are left over."""
     how = op, prescale_factor, postscale_factor
     sent, ctx = compression.compress(tensor)
-    (share,) = derivatives.reducescatter("reducescatter", [sent], name, *how, process_set)
+    (share,) = derivatives.reducescatter("reducescatter", [sent], name, how, process_set)
     return compression.decompress(share, ctx)
 
 
@@ -300,7 +356,7 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     how = op, prescale_factor, postscale_factor
-    return calls.reducescatter("reducescatter", [tensor], name, *how, process_set).submit(_first)
+    return calls.reducescatter("reducescatter", [tensor], name, how, process_set).submit(_first)
 
 
 @eager
@@ -315,9 +371,7 @@ def grouped_reducescatter(
 ) -> list[Tensor]:
     how = op, prescale_factor, postscale_factor
     return _compressed(
-        compression,
-        tensors,
-        lambda sent: derivatives.reducescatter("grouped_reducescatter", sent, name, *how, process_set),
+        compression, derivatives.reducescatter, "grouped_reducescatter", tensors, name, how, process_set
     )
 
 
@@ -331,13 +385,13 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     how = op, prescale_factor, postscale_factor
-    return calls.reducescatter("grouped_reducescatter", list(tensors), name, *how, process_set).submit(tuple)
+    return calls.reducescatter("grouped_reducescatter", list(tensors), name, how, process_set).submit(tuple)
 
 
 @eager
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns when every rank of the set has called it, or has joined."""
-    call = calls.Call("barrier", None, process_set)
+    call = calls.CollectiveCall("barrier", None, process_set)
     call.operation = operations.barrier(call.name)
     call.operation.joinable = True
     call.run()
@@ -355,24 +409,23 @@ def join(device: int = -1) -> int:
         stood_in += 1
         if signature["kind"] == "barrier":
             return operations.barrier(name)
-        # Only batch norm's allreduces are not fused.
-        build = fused.stand_in if "tensors" in signature else operations.stand_in_for_allreduce
-        return build(name, signature, zeros_on)
+        return operations.stand_in_for_allreduce(name, signature, zeros_on)
 
-    try:
-        current.default_group.join(stand_in)
-    except Error as error:
-        raise internal_error(error) from error
+    current.default_group.join(stand_in)
     # Whoever stood in for fewer operations came later. Only ties are left to the hosts' clocks.
     arrivals = current.gather((-stood_in, arrived_at))
     return arrivals.index(max(arrivals))
 
 
 def _compressed(
-    compression: Any, tensors: Sequence[Tensor], collective: Callable[[list[Tensor]], list[Tensor]]
+    compression: Any,
+    collective: Callable[..., list[Tensor]],
+    kind: str,
+    tensors: Sequence[Tensor],
+    *rest: Any,
 ) -> list[Tensor]:
     packed = [compression.compress(tensor) for tensor in tensors]
-    results = collective([sent for sent, _ in packed])
+    results = collective(kind, [sent for sent, _ in packed], *rest)
     return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, packed, strict=True)]
 
 

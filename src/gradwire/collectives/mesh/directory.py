@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from concurrent import futures
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Role
 from gradwire.membership import Member
 from gradwire.membership.network import limit_unacknowledged_time
+from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
 CHECK_INTERVAL_S = 0.1
@@ -17,7 +17,7 @@ CHECK_INTERVAL_S = 0.1
 T = TypeVar("T")
 
 
-class Directory:
+class PeerDirectory:
     """Publishes this worker's endpoint, and opens one connection per group and pair of workers.
 
     The higher rank of a pair calls the lower. Workers count their own calls of `init`, and only equal counts
@@ -58,19 +58,11 @@ class Directory:
         """For a call that a cut-off peer holds up until its deadline. A recovery leaves it behind."""
         if not self._settings.elastic:
             return blocking()
-        outcome: futures.Future[T] = futures.Future()
-
-        def call() -> None:
-            try:
-                outcome.set_result(blocking())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=call, name="gradwire-connect", daemon=True).start()
-        while not futures.wait([outcome], CHECK_INTERVAL_S).done:
+        call = Background("connect", blocking, awaits_result=True)
+        while not call.join(CHECK_INTERVAL_S):
             if disruption := self.member.disruption:
                 raise PeerError(disruption)
-        return outcome.result()
+        return call.result()
 
     def close(self) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 
 # Every rank sends before it receives, so a piece must fit into a socket's buffer.
 PIECE_BYTES = 32 << 10
@@ -35,10 +35,10 @@ class Exchange(ABC):
 class SocketExchange(Exchange):
     """Among the given positions of a group, over its links."""
 
-    def __init__(self, links: Links, team: Sequence[int]) -> None:
+    def __init__(self, links: PeerLinks, positions: Sequence[int]) -> None:
         self._links = links
-        self._index = team.index(links.position)
-        self._peers = [peer for peer in team if peer != links.position]
+        self._index = positions.index(links.position)
+        self._peers = [peer for peer in positions if peer != links.position]
 
     def _swap(self, piece: bytes) -> list[bytes]:
         for peer in self._peers:

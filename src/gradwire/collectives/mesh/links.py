@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S, Directory
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S, PeerDirectory
 from gradwire.errors import Error, PeerError
 from gradwire.wire import Connection, Frame
 
@@ -22,7 +22,7 @@ class _Ending(NamedTuple):
     noticed_at: float
 
 
-class Links:
+class PeerLinks:
     """Peers are numbered by their position in the group. Only the thread that leads the engine calls this.
 
     `on_wait` is told ten times a second which positions a wait is for, and may raise to end it.
@@ -30,7 +30,7 @@ class Links:
 
     def __init__(
         self,
-        directory: Directory,
+        directory: PeerDirectory,
         key: str,
         ranks: Sequence[int],
         position: int,

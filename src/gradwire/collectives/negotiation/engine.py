@@ -9,7 +9,6 @@ a background thread leads while only futures are outstanding.
 """
 
 import copy
-import logging
 import threading
 import time
 from collections import deque
@@ -18,16 +17,16 @@ from collections.abc import Callable, Sequence
 import msgpack
 import torch
 
-from gradwire.collectives.mesh.links import Links
-from gradwire.collectives.negotiation.matching import JOIN, Header, Matcher, disagreement, name_ranks
+from gradwire.collectives.mesh.links import PeerLinks
+from gradwire.collectives.negotiation.matching import JOIN, Matcher, OperationHeader, disagreement, name_ranks
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.transports.routes import Routes
 from gradwire.collectives.transports.shared import SharedMemoryTransport
-from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
+from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings, usable_cores
+from gradwire.runtime.threads import Background
+from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
-
-logger = logging.getLogger("gradwire")
 
 MAX_OUTSTANDING = 65536
 _IDLE_PAUSES_S = (0.0, 0.0002, 0.001, 0.005)
@@ -35,13 +34,15 @@ _DRAIN_S = 3.0
 _NAMES_IN_A_REPORT = 5
 
 
-class Engine:
+class GroupEngine:
+    """This rank's side of one group. It connects to the peers in its first round."""
+
     def __init__(
         self,
         settings: Settings,
         ranks: Sequence[int],
-        make_links: Callable[[Callable[[Sequence[int]], None]], Links],
-        make_routes: Callable[[Links], Routes],
+        make_links: Callable[[Callable[[Sequence[int]], None]], PeerLinks],
+        make_routes: Callable[[PeerLinks], Routes],
     ) -> None:
         self._settings, self._ranks = settings, ranks
         self._position = ranks.index(settings.rank)
@@ -58,7 +59,7 @@ class Engine:
         self._led = False
         self._sleepers = 0
         self._failure: Error | None = None
-        self._thread: threading.Thread | None = None
+        self._thread: Background[None] | None = None
         self._work_waiting = threading.Event()
         self._closing = False
 
@@ -69,7 +70,7 @@ class Engine:
         self._join: Operation | None = None
         self._serial = 0
         self._idle_rounds = 0
-        self._warned_at = 0.0
+        self._stall, self._reported_at = Wait(settings.label), 0.0
         self.stand_in: StandIn | None = None  # set by whoever submits a join
 
     @property
@@ -165,8 +166,7 @@ class Engine:
 
     def _wake_background(self) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="gradwire-collectives", daemon=True)
-            self._thread.start()
+            self._thread = Background("collectives", self._serve)
         self._work_waiting.set()
 
     def _serve(self) -> None:
@@ -227,7 +227,7 @@ class Engine:
         for position, theirs in enumerate(messages):
             for header in msgpack.unpackb(theirs, use_list=False):
                 self._idle_rounds = 0
-                for headers in matcher.add(position, Header(*header)):
+                for headers in matcher.add(position, OperationHeader(*header)):
                     self._settle(routes, headers)
 
     def _pause(self) -> None:
@@ -237,7 +237,7 @@ class Engine:
             self._sleep(lambda: self._unannounced, pause_s)
         self._while_waiting(())
 
-    def _settle(self, routes: Routes, headers: dict[int, Header]) -> None:
+    def _settle(self, routes: Routes, headers: dict[int, OperationHeader]) -> None:
         first = next(iter(headers.values()))
         problem = disagreement(headers, self._ranks)
         if first.signature["kind"] == JOIN:
@@ -296,18 +296,18 @@ class Engine:
         waiting = [operation for operation in waiting if operation is not self._join]
         if not waiting:
             return
-        now, settings = time.monotonic(), self._settings
-        waited_s = now - waiting[0].submitted_at
-        overdue = settings.stall_timeout_s is not None and waited_s > settings.stall_timeout_s
-        if overdue or 0 < settings.stall_warning_s < min(waited_s, now - self._warned_at):
-            self._warned_at = now
-            report = "; ".join(
-                f"{operation} waits for {self._missing(operation, silent)}" for operation in waiting
-            )
-            report = f"after {waited_s:.0f} s, {report}. Check that every rank makes the same calls"
-            if overdue:
-                raise DeadlineError(f"{report}, or raise GRADWIRE_STALL_TIMEOUT_S")
-            logger.warning("gradwire: %s is stalled: %s.", settings.label, report)
+        settings, started = self._settings, waiting[0].submitted_at
+
+        def report() -> str:
+            self._reported_at = time.monotonic()
+            calls = "; ".join(f"{each} waits for {self._missing(each, silent)}" for each in waiting)
+            return f"its peers: {calls}. Check that every rank makes the same calls"
+
+        # Each operation has its own limit. Warnings share a clock, or many late futures would flood the log.
+        Wait(settings.label, timeout_s=settings.stall_timeout_s, started=started).check(report)
+        if started > self._reported_at:
+            self._stall = Wait(settings.label, warning_s=settings.stall_warning_s, started=started)
+        self._stall.check(report)
 
     def _missing(self, operation: Operation, silent: Sequence[int]) -> str:
         unmatched = self._matcher.missing(operation.name) if operation.name in self._announced else ()

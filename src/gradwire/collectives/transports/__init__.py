@@ -1,1 +1,1 @@
-"""Ways to move tensors among ranks. `base.Transport` is the whole contract."""
+"""Ways to move tensors among ranks. `base.Transport` is the whole contract, and `routes` chooses one."""

@@ -15,7 +15,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "max": torch.maximum,
     "product": torch.mul,
 }
-_OPS = tuple(_COMBINE)
+OPS = tuple(_COMBINE)
 
 _FULL_PRECISION = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 _NATIVE_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -24,8 +24,8 @@ _LOW_DIGIT = (1 << 32) - 1
 
 
 def check_op(op: str, dtype: torch.dtype) -> None:
-    if op not in _OPS:
-        raise UsageError(f"op={op!r} is not one of {', '.join(_OPS)} (or adasum, for allreduce)")
+    if op not in OPS:
+        raise UsageError(f"op={op!r} is not one of {', '.join(OPS)} (or adasum, for allreduce)")
     if dtype is torch.bool and op == "mean":
         raise UsageError('booleans have no mean: use op="max" for any, op="min" for all, or cast to float')
     if dtype.is_complex and op in ("min", "max"):

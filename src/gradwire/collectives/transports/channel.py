@@ -22,7 +22,7 @@ import torch
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.exchange import PIECE_BYTES, Exchange
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.job import usable_cores
 from gradwire.wire import SharedMemory
 
@@ -51,13 +51,13 @@ def create_segment(size: int) -> SharedMemory:
     return segment
 
 
-class Channel(Exchange):
-    """`team` lists the group positions that share `segment`; ranks here are indices into it."""
+class SharedMemoryChannel(Exchange):
+    """`positions` are those of the group that share `segment`; ranks here are indices into them."""
 
-    def __init__(self, segment: SharedMemory, links: Links, team: Sequence[int]) -> None:
-        self.size = size = len(team)
-        self.index = index = team.index(links.position)
-        self._segment, self._links, self._team = segment, links, team
+    def __init__(self, segment: SharedMemory, links: PeerLinks, positions: Sequence[int]) -> None:
+        self.size = size = len(positions)
+        self.index = index = positions.index(links.position)
+        self._segment, self._links, self._positions = segment, links, positions
         self._peers = [peer for peer in range(size) if peer != index]
 
         def semaphore(sender: int, receiver: int) -> ctypes.c_void_p:
@@ -161,5 +161,5 @@ class Channel(Exchange):
         for peer, semaphore in zip(self._peers[first:], self._incoming[first:], strict=True):
             self._libc.sem_getvalue(semaphore, ctypes.byref(value))
             if value.value <= 0:
-                silent.append(self._team[peer])
+                silent.append(self._positions[peer])
         return silent

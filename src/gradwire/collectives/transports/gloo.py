@@ -1,7 +1,6 @@
 """Collectives over TCP, for CPU tensors."""
 
 import ctypes
-import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,25 +12,30 @@ from torch import Tensor
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.exchange import PIECE_BYTES, SocketExchange
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.transports.arithmetic import reduce_into
 from gradwire.collectives.transports.base import offsets
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
+from gradwire.runtime.threads import Background
 from gradwire.trace.meter import meter
 
 _WAIT_SLICE = timedelta(seconds=CHECK_INTERVAL_S)
 
-_abandoned: set[int] = set()  # the ids of closed backends whose last call has not ended
+
+class _AbandonedBackends(set[int]):
+    """The ids of closed backends whose last call has not ended."""
 
 
 def has_abandoned_calls() -> bool:
     """Whether a closed transport may still write to the tensors of its last call."""
-    return bool(_abandoned)
+    return bool(context.part(_AbandonedBackends))
 
 
 class GlooTransport(ProcessGroupTransport):
-    """Among the group positions in `team`, which all construct it together.
+    """Among these `positions` of a group, which all construct it together.
 
     Gloo hands each call through two threads, which costs several times a message's round trip. So small
     tensors go over the group's own links instead.
@@ -39,25 +43,24 @@ class GlooTransport(ProcessGroupTransport):
 
     name = "gloo"
 
-    def __init__(self, links: Links, team: Sequence[int], purpose: str) -> None:
+    def __init__(self, links: PeerLinks, positions: Sequence[int], purpose: str) -> None:
         self._links = links
-        self._exchange = SocketExchange(links, team)
-        self._small_bytes = PIECE_BYTES // len(team)
+        self._exchange = SocketExchange(links, positions)
+        self._small_bytes = PIECE_BYTES // len(positions)
         self._store = CoordinatorStore(links, f"gloo/{purpose}")
         self._unfinished: set[Any] = set()
         settings = links.directory.member.settings
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=settings.bind_address)]
-        options._timeout = timedelta(seconds=settings.start_timeout_s)
-        options._threads = 2
-        index = team.index(links.position)
+        options = torch_compat.gloo_options(
+            settings.bind_address, timedelta(seconds=settings.start_timeout_s), threads=2
+        )
+        index = positions.index(links.position)
         try:
             backend = links.directory.unless_disrupted(
-                lambda: dist.ProcessGroupGloo(self._store, index, len(team), options)
+                lambda: dist.ProcessGroupGloo(self._store, index, len(positions), options)
             )
         except RuntimeError as error:
             raise links.explain(error) from error
-        super().__init__(backend, index, len(team))
+        super().__init__(backend, index, len(positions))
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         if 0 < source.nbytes <= self._small_bytes:
@@ -91,11 +94,8 @@ class GlooTransport(ProcessGroupTransport):
         if not all(work.is_completed() for work in works):
             # Gloo cannot abort, and its destructor would wait for the abandoned call, even at exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
-            _abandoned.add(id(self._backend))
-            arguments = (self._backend, works)
-            threading.Thread(
-                target=_free_when_done, args=arguments, name="gradwire-gloo", daemon=True
-            ).start()
+            context.part(_AbandonedBackends).add(id(self._backend))
+            Background("gloo", _free_when_done, self._backend, works)
         self._backend = None
 
     def _everyones(self, tensor: Tensor) -> list[Tensor]:
@@ -135,32 +135,26 @@ class _Transfers:
     """Sends and receives as one work that can be polled. Polling Gloo's own would end the backend."""
 
     def __init__(self, works: Sequence[Any]) -> None:
-        self._error: RuntimeError | None = None
-        self._waiter = threading.Thread(target=self._await, args=(works,), name="gradwire-gloo", daemon=True)
-        self._waiter.start()
+        self._waiter = Background("gloo", _await_all, works, awaits_result=True)
 
     def is_completed(self) -> bool:
-        return not self._waiter.is_alive()
+        return not self._waiter.is_running
 
     def wait(self, timeout: timedelta = BACKEND_TIMEOUT) -> bool:
-        self._waiter.join(timeout.total_seconds())
-        if self.is_completed() and self._error is not None:
-            raise self._error
-        return self.is_completed()
+        return self._waiter.join(timeout.total_seconds()) and self._waiter.result()
 
-    def _await(self, works: Sequence[Any]) -> None:
-        try:
-            for work in works:
-                work.wait(BACKEND_TIMEOUT)
-        except RuntimeError as error:
-            self._error = error
+
+def _await_all(works: Sequence[Any]) -> bool:
+    for work in works:
+        work.wait(BACKEND_TIMEOUT)
+    return True
 
 
 def _free_when_done(backend: Any, works: Sequence[Any]) -> None:
     """The calls fail once a peer's sockets close, or else at the backend's own timeout."""
     while not all(work.is_completed() for work in works):
         time.sleep(CHECK_INTERVAL_S)
-    _abandoned.discard(id(backend))
+    context.part(_AbandonedBackends).discard(id(backend))
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(backend))
 
 

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.transports.base import only
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
 from gradwire.collectives.transports.store import CoordinatorStore
 from gradwire.job import Role
+from gradwire.runtime import torch_compat
 from gradwire.trace.meter import meter
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -34,11 +35,11 @@ class NcclTransport(ProcessGroupTransport):
 
     name = "nccl"
 
-    def __init__(self, links: Links, purpose: str, device: torch.device) -> None:
+    def __init__(self, links: PeerLinks, purpose: str, device: torch.device) -> None:
         self._links = links
         self._store = CoordinatorStore(links, f"nccl/{purpose}")
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = BACKEND_TIMEOUT
+        torch_compat.set_timeout(options, BACKEND_TIMEOUT)
         size = len(links.ranks)
         with _environment(_LEAVE_FAILURES_TO_US):
             backend = dist.ProcessGroupNCCL(self._store, links.position, size, options)
@@ -52,25 +53,22 @@ class NcclTransport(ProcessGroupTransport):
         if out.data_ptr() != source.data_ptr():
             out.copy_(source)
         meter.moved_bytes += out.nbytes
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # type: ignore[assignment]
-        self._finish([self._backend.allreduce([out], options)])
+        self._finish([self._backend.allreduce([out], _reducing(dist.AllreduceOptions(), op))])
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
         if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS and op in ("sum", "mean")):
             super().reducescatter(source, counts, out, op)
             return
         meter.moved_bytes += source.nbytes - out.nbytes
-        options = dist.ReduceScatterOptions()
-        options.reduceOp = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM  # type: ignore[assignment]
-        self._finish([self._backend._reduce_scatter_base(out, source, options)])
+        options = _reducing(dist.ReduceScatterOptions(), op)
+        self._finish([torch_compat.reduce_scatter_single(self._backend, out, source, options)])
 
     def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
         if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS):
             super().allgather(out, counts)
             return
         meter.moved_bytes += out.nbytes // self.size
-        self._finish([self._backend._allgather_base(out, out.split(counts[0])[self.index])])
+        self._finish([torch_compat.allgather_single(self._backend, out, out.split(counts[0])[self.index])])
 
     def is_broken(self) -> bool:
         """Whether a kernel that is still running may wait for ever."""
@@ -101,6 +99,11 @@ class NcclTransport(ProcessGroupTransport):
     def _finish(self, works: Sequence[Any]) -> None:
         for work in works:
             work.wait()  # makes the current stream wait, not this thread
+
+
+def _reducing(options: Any, op: str) -> Any:
+    options.reduceOp = dist.ReduceOp.AVG if op == "mean" else dist.ReduceOp.SUM
+    return options
 
 
 @contextmanager

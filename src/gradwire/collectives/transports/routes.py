@@ -6,10 +6,10 @@ from typing import Any
 
 from gradwire.collectives.gpu import GpuRunner, LaunchOrder
 from gradwire.collectives.mesh.exchange import Exchange, SocketExchange
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Alone, Transport
-from gradwire.collectives.transports.channel import Channel, create_segment
+from gradwire.collectives.transports.channel import SharedMemoryChannel, create_segment
 from gradwire.collectives.transports.gloo import GlooTransport
 from gradwire.collectives.transports.hierarchy import HierarchicalTransport
 from gradwire.collectives.transports.shared import SharedMemoryTransport
@@ -26,7 +26,7 @@ class Routes:
     `announced` is shared by a process's groups, so that each choice is logged once.
     """
 
-    def __init__(self, links: Links, choice: str, order: LaunchOrder, announced: set[str]) -> None:
+    def __init__(self, links: PeerLinks, choice: str, order: LaunchOrder, announced: set[str]) -> None:
         self._links, self._choice, self._order, self._announced = links, choice, order, announced
         self._gpu: GpuRunner | None = None
         links.open()
@@ -47,12 +47,12 @@ class Routes:
             logger.warning("gradwire: no shared memory (%s); falling back to the slower Gloo", failures[0])
 
         self.cpu: Transport
-        within = SharedMemoryTransport(channel) if isinstance(channel, Channel) else Alone()
+        within = SharedMemoryTransport(channel) if isinstance(channel, SharedMemoryChannel) else Alone()
         if failures or len(hosts) == len(everyone):
             within.close()
             self.cpu = GlooTransport(links, everyone, "all")
         elif len(hosts) == 1:
-            assert isinstance(channel, Channel)
+            assert isinstance(channel, SharedMemoryChannel)
             self.cpu, self.exchange = within, channel
         else:
             firsts = [ranks[0] for ranks in hosts]
@@ -87,24 +87,26 @@ class Routes:
             hosts.setdefault(position if self._choice == "gloo" else first, []).append(position)
         return list(hosts.values())
 
-    def _attach(self, team: Sequence[int]) -> Channel | str | None:
+    def _attach(self, positions: Sequence[int]) -> SharedMemoryChannel | str | None:
         """A channel among this host's ranks, None if we are alone here, or the reason why there is none."""
         links = self._links
-        if len(team) == 1:
+        if len(positions) == 1:
             return None
         try:
-            if links.position != team[0]:
-                (offer,) = links.receive(team[:1])
-                return offer.header or Channel(SharedMemory(offer.descriptors[0]), links, team)
-            segment = create_segment(len(team))
+            if links.position != positions[0]:
+                (offer,) = links.receive(positions[:1])
+                return offer.header or SharedMemoryChannel(
+                    SharedMemory(offer.descriptors[0]), links, positions
+                )
+            segment = create_segment(len(positions))
         except OSError as error:
-            if links.position == team[0]:
-                for peer in team[1:]:
+            if links.position == positions[0]:
+                for peer in positions[1:]:
                     links.send(peer, str(error))
             return str(error)
-        for peer in team[1:]:
+        for peer in positions[1:]:
             links.send(peer, None, [segment.descriptor])
-        return Channel(segment, links, team)
+        return SharedMemoryChannel(segment, links, positions)
 
     def _announce(self, transport: Transport, kind: str) -> None:
         choice = f"{kind} tensors travel over {transport.name}"

@@ -7,14 +7,14 @@ from typing import Any
 import torch.distributed as dist
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
-from gradwire.collectives.mesh.links import Links
+from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.errors import DeadlineError
 
 
 class CoordinatorStore(dist.Store):
     """Keys live under a prefix that is new for each generation, `init`, group and backend."""
 
-    def __init__(self, links: Links, backend_name: str) -> None:
+    def __init__(self, links: PeerLinks, backend_name: str) -> None:
         super().__init__()
         self._links = links
         self._member = links.directory.member
