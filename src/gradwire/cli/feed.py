@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from gradwire.errors import UsageError
-from gradwire.feed.addresses import AWS_PORT, SERVICE_PORT
-from gradwire.feed.service.credentials import clean_secret, read_file
+from gradwire.feed.protocol.addresses import AWS_PORT, SERVICE_PORT
+from gradwire.feed.protocol.credentials import clean_secret, read_file
 from gradwire.job import usable_cores
 from gradwire.job.settings import LOOPBACK
 

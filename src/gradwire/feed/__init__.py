@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradwire.feed.aws.reader import AwsReader
     from gradwire.feed.client.feed import Feed
+    from gradwire.feed.client.service import Service
     from gradwire.feed.errors import DatasetError
-    from gradwire.feed.service.source import Service
     from gradwire.feed.sources.shards import Shards
 
 __all__ = ["AwsReader", "DatasetError", "Feed", "Service", "Shards"]
@@ -19,7 +19,7 @@ _MODULE_BY_NAME = {
     "AwsReader": "aws.reader",
     "DatasetError": "errors",
     "Feed": "client.feed",
-    "Service": "service.source",
+    "Service": "client.service",
     "Shards": "sources.shards",
 }
 

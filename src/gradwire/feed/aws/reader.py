@@ -10,9 +10,9 @@ import grpc
 import torch
 
 from gradwire.errors import DeadlineError, PeerError, UsageError
-from gradwire.feed.addresses import AWS_PORT, parse_address
 from gradwire.feed.aws import protocol
 from gradwire.feed.proto.aws_pb2 import Dummy, Example
+from gradwire.feed.protocol.addresses import AWS_PORT, parse_address
 
 
 class AwsReader:

@@ -5,12 +5,12 @@ import threading
 from typing import Any, NamedTuple, Protocol
 
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
-from gradwire.feed import protocol
 from gradwire.feed.batch.codec import unpack
 from gradwire.feed.batch.segments import Loans, SegmentReader
 from gradwire.feed.client.directory import Directory
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.protocol import Posting
+from gradwire.feed.protocol import messages
+from gradwire.feed.protocol.messages import Posting
 from gradwire.feed.sampling.plan import Task
 from gradwire.storage.memory import aligned_block
 from gradwire.wire import Connection
@@ -66,7 +66,7 @@ class Link:
         """Requests are tiny and few, so this does not block. A failure shows as the link's loss."""
         if (connection := self._connection) is not None:
             with contextlib.suppress(Error):
-                connection.send([protocol.MAKE, requests, self._segments.returned(), spares], timeout_s=1.0)
+                connection.send([messages.MAKE, requests, self._segments.returned(), spares], timeout_s=1.0)
 
     def close(self) -> None:
         self._closed.set()
@@ -109,20 +109,20 @@ class Link:
         directory = self._directory
         connection.send(
             [
-                protocol.OPEN,
-                protocol.VERSION,
+                messages.OPEN,
+                messages.VERSION,
                 directory.source,
                 self._reader.identity,
                 directory.shares_memory,
             ]
         )
         kind, *fields = connection.receive().header
-        if kind == protocol.WANTED and directory.parcel is not None:
-            connection.send([protocol.SOURCE], [directory.parcel.data])
+        if kind == messages.WANTED and directory.parcel is not None:
+            connection.send([messages.SOURCE], [directory.parcel.data])
             kind, *fields = connection.receive().header
-        if kind == protocol.FAILED:
+        if kind == messages.FAILED:
             raise DatasetError(f"in {self.name}, {fields[1]}")
-        if kind != protocol.OPENED:
+        if kind != messages.OPENED:
             raise ProtocolError(f"{self.name} answered {kind!r} to the opening of a source")
         return int(fields[0])
 
@@ -135,7 +135,7 @@ class Link:
 
     def _read_reply(self, connection: Connection, answer: list[Any], descriptors: list[int]) -> Reply:
         kind, ticket, *fields = answer
-        if kind == protocol.FAILED:
+        if kind == messages.FAILED:
             message, index = fields
             return Reply(ticket, DatasetError(f"in {self.name}, {message}", index), 0)
         outline, nbytes, segment = fields

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gradwire.feed.protocol import READER_LIMITS, Posting
-from gradwire.feed.sources.pickled import Parcel
+from gradwire.feed.protocol.messages import READER_LIMITS, Posting
+from gradwire.feed.protocol.pickled_source import Parcel
 from gradwire.job import Role
 from gradwire.membership import Member, MemberRecord
 from gradwire.wire import Connection, connect

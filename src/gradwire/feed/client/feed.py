@@ -19,13 +19,13 @@ from gradwire.feed.batch.placement import Placed, Placement
 from gradwire.feed.client.agreement import Agreement
 from gradwire.feed.client.directory import JobDirectory
 from gradwire.feed.client.prefetcher import Dispatcher, FeedersGoneError, Patience
+from gradwire.feed.client.service import Service
 from gradwire.feed.client.worker import Seat
 from gradwire.feed.errors import DatasetError
+from gradwire.feed.protocol.pickled_source import wrap
 from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.sampling.plan import Plan
 from gradwire.feed.sampling.seeding import generators_preserved
-from gradwire.feed.service.source import Service
-from gradwire.feed.sources.pickled import wrap
 from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")

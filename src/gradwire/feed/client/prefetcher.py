@@ -19,7 +19,7 @@ from gradwire.feed.client.directory import Directory
 from gradwire.feed.client.schedule import Lane, Schedule
 from gradwire.feed.client.worker import Seat
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.protocol import Crash, Posting
+from gradwire.feed.protocol.messages import Crash, Posting
 from gradwire.feed.sampling.plan import Task
 from gradwire.runtime.context import Stage, context
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import ProtocolError
-from gradwire.feed.protocol import MAX_UNANSWERED
+from gradwire.feed.protocol.messages import MAX_UNANSWERED
 from gradwire.feed.sampling.plan import Task
 
 _MIN_WINDOW = 24

@@ -7,7 +7,7 @@ from gradwire.errors import PeerError
 from gradwire.feed.feeder.catalog import JobCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import supervise
-from gradwire.feed.protocol import JOB_FEEDER_LIMITS
+from gradwire.feed.protocol.messages import JOB_FEEDER_LIMITS
 from gradwire.job import Settings
 
 

@@ -9,7 +9,7 @@ from gradwire.errors import UsageError
 from gradwire.feed.batch.codec import Classes
 from gradwire.feed.batch.maker import FAILURES, BatchMaker
 from gradwire.feed.errors import blame
-from gradwire.feed.sources.pickled import unwrap
+from gradwire.feed.protocol.pickled_source import unwrap
 
 
 class Opened(NamedTuple):

@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import Error, PeerError, ProtocolError
-from gradwire.feed import protocol
 from gradwire.feed.batch.codec import Packed, pack
 from gradwire.feed.batch.current_sample import IDLE, OPENING, Trail
 from gradwire.feed.batch.maker import FAILURES
 from gradwire.feed.batch.segments import SHARED_FROM_BYTES, SegmentWriter
 from gradwire.feed.errors import DatasetError, blame
 from gradwire.feed.feeder.catalog import Catalog, Opened
+from gradwire.feed.protocol import messages
 from gradwire.feed.sampling.plan import Task
 from gradwire.wire import Buffer, Connection
 
@@ -78,9 +78,9 @@ class Session:
         try:
             self._opened = self._catalog.open(self._source)
             self._opened.maker.leave_trail(self._trail)
-            self._reply([protocol.OPENED, self._opened.maker.size])
+            self._reply([messages.OPENED, self._opened.maker.size])
         except Error as error:
-            self._reply([protocol.FAILED, OPENING, str(error), None])
+            self._reply([messages.FAILED, OPENING, str(error), None])
         self._trail.mark(IDLE, OPENING)
 
     def read_requests(self) -> None:
@@ -102,11 +102,11 @@ class Session:
             try:
                 self._add(group, ticket, self._make(task, suspect))
             except DatasetError as error:
-                group.answers.append([protocol.FAILED, ticket, str(error), error.index])
+                group.answers.append([messages.FAILED, ticket, str(error), error.index])
                 group.nbytes += 4 * len(str(error))
             finally:
                 self._trail.mark(IDLE, OPENING)
-            if len(group.answers) == protocol.MAX_GROUP or group.nbytes > protocol.GROUP_BYTES:
+            if len(group.answers) == messages.MAX_GROUP or group.nbytes > messages.GROUP_BYTES:
                 break
             if time.monotonic() > until:
                 break
@@ -119,10 +119,10 @@ class Session:
 
     def _take_requests(self, header: Any) -> None:
         kind, requests, returned, spares = header
-        if kind != protocol.MAKE or self._opened is None:
+        if kind != messages.MAKE or self._opened is None:
             raise ValueError(f"{kind!r} is out of turn")
         # One over, since the reader may see a reply just before it is counted as sent.
-        if len(requests) + len(self._requests) + self._queued - self._sent > protocol.MAX_UNANSWERED + 1:
+        if len(requests) + len(self._requests) + self._queued - self._sent > messages.MAX_UNANSWERED + 1:
             raise ValueError("it asks for too many batches at once")
         size = self._opened.maker.size
         for ticket, fields, suspect in requests:
@@ -144,9 +144,9 @@ class Session:
         except FAILURES as error:
             raise blame("sending a batch", error) from None
         if (
-            packed.nbytes > protocol.MAX_BATCH_BYTES
-            or len(packed.outline) > protocol.MAX_OUTLINE_BYTES
-            or len(packed.buffers) > protocol.MAX_BUFFERS
+            packed.nbytes > messages.MAX_BATCH_BYTES
+            or len(packed.outline) > messages.MAX_OUTLINE_BYTES
+            or len(packed.buffers) > messages.MAX_BUFFERS
         ):
             raise DatasetError(
                 "a batch is over the limit of 16 GiB in 500,000 tensors and 1 GiB of other values; "
@@ -164,7 +164,7 @@ class Session:
             group.buffers += packed.buffers
             group.nbytes += packed.nbytes + 8 * len(packed.buffers)
         group.nbytes += len(packed.outline)
-        group.answers.append([protocol.BATCH, ticket, packed.outline, packed.nbytes, segment])
+        group.answers.append([messages.BATCH, ticket, packed.outline, packed.nbytes, segment])
 
     def _send(self, group: _Group) -> None:
         header = [group.answers, self._segments.dropped() if self._segments else []]
@@ -213,9 +213,9 @@ class Session:
 
     def _greet(self) -> None:
         kind, version, *fields = self.connection.receive(_GREETING_TIMEOUT_S).header
-        if (kind, version) != (protocol.OPEN, protocol.VERSION):
-            refusal = f"the feeder speaks version {protocol.VERSION}, not {version!r}: install one gradwire"
-            self.connection.send([protocol.FAILED, OPENING, refusal, None], timeout_s=1.0)
+        if (kind, version) != (messages.OPEN, messages.VERSION):
+            refusal = f"the feeder speaks version {messages.VERSION}, not {version!r}: install one gradwire"
+            self.connection.send([messages.FAILED, OPENING, refusal, None], timeout_s=1.0)
             raise ProtocolError(refusal)
         self._source, self._reader, wants_segments = fields
         if not (
@@ -227,5 +227,5 @@ class Session:
         self._catalog.hold(self._source, self._download)
 
     def _download(self) -> memoryview:
-        self.connection.send([protocol.WANTED], timeout_s=_GREETING_TIMEOUT_S)
+        self.connection.send([messages.WANTED], timeout_s=_GREETING_TIMEOUT_S)
         return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]

@@ -20,7 +20,7 @@ import torch
 from gradwire.errors import Error
 from gradwire.feed.batch.current_sample import IDLE, READER, Trail
 from gradwire.feed.feeder.server import FeederOptions, FeederServer
-from gradwire.feed.protocol import Crash, Posting
+from gradwire.feed.protocol.messages import Crash, Posting
 from gradwire.membership.records import describe_exit
 
 _CRASHES_KEPT = 16

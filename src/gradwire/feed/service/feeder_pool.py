@@ -10,8 +10,8 @@ from gradwire.errors import Error
 from gradwire.feed.client.directory import Notice
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import end_with_parent, supervise
-from gradwire.feed.protocol import READER_LIMITS, Posting
-from gradwire.feed.sources.pickled import Parcel
+from gradwire.feed.protocol.messages import READER_LIMITS, Posting
+from gradwire.feed.protocol.pickled_source import Parcel
 from gradwire.wire import Connection, connect
 
 _POLL_S = 0.2

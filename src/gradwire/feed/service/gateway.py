@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import grpc
 
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.service.credentials import NONCE_KEY, PROOF_KEY, proof
+from gradwire.feed.protocol.control import chunks_from, pour_into
+from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
 from gradwire.feed.service.feeder_pool import Roster
-from gradwire.feed.service.tunnel import chunks_from, pour_into
 
 _NONCES_KEPT = 4096
 _CONNECT_TIMEOUT_S = 10.0

@@ -23,12 +23,12 @@ from gradwire.feed.client.prefetcher import Dispatcher, Patience
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.protocol import SERVICE_FEEDER_LIMITS
+from gradwire.feed.protocol.control import KEEPALIVE
+from gradwire.feed.protocol.credentials import read_file
+from gradwire.feed.protocol.messages import SERVICE_FEEDER_LIMITS
 from gradwire.feed.sampling.plan import Plan
-from gradwire.feed.service.credentials import read_file
 from gradwire.feed.service.feeder_pool import Roster, RosterDirectory
 from gradwire.feed.service.gateway import Gateway
-from gradwire.feed.service.tunnel import KEEPALIVE
 from gradwire.job.settings import LOOPBACK
 from gradwire.wire import Endpoint
 

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, 
 
 import gradwire as gw
 from gradwire.feed import DatasetError
-from tests.feed import sources
+from tests.feed import datasets
+from tests.feed.datasets import Augmented, Faulty, FaultyInBulk, Logged, Mixed, Numbers
 from tests.feed.helpers import feeds_of, indices, plain
-from tests.feed.sources import Augmented, Faulty, FaultyInBulk, Logged, Mixed, Numbers
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def global_batches(feeds, steps=None):
@@ -126,7 +126,7 @@ def test_the_scripts_random_state_is_left_alone():
         read()
         return torch.rand(()).item(), np.random.randn(), random.gauss(0, 1), random.random()
 
-    assert draws(lambda: list(gw.Feed(sources.augmented, batch_size=50))) == draws(lambda: None)
+    assert draws(lambda: list(gw.Feed(datasets.augmented, batch_size=50))) == draws(lambda: None)
 
 
 def test_the_scripts_autocast_does_not_reach_the_dataset():
@@ -183,7 +183,7 @@ def test_resuming_loads_no_earlier_sample(tmp_path):
 
 @pytest.mark.parametrize("case", json.loads((FIXTURES / "state_v1.json").read_text()))
 def test_a_stored_state_still_gives_the_same_batch(case):
-    source = sources.sharded if case["source"] == "shards" else Augmented(case["state"]["size"])
+    source = datasets.sharded if case["source"] == "shards" else Augmented(case["state"]["size"])
     feed = gw.Feed(source, global_batch_size=3, shuffle=True, collate_fn=sources.as_lists)
     feed.load_state_dict(case["state"])
     assert feed.state_dict() == case["state"]

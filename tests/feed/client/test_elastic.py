@@ -15,10 +15,10 @@ from gradwire.collectives import world
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import supervise
-from gradwire.feed.protocol import SERVICE_FEEDER_LIMITS
+from gradwire.feed.protocol.messages import SERVICE_FEEDER_LIMITS
 from gradwire.job import Role
+from tests.feed.datasets import Large, Numbers
 from tests.feed.helpers import indices
-from tests.feed.sources import Large, Numbers
 from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT

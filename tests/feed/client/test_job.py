@@ -13,9 +13,9 @@ from torch.utils.data import TensorDataset
 
 import gradwire as gw
 from gradwire.feed import DatasetError
-from tests.feed import sources
+from tests.feed import datasets
+from tests.feed.datasets import Faulty, Large, Logged, Numbers
 from tests.feed.helpers import feeds_of, indices, plain
-from tests.feed.sources import Faulty, Large, Logged, Numbers
 from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
 
@@ -31,7 +31,9 @@ def two_epochs(feed):
     return plain([list(feed), list(feed)])
 
 
-@pytest.mark.parametrize("source", [sources.augmented, sources.Mixed(10), sources.sharded, Large(30, 9000)])
+@pytest.mark.parametrize(
+    "source", [datasets.augmented, datasets.Mixed(10), datasets.sharded, Large(30, 9000)]
+)
 def test_feeders_make_the_batches_that_workers_would(job, source):
     options = {"global_batch_size": 8, "shuffle": True, "seed": 3}
 

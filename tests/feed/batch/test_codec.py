@@ -12,9 +12,9 @@ from hypothesis.extra import numpy as arrays
 
 from gradwire.errors import ProtocolError
 from gradwire.feed.batch.codec import pack, unpack
-from gradwire.feed.sources.pickled import unwrap, wrap
+from gradwire.feed.protocol.pickled_source import unwrap, wrap
+from tests.feed.datasets import Pair
 from tests.feed.helpers import plain
-from tests.feed.sources import Pair
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.complex64]
 

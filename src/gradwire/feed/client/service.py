@@ -3,9 +3,9 @@
 import os
 
 from gradwire.errors import UsageError
-from gradwire.feed.addresses import SERVICE_PORT, parse_address
 from gradwire.feed.client.directory import Directory
-from gradwire.feed.service.credentials import clean_secret, read_file
+from gradwire.feed.protocol.addresses import SERVICE_PORT, parse_address
+from gradwire.feed.protocol.credentials import clean_secret, read_file
 
 
 class Service:
@@ -43,7 +43,9 @@ class Service:
         self._connect_timeout_s = connect_timeout_s
 
     def _directories(self, force_tcp: bool) -> list[Directory]:
-        from gradwire.feed.service.directory import ServiceDirectory  # gRPC loads only for those who use it
+        from gradwire.feed.client.service_directory import (
+            ServiceDirectory,  # gRPC loads only for those who use it
+        )
 
         return [
             ServiceDirectory(

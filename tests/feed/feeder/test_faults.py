@@ -8,8 +8,8 @@ import pytest
 
 import gradwire as gw
 from gradwire.feed import DatasetError
+from tests.feed.datasets import Faulty, FaultyInBulk, Numbers, Sleepy
 from tests.feed.helpers import indices
-from tests.feed.sources import Faulty, FaultyInBulk, Numbers, Sleepy
 from tests.support.jobs import gradwire_run, is_running, wait_until, write_script
 from tests.support.pool import Pool
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import gradwire as gw
 from gradwire.feed import DatasetError, Shards
+from tests.feed.datasets import count_to, jitter
 from tests.feed.helpers import feeds_of
-from tests.feed.sources import count_to, jitter
 
 
 def rows(feeds, steps=None):

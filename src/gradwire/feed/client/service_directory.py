@@ -11,10 +11,10 @@ import grpc
 from gradwire.errors import AuthenticationError, Error, PeerError, ProtocolError, UsageError
 from gradwire.feed.client.directory import Notice
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.protocol import READER_LIMITS, Crash, Posting
-from gradwire.feed.service.credentials import NONCE_KEY, PROOF_KEY, proof
-from gradwire.feed.service.tunnel import KEEPALIVE, chunks_from, pour_into
-from gradwire.feed.sources.pickled import Parcel
+from gradwire.feed.protocol.control import KEEPALIVE, chunks_from, pour_into
+from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
+from gradwire.feed.protocol.messages import READER_LIMITS, Crash, Posting
+from gradwire.feed.protocol.pickled_source import Parcel
 from gradwire.wire import Connection, Endpoint, connect, handshake
 from gradwire.wire.forks import close_in_children
 

@@ -27,7 +27,7 @@ AWS = ["--aws", "--aws-port", 0, "--feeders", 2]
 
 @pytest.fixture(scope="module")
 def stubs(tmp_path_factory):
-    folder, fixtures = tmp_path_factory.mktemp("stubs"), Path(__file__).with_name("fixtures")
+    folder, fixtures = tmp_path_factory.mktemp("stubs"), Path(__file__).parents[1] / "fixtures"
     outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
     assert protoc.main(["protoc", f"-I{fixtures}", *outputs, "dataset_feed.proto"]) == 0
     with pytest.MonkeyPatch.context() as patch:
@@ -37,7 +37,7 @@ def stubs(tmp_path_factory):
 
 
 def test_concurrent_trainers_share_full_batches_until_the_stream_ends(stubs):
-    arguments = ["tests.feed.sources:digits", *AWS, "--batch-size", 64, "--epochs", 2, "--shuffle"]
+    arguments = ["tests.feed.datasets:digits", *AWS, "--batch-size", 64, "--epochs", 2, "--shuffle"]
     with served(*arguments) as service, grpc.insecure_channel(service.address) as channel:
         stub = stubs.DatasetFeedStub(channel)
         all_reading = threading.Barrier(3, timeout=100)
@@ -63,7 +63,7 @@ def test_concurrent_trainers_share_full_batches_until_the_stream_ends(stubs):
 
 
 def test_a_label_that_does_not_fit_int8_fails_every_stream_and_the_service(stubs):
-    with served("tests.feed.sources:overflowing_labels", *AWS, "--batch-size", 4) as service:
+    with served("tests.feed.datasets:overflowing_labels", *AWS, "--batch-size", 4) as service:
         with grpc.insecure_channel(service.address) as channel:
             stream = stubs.DatasetFeedStub(channel).get_examples(stubs.Dummy(), timeout=150)
             assert [list(next(stream).label), list(next(stream).label)] == [[0, 1, 2, 3], [4, 5, 6, 7]]

@@ -15,12 +15,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import gradwire as gw
 from gradwire.cli.main import main
 from gradwire.errors import AuthenticationError
-from gradwire.feed import DatasetError, Service, protocol
+from gradwire.feed import DatasetError, Service
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.service import credentials
-from gradwire.feed.sources.pickled import wrap
+from gradwire.feed.protocol import credentials, messages
+from gradwire.feed.protocol.pickled_source import wrap
 from gradwire.wire import Endpoint, connect
-from tests.feed import sources
+from tests.feed import datasets
 from tests.feed.helpers import SECRET, indices, plain, served
 from tests.support.jobs import finish, is_running, run_command, wait_until, write_script
 from tests.support.requirements import require_program
@@ -37,7 +37,7 @@ def secret_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def service(secret_file):
-    targets = [f"tests.feed.sources:{name}" for name in NAMES]
+    targets = [f"tests.feed.datasets:{name}" for name in NAMES]
     with served(*targets, "--feeders", 2, "--port", 0, "--secret-file", secret_file) as running:
         yield running
 
@@ -71,7 +71,7 @@ def listening(process):
 def test_a_service_makes_the_batches_that_a_worker_would(service, name, grpc_only):
     options = {"global_batch_size": 7, "shuffle": True, "seed": 2}
     feed = gw.Feed(Service(service.address, secret=SECRET, name=name, grpc_only=grpc_only), **options)
-    local = gw.Feed(getattr(sources, name), **options)
+    local = gw.Feed(getattr(datasets, name), **options)
     assert len(feed) == len(local) and plain([*feed, *feed]) == plain([*local, *local])
 
 
@@ -87,7 +87,7 @@ def test_feeders_out_of_reach_are_reached_through_grpc(service, monkeypatch, cap
     def blocked(*arguments, **options):
         raise gw.PeerError("cannot reach the feeder")
 
-    monkeypatch.setattr("gradwire.feed.service.directory.connect", blocked)
+    monkeypatch.setattr("gradwire.feed.client.service_directory.connect", blocked)
     feed = gw.Feed(Service(service.address, secret=SECRET, name="mixed"), batch_size=10)
     assert indices(batch["index"] for batch in feed) == list(range(10)) and "slower way" in caplog.text
 
@@ -109,11 +109,11 @@ def test_a_reader_that_stops_reading_does_not_hold_up_the_feeder(stub):
     feeder = first_feeder(stub)
     with connect(feeder, SECRET.encode()) as stuck, connect(feeder, SECRET.encode()) as other:
         for connection in (stuck, other):
-            connection.send([protocol.OPEN, protocol.VERSION, "large", 1, False])
+            connection.send([messages.OPEN, messages.VERSION, "large", 1, False])
             connection.receive(60)
         requests = [[ticket, [0, False, 0, 0, 1 + ticket**2 // 3], False] for ticket in range(8)]
         for connection in (stuck, other):
-            connection.send([protocol.MAKE, requests, [], 2])
+            connection.send([messages.MAKE, requests, [], 2])
         for connection in (other, stuck):
             answered = []
             while len(answered) < 8:
@@ -213,12 +213,12 @@ def test_every_way_in_needs_a_fresh_proof(stub):
 
 
 def test_a_feeder_of_a_service_takes_no_pickle(stub):
-    parcel = wrap(sources.Numbers(3), None)
+    parcel = wrap(datasets.Numbers(3), None)
     with connect(first_feeder(stub), SECRET.encode()) as connection:
-        connection.send([protocol.OPEN, protocol.VERSION, parcel.digest, 1, False])
+        connection.send([messages.OPEN, messages.VERSION, parcel.digest, 1, False])
         assert "has no source" in connection.receive(60).header[2]
         with pytest.raises(gw.PeerError):
-            connection.send([protocol.SOURCE], [parcel.data])
+            connection.send([messages.SOURCE], [parcel.data])
             connection.receive(60)
     with pytest.raises(gw.UsageError, match="only its own code"):
         gw.Feed(Service("localhost", secret=SECRET), batch_size=1, collate_fn=list)
@@ -228,9 +228,9 @@ def test_a_feeder_of_a_service_takes_no_pickle(stub):
 def test_a_malformed_request_costs_only_its_connection(stub, task):
     feeder = first_feeder(stub)
     with connect(feeder, SECRET.encode()) as connection:
-        connection.send([protocol.OPEN, protocol.VERSION, "mixed", 1, False])
-        assert connection.receive(60).header == [protocol.OPENED, 10]
-        connection.send([protocol.MAKE, [[0, task, False]], [], 2])
+        connection.send([messages.OPEN, messages.VERSION, "mixed", 1, False])
+        assert connection.receive(60).header == [messages.OPENED, 10]
+        connection.send([messages.MAKE, [[0, task, False]], [], 2])
         with pytest.raises(gw.PeerError):
             connection.receive(60)
     connect(feeder, SECRET.encode()).close()
@@ -243,8 +243,8 @@ def test_tls_a_restart_in_mid_epoch_and_a_clean_stop(secret_file, tmp_path):
     run_command(
         [openssl, *request, "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     ).succeeded()
-    arguments = ["tests.feed.sources:augmented", "--feeders", 1, "--secret-file", secret_file]
-    arguments += ["--tls-cert", certificate, "--tls-key", key, "--collate", "tests.feed.sources:as_lists"]
+    arguments = ["tests.feed.datasets:augmented", "--feeders", 1, "--secret-file", secret_file]
+    arguments += ["--tls-cert", certificate, "--tls-key", key, "--collate", "tests.feed.datasets:as_lists"]
 
     with served(*arguments, "--port", 0) as first:
         with pytest.raises(gw.PeerError, match="agree on TLS"):
