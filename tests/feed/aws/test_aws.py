@@ -18,7 +18,7 @@ from gradwire.errors import ProtocolError
 from gradwire.feed import AwsReader, DatasetError
 from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
-from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.sampling.plan import EpochPlan
 from tests.feed.helpers import served
 from tests.support.jobs import finish
 
@@ -79,8 +79,8 @@ def test_a_label_that_does_not_fit_int8_fails_every_stream_and_the_service(stubs
 
 def test_a_reader_that_leaves_while_it_waits_takes_no_batch_along(caplog):
     batches = iter([(torch.zeros(1, 2), torch.tensor([label])) for label in range(3)])
-    dispatcher = SimpleNamespace(restart=lambda tasks: None, take=batches.__next__)
-    server = AwsServer(dispatcher, Plan(3, 1), 1, threading.Event())
+    prefetcher = SimpleNamespace(restart=lambda tasks: None, take=batches.__next__)
+    server = AwsServer(prefetcher, EpochPlan(3, 1), 1, threading.Event())
     assert list(server._get_examples(None, SimpleNamespace(is_active=lambda: False, peer=str))) == []
     examples = server._get_examples(None, SimpleNamespace(is_active=lambda: True, peer=str))
     assert [next(examples).label[0] for _ in range(3)] == [0, 1, 2]

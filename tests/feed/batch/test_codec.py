@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gradwire.errors import ProtocolError
-from gradwire.feed.batch.codec import pack, unpack
-from gradwire.feed.protocol.pickled_source import unwrap, wrap
+from gradwire.feed.batch.codec import decode, encode
+from gradwire.feed.protocol.pickled_source import pickle_source, unpickle_source
 from tests.feed.datasets import Pair
 from tests.feed.helpers import plain
 
@@ -20,8 +20,8 @@ DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.bfloat16, tor
 
 
 def sent(batch, sender=None, receiver=None):
-    packed = pack(batch, sender)
-    return unpack(packed.outline, np.concatenate([np.empty(0, np.uint8), *packed.buffers]), receiver)
+    encoded = encode(batch, sender)
+    return decode(encoded.outline, np.concatenate([np.empty(0, np.uint8), *encoded.buffers]), receiver)
 
 
 @st.composite
@@ -68,9 +68,9 @@ def test_tensors_keep_their_layout_and_lose_their_graph():
 
 
 def test_kept_labels_do_not_keep_their_images():
-    packed = pack([np.zeros(10_000), np.arange(4)], None)
-    block = np.concatenate(packed.buffers)
-    images, labels = unpack(packed.outline, block, None)
+    encoded = encode([np.zeros(10_000), np.arange(4)], None)
+    block = np.concatenate(encoded.buffers)
+    images, labels = decode(encoded.outline, block, None)
     assert np.shares_memory(images, block) and not np.shares_memory(labels, block)
 
 
@@ -80,10 +80,10 @@ def test_a_job_keeps_the_scripts_own_classes():
         dense: torch.Tensor
         sparse: torch.Tensor
 
-    parcel = wrap([], lambda samples: Batch(torch.ones(2), torch.eye(2).to_sparse()))
-    _, collate_fn, classes = unwrap(memoryview(parcel.data))
+    pickled = pickle_source([], lambda samples: Batch(torch.ones(2), torch.eye(2).to_sparse()))
+    _, collate_fn, classes = unpickle_source(memoryview(pickled.data))
     assert type(collate_fn([])) is not Batch
-    batch = sent(collate_fn([]), classes, parcel.classes)
+    batch = sent(collate_fn([]), classes, pickled.classes)
     assert type(batch) is Batch and batch.dense.tolist() == [1, 1]
     assert torch.equal(batch.sparse.to_dense(), torch.eye(2))
 
@@ -91,7 +91,7 @@ def test_a_job_keeps_the_scripts_own_classes():
 def test_a_service_sends_built_in_containers_or_says_why_not():
     assert sent(OrderedDict(a=np.array(["x", None], object)))["a"].tolist() == ["x", None]
     with pytest.raises(TypeError, match="cannot send a object"):
-        pack([object()], None)
+        encode([object()], None)
 
 
 def test_a_pickle_from_a_service_is_refused():
@@ -104,13 +104,13 @@ def test_equal_sources_have_one_digest():
         class Source:
             data = torch.full((3,), value)
 
-        return wrap(Source(), None).digest
+        return pickle_source(Source(), None).digest
 
     assert build(1.0) == build(1.0) != build(2.0)
 
 
 def test_a_scripts_code_keeps_its_file_name_for_tracebacks():
-    source, _, _ = unwrap(memoryview(wrap(lambda: None, None).data))
+    source, _, _ = unpickle_source(memoryview(pickle_source(lambda: None, None).data))
     assert source.__code__.co_filename == __file__
 
 

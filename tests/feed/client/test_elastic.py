@@ -156,17 +156,17 @@ def test_fifty_rollbacks_leave_nothing_behind():
 
 def test_a_frozen_maker_is_evicted_and_replaced():
     def endpoints():
-        postings, earlier = [], set(psutil.Process().children())
+        feeders, earlier = [], set(psutil.Process().children())
 
-        def freeze_the_first(number, posting):
-            if not postings:
+        def freeze_the_first(number, info):
+            if not feeders:
                 (maker,) = set(psutil.Process().children()) - earlier
                 maker.suspend()
                 wait_until(lambda: maker.status() == psutil.STATUS_STOPPED, "the freeze")
-            postings.append(posting.endpoint)
+            feeders.append(info.endpoint)
 
         options = FeederOptions(ServiceCatalog({}), "127.0.0.1", SERVICE_FEEDER_LIMITS, os.urandom(32))
-        supervise(["feeder 0"], options, freeze_the_first, lambda: len(postings) == 2, evict_after_s=0.2)
-        return len(set(postings))
+        supervise(["feeder 0"], options, freeze_the_first, lambda: len(feeders) == 2, evict_after_s=0.2)
+        return len(set(feeders))
 
     assert shared_pool(workers=3, feeders=2).run(endpoints) == [2] * 3

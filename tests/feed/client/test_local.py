@@ -184,7 +184,7 @@ def test_resuming_loads_no_earlier_sample(tmp_path):
 @pytest.mark.parametrize("case", json.loads((FIXTURES / "state_v1.json").read_text()))
 def test_a_stored_state_still_gives_the_same_batch(case):
     source = datasets.sharded if case["source"] == "shards" else Augmented(case["state"]["size"])
-    feed = gw.Feed(source, global_batch_size=3, shuffle=True, collate_fn=sources.as_lists)
+    feed = gw.Feed(source, global_batch_size=3, shuffle=True, collate_fn=datasets.as_lists)
     feed.load_state_dict(case["state"])
     assert feed.state_dict() == case["state"]
     *numbers, draws = next(iter(feed))

@@ -6,36 +6,36 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.feed.client.schedule import Schedule
-from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.client.schedule import PrefetchSchedule
+from gradwire.feed.sampling.plan import EpochPlan
 
 
 def simulate(paces_s, batches, deaths=(), cost=lambda start: 1):
     """Returns the batches taken, the time that took, and how many were made."""
-    schedule, now, made, taken = Schedule(1 << 30), 0.0, 0, []
-    pace_of = {schedule.add_lane(now): pace for pace in paces_s}
+    schedule, now, made, taken = PrefetchSchedule(1 << 30), 0.0, 0, []
+    pace_of = {schedule.add_feeder(now): pace for pace in paces_s}
     dying = dict(zip(deaths, pace_of, strict=False))
-    schedule.restart(Plan(batches, 1).tasks_from(0, 0))
+    schedule.restart(EpochPlan(batches, 1).tasks_from(0, 0))
 
-    def finish_time(lane):
-        return lane.since + pace_of[lane] * cost(lane.tickets[0].task.start)
+    def finish_time(feeder):
+        return feeder.since + pace_of[feeder] * cost(feeder.tickets[0].task.start)
 
     while len(taken) < batches:
         assert now < 10_000
         if len(taken) in dying:
-            schedule.remove_lane(dying.pop(len(taken)))
+            schedule.remove_feeder(dying.pop(len(taken)))
         schedule.assign(now)
         if schedule.window[0].done:
             taken.append(schedule.window.popleft().outcome)
             continue
-        lane = min((lane for lane in schedule.lanes if lane.tickets), key=finish_time)
-        if finish_time(lane) > now + 0.05:
+        feeder = min((feeder for feeder in schedule.feeders if feeder.tickets), key=finish_time)
+        if finish_time(feeder) > now + 0.05:
             now += 0.05
             schedule.find_stalled(now)
         else:
-            now, made = finish_time(lane), made + 1
-            schedule.settle(lane, lane.tickets[0].number, lane.tickets[0].task.start, 100)
-            schedule.clock(lane, 1, now)
+            now, made = finish_time(feeder), made + 1
+            schedule.settle(feeder, feeder.tickets[0].number, feeder.tickets[0].task.start, 100)
+            schedule.clock(feeder, 1, now)
     return taken, now, made
 
 

@@ -18,7 +18,7 @@ from gradwire.errors import AuthenticationError
 from gradwire.feed import DatasetError, Service
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
 from gradwire.feed.protocol import credentials, messages
-from gradwire.feed.protocol.pickled_source import wrap
+from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.wire import Endpoint, connect
 from tests.feed import datasets
 from tests.feed.helpers import SECRET, indices, plain, served
@@ -213,12 +213,12 @@ def test_every_way_in_needs_a_fresh_proof(stub):
 
 
 def test_a_feeder_of_a_service_takes_no_pickle(stub):
-    parcel = wrap(datasets.Numbers(3), None)
+    pickled = pickle_source(datasets.Numbers(3), None)
     with connect(first_feeder(stub), SECRET.encode()) as connection:
-        connection.send([messages.OPEN, messages.VERSION, parcel.digest, 1, False])
+        connection.send([messages.OPEN, messages.VERSION, pickled.digest, 1, False])
         assert "has no source" in connection.receive(60).header[2]
         with pytest.raises(gw.PeerError):
-            connection.send([messages.SOURCE], [parcel.data])
+            connection.send([messages.SOURCE], [pickled.data])
             connection.receive(60)
     with pytest.raises(gw.UsageError, match="only its own code"):
         gw.Feed(Service("localhost", secret=SECRET), batch_size=1, collate_fn=list)

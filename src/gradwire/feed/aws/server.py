@@ -9,9 +9,9 @@ import grpc
 
 from gradwire.errors import Error
 from gradwire.feed.aws import protocol
-from gradwire.feed.client.prefetcher import Dispatcher
+from gradwire.feed.client.prefetcher import Prefetcher
 from gradwire.feed.proto.aws_pb2 import Dummy, Example
-from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.sampling.plan import EpochPlan
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -23,15 +23,15 @@ class AwsServer:
     stream, present and future: a trainer must not take a shortened sequence for the whole.
     """
 
-    def __init__(self, dispatcher: Dispatcher, plan: Plan, epochs: int, stop: threading.Event) -> None:
+    def __init__(self, prefetcher: Prefetcher, plan: EpochPlan, epochs: int, stop: threading.Event) -> None:
         self.failure: Error | None = None
-        self._dispatcher = dispatcher
+        self._prefetcher = prefetcher
         self._batch_size = plan.global_batch_size
         self._stop = stop
         self._lock = threading.Lock()
         self._unmade = plan.steps * epochs
         self._unsent: deque[Example] = deque()  # at most one for each stream
-        dispatcher.restart(task for epoch in range(epochs) for task in plan.tasks_from(epoch, 0))
+        prefetcher.restart(task for epoch in range(epochs) for task in plan.tasks_from(epoch, 0))
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
@@ -63,7 +63,7 @@ class AwsServer:
         with self._lock:
             if self._unmade and not self._unsent and self.failure is None and not self._stop.is_set():
                 try:
-                    self._unsent.append(protocol.encode(self._dispatcher.take(), self._batch_size))
+                    self._unsent.append(protocol.encode(self._prefetcher.take(), self._batch_size))
                     self._unmade -= 1
                 except Error as error:
                     if not self._stop.is_set():

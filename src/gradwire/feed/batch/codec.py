@@ -26,21 +26,21 @@ _PADDING = np.zeros(ALIGNMENT, np.uint8)
 _MINOR_FRACTION = 16
 
 
-class Packed(NamedTuple):
+class EncodedBatch(NamedTuple):
     outline: bytes
     buffers: list[Bytes]  # views of the batch, and the padding between them
     nbytes: int
 
 
-def pack(batch: Any, classes: Classes) -> Packed:
+def encode(batch: Any, classes: Classes) -> EncodedBatch:
     """Raises TypeError for what cannot be sent."""
-    packer = _Packer(classes)
-    return Packed(packer.outline(batch), packer.buffers, packer.nbytes)
+    encoder = _Encoder(classes)
+    return EncodedBatch(encoder.outline(batch), encoder.buffers, encoder.nbytes)
 
 
-def unpack(outline: bytes, block: Bytes, classes: Classes, *, copy: bool = False) -> Any:
+def decode(outline: bytes, block: Bytes, classes: Classes, *, copy: bool = False) -> Any:
     """The batch. Unless `copy`, its large leaves are views that keep the array `block` alive."""
-    return _Unpacker(block, classes, copy).parse(outline)
+    return _Decoder(block, classes, copy).parse(outline)
 
 
 def _is_dense(value: Any) -> bool:
@@ -67,7 +67,7 @@ def tensor_bytes(tensor: torch.Tensor) -> Bytes:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-class _Packer:
+class _Encoder:
     def __init__(self, classes: Classes) -> None:
         self.buffers: list[Bytes] = []
         self.nbytes = 0
@@ -142,7 +142,7 @@ class _Packer:
         return file.getvalue()
 
 
-class _Unpacker:
+class _Decoder:
     def __init__(self, block: Bytes, classes: Classes, copy: bool) -> None:
         self._block = block
         self._classes = classes
@@ -196,13 +196,13 @@ class _Unpacker:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, unpacker: _Unpacker, classes: Sequence[type]) -> None:
+    def __init__(self, data: bytes, decoder: _Decoder, classes: Sequence[type]) -> None:
         super().__init__(io.BytesIO(data))
-        self._unpacker = unpacker
+        self._decoder = decoder
         self._classes = classes
 
     def persistent_load(self, reference: bytes | int) -> Any:
-        return self._classes[reference] if isinstance(reference, int) else self._unpacker.parse(reference)
+        return self._classes[reference] if isinstance(reference, int) else self._decoder.parse(reference)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ OPENING = -1  # in TICKET: no batch, but the source itself
 NO_SAMPLE = -1
 
 
-class Trail:
+class CurrentSample:
     """Three integers in memory that a forked child shares. Writing one costs no system call."""
 
     def __init__(self) -> None:

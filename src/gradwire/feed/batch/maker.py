@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDataset, default_collate
 
 from gradwire.errors import UsageError
-from gradwire.feed.batch.current_sample import NO_SAMPLE, SAMPLE, Trail
+from gradwire.feed.batch.current_sample import NO_SAMPLE, SAMPLE, CurrentSample
 from gradwire.feed.batch.empty import empty_batch
 from gradwire.feed.errors import blame
 from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed, shuffled
@@ -46,7 +46,7 @@ class BatchMaker:
 
     def __init__(self, source: Any, collate_fn: Collate | None) -> None:
         self._collate = collate_fn or default_collate
-        self._trail = Trail().slots
+        self._current = CurrentSample().slots
         self._seeder = SampleSeeder()
         try:
             self._dataset = _build(source)
@@ -58,11 +58,11 @@ class BatchMaker:
         self._loads_in_bulk = _loads_in_bulk(self._dataset)
         self._columns = _columns(self._dataset) if self._collate is default_collate else None
 
-    def leave_trail(self, trail: Trail) -> None:
-        self._trail = trail.slots
+    def report_to(self, current: CurrentSample) -> None:
+        self._current = current.slots
 
     def make(self, task: Task, *, suspect: bool = False) -> Any:
-        """`suspect` says that the task may have killed a feeder, so that each sample should leave a trail."""
+        """`suspect` says that the task may have killed a feeder, so that each sample should be reported."""
         if task.start == task.stop:
             return self._make_empty(task)
         indices = self._indices(task)
@@ -97,7 +97,7 @@ class BatchMaker:
         return shuffled(self.size, task.seed, task.epoch, task.start, task.stop)
 
     def _load(self, task: Task, indices: NDArray[np.int64], batch_key: int) -> Any:
-        dataset, trail = self._dataset, self._trail
+        dataset, current = self._dataset, self._current
         if self._loads_in_bulk:
             seed_generators(batch_key)
             try:
@@ -108,28 +108,28 @@ class BatchMaker:
         keys = hashed(indices, derive(task.seed, task.epoch, _SAMPLES))
 
         def get(index: int) -> Any:
-            trail[SAMPLE] = index
+            current[SAMPLE] = index
             return dataset[index]
 
         try:
             return self._seeder.load(get, indices.tolist(), keys.tolist())
         except FAILURES as error:
-            index = trail[SAMPLE]
+            index = current[SAMPLE]
             place = f" ({dataset.describe(index)})" if isinstance(dataset, ShardedDataset) else ""
             raise blame(f"loading sample {index}{place}", error, index) from None
         finally:
-            trail[SAMPLE] = NO_SAMPLE
+            current[SAMPLE] = NO_SAMPLE
 
     def _load_singly(self, indices: NDArray[np.int64]) -> None:
         """Finds the sample that makes `__getitems__` fail, if there is one."""
         try:
             for index in indices.tolist():
-                self._trail[SAMPLE] = index
+                self._current[SAMPLE] = index
                 self._dataset.__getitems__([index])
         except FAILURES as error:
             raise blame(f"loading sample {index}", error, index) from None
         finally:
-            self._trail[SAMPLE] = NO_SAMPLE
+            self._current[SAMPLE] = NO_SAMPLE
 
     def _collated(self, samples: Any, indices: NDArray[np.int64], key: int) -> Any:
         # After __getitems__, the generators are already in a state that depends on the batch alone.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Placed(NamedTuple):
+class PlacedBatch(NamedTuple):
     batch: Any
     copied: torch.cuda.Event | None = None
 
 
-class Placement:
+class BatchPlacer:
     """`prepare` runs on whichever thread has the batch first, and `hand_over` on the script's."""
 
     def __init__(self, pin_memory: bool, device: torch.device | None) -> None:
@@ -24,19 +24,19 @@ class Placement:
         # A new thread starts on GPU 0, and pinning there would cost every worker a context on it.
         self._pin_on = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
 
-    def prepare(self, batch: Any) -> Placed:
+    def prepare(self, batch: Any) -> PlacedBatch:
         if self._stream is not None:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 batch = map_tensors(lambda tensor: _pinned(tensor).to(self._device, non_blocking=True), batch)
-                return Placed(batch, self._stream.record_event())
+                return PlacedBatch(batch, self._stream.record_event())
         if self._device is not None:
-            return Placed(map_tensors(lambda tensor: tensor.to(self._device), batch))
+            return PlacedBatch(map_tensors(lambda tensor: tensor.to(self._device), batch))
         if self._pin_on is not None:
             with torch.cuda.device(self._pin_on):
-                return Placed(map_tensors(_pinned, batch))
-        return Placed(batch)
+                return PlacedBatch(map_tensors(_pinned, batch))
+        return PlacedBatch(batch)
 
-    def hand_over(self, placed: Placed) -> Any:
+    def hand_over(self, placed: PlacedBatch) -> Any:
         if placed.copied is None:
             return placed.batch
         stream = torch.cuda.current_stream(self._device)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.feed.batch.codec import Classes, Packed, unpack
+from gradwire.feed.batch.codec import Classes, EncodedBatch, decode
 from gradwire.wire import SharedMemory
 
 # Below this, the socket itself is as fast.
@@ -40,9 +40,9 @@ class SegmentWriter:
         while len(self._free) > spares:
             self._drop(min(self._free, key=lambda number: self._free[number].nbytes))
 
-    def write(self, packed: Packed) -> tuple[int, list[int]]:
+    def write(self, encoded: EncodedBatch) -> tuple[int, list[int]]:
         """The number of the segment that now holds the batch, and its descriptor if the reader lacks it."""
-        fitting = [number for number, segment in self._free.items() if segment.nbytes >= packed.nbytes]
+        fitting = [number for number, segment in self._free.items() if segment.nbytes >= encoded.nbytes]
         if fitting:
             number, descriptors = fitting[-1], []  # the latest is likeliest to be in the cache
             segment = self._free.pop(number)
@@ -50,10 +50,10 @@ class SegmentWriter:
             if self._free:
                 self._drop(next(iter(self._free)))
             # Pages that are never touched cost nothing, and the room lets batches vary in size.
-            segment = SharedMemory.create(packed.nbytes * 3 // 2, "batch")
+            segment = SharedMemory.create(encoded.nbytes * 3 // 2, "batch")
             number, descriptors = next(self._numbers), [segment.descriptor]
         offset = 0
-        for buffer in packed.buffers:
+        for buffer in encoded.buffers:
             segment.view[offset : offset + len(buffer)] = buffer.data
             offset += len(buffer)
         self._sent[number] = segment
@@ -104,8 +104,8 @@ class SegmentReader:
         block = np.frombuffer(self._mapped[number].view, np.uint8, nbytes)
         if nbytes >= _LENT_FROM_BYTES and self._loans.grant():
             weakref.finalize(block, _end_loan, self._loans, self._returned, number).atexit = False
-            return unpack(outline, block, classes)
-        batch = unpack(outline, block, classes, copy=True)
+            return decode(outline, block, classes)
+        batch = decode(outline, block, classes, copy=True)
         self._returned.append(number)
         return batch
 

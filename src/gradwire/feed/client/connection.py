@@ -5,12 +5,12 @@ import threading
 from typing import Any, NamedTuple, Protocol
 
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError
-from gradwire.feed.batch.codec import unpack
+from gradwire.feed.batch.codec import decode
 from gradwire.feed.batch.segments import Loans, SegmentReader
-from gradwire.feed.client.directory import Directory
+from gradwire.feed.client.directory import FeederDirectory
 from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol import messages
-from gradwire.feed.protocol.messages import Posting
+from gradwire.feed.protocol.messages import FeederInfo
 from gradwire.feed.sampling.plan import Task
 from gradwire.storage.memory import aligned_block
 from gradwire.wire import Connection
@@ -30,30 +30,30 @@ class Reader(Protocol):
     identity: int
     loans: Loans
 
-    def on_open(self, link: "Link", size: int) -> None: ...
+    def on_open(self, link: "FeederConnection", size: int) -> None: ...
 
-    def on_replies(self, link: "Link", replies: list[Reply]) -> None: ...
+    def on_replies(self, link: "FeederConnection", replies: list[Reply]) -> None: ...
 
-    def on_loss(self, link: "Link") -> None:
+    def on_loss(self, link: "FeederConnection") -> None:
         """Nothing that was asked will be answered. The link may open again."""
 
     def on_failure(self, error: Error) -> None:
         """Trying again, here or elsewhere, would not help."""
 
 
-class Link:
+class FeederConnection:
     """Connects, and connects again, until closed.
 
     Its waits have no deadline: a frozen feeder holds up this thread only, and the reader keeps the time.
     """
 
-    def __init__(self, name: str, posting: Posting, directory: Directory, reader: Reader) -> None:
+    def __init__(self, name: str, info: FeederInfo, directory: FeederDirectory, reader: Reader) -> None:
         self.name = name
-        self.posting = posting
+        self.info = info
         self.trouble: str | None = None
         self._directory = directory
         self._reader = reader
-        self._classes = directory.parcel.classes if directory.parcel else None
+        self._classes = directory.pickled.classes if directory.pickled else None
         self._connection: Connection | None = None
         self._segments = SegmentReader(reader.loans)
         self._closed = threading.Event()
@@ -82,7 +82,7 @@ class Link:
         pause_s = _FIRST_RETRY_S
         while not self._closed.is_set():
             try:
-                with self._directory.connect(self.name, self.posting) as connection:
+                with self._directory.connect(self.name, self.info) as connection:
                     self._connection = connection
                     if not self._closed.is_set():
                         self._receive(connection)
@@ -117,8 +117,8 @@ class Link:
             ]
         )
         kind, *fields = connection.receive().header
-        if kind == messages.WANTED and directory.parcel is not None:
-            connection.send([messages.SOURCE], [directory.parcel.data])
+        if kind == messages.WANTED and directory.pickled is not None:
+            connection.send([messages.SOURCE], [directory.pickled.data])
             kind, *fields = connection.receive().header
         if kind == messages.FAILED:
             raise DatasetError(f"in {self.name}, {fields[1]}")
@@ -142,7 +142,7 @@ class Link:
         if segment is None:
             block = aligned_block(nbytes)
             connection.receive_into(block)
-            batch = unpack(outline, block, self._classes)
+            batch = decode(outline, block, self._classes)
         else:
             batch = self._segments.read(segment, nbytes, descriptors, outline, self._classes)
         return Reply(ticket, batch, nbytes + len(outline))

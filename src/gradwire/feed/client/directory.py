@@ -3,27 +3,27 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gradwire.feed.protocol.messages import READER_LIMITS, Posting
-from gradwire.feed.protocol.pickled_source import Parcel
+from gradwire.feed.protocol.messages import READER_LIMITS, FeederInfo
+from gradwire.feed.protocol.pickled_source import PickledSource
 from gradwire.job import Role
 from gradwire.membership import Member, MemberRecord
 from gradwire.wire import Connection, connect
 
 # A feeder's name, and where it is now; None when it has gone for good.
-Notice = Callable[[str, Posting | None], None]
+Notice = Callable[[str, FeederInfo | None], None]
 
 
-class Directory(Protocol):
+class FeederDirectory(Protocol):
     """One set of feeders, and the source to read from them."""
 
     source: str  # its name, or its digest
-    parcel: Parcel | None  # None: the feeders have their own, and no pickle may pass either way
+    pickled: PickledSource | None  # None: the feeders have their own, and no pickle may pass either way
     shares_memory: bool
 
     def watch(self, notice: Notice) -> None:
         """Calls back, from any thread, for each feeder and each change. Does not block."""
 
-    def connect(self, name: str, posting: Posting) -> Connection: ...
+    def connect(self, name: str, info: FeederInfo) -> Connection: ...
 
     def absence(self) -> str | None:
         """Why no feeder can be expected, if that is so. Raises `Error` if these feeders refuse us."""
@@ -34,9 +34,9 @@ class Directory(Protocol):
 class JobDirectory:
     """The feeders of the job that this worker belongs to."""
 
-    def __init__(self, member: Member, parcel: Parcel, force_tcp: bool) -> None:
-        self.source = parcel.digest
-        self.parcel: Parcel | None = parcel
+    def __init__(self, member: Member, pickled: PickledSource, force_tcp: bool) -> None:
+        self.source = pickled.digest
+        self.pickled: PickledSource | None = pickled
         self.shares_memory = not force_tcp
         self._member = member
         self._ranks = set(range(member.settings.feeders))
@@ -50,13 +50,13 @@ class JobDirectory:
             if record.departure is not None:
                 notice(record.label, None)
             elif record.info is not None:
-                notice(record.label, Posting.from_plain(record.info))
+                notice(record.label, FeederInfo.from_plain(record.info))
 
         self._unsubscribe = self._member.subscribe(on_news)
 
-    def connect(self, name: str, posting: Posting) -> Connection:
+    def connect(self, name: str, info: FeederInfo) -> Connection:
         return connect(
-            posting.endpoint,
+            info.endpoint,
             self._member.settings.secret,
             peer=name,
             force_tcp=not self.shares_memory,

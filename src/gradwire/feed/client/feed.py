@@ -15,16 +15,16 @@ import torch
 from gradwire.collectives import world
 from gradwire.errors import DeadlineError, UsageError
 from gradwire.feed.batch.maker import BatchMaker, Collate, check_source, is_map_style
-from gradwire.feed.batch.placement import Placed, Placement
+from gradwire.feed.batch.placement import BatchPlacer, PlacedBatch
 from gradwire.feed.client.agreement import Agreement
 from gradwire.feed.client.directory import JobDirectory
-from gradwire.feed.client.prefetcher import Dispatcher, FeedersGoneError, Patience
+from gradwire.feed.client.prefetcher import FeedersGoneError, Patience, Prefetcher
 from gradwire.feed.client.service import Service
-from gradwire.feed.client.worker import Seat
+from gradwire.feed.client.worker import FeedWorker
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.protocol.pickled_source import wrap
+from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
-from gradwire.feed.sampling.plan import Plan
+from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.sampling.seeding import generators_preserved
 from gradwire.trace.meter import meter
 
@@ -72,13 +72,13 @@ class Feed:
 
         current = world.current()
         member, settings = current.member, current.settings
-        self._seat = Seat(member)
-        rank, workers = self._seat.place
+        self._worker = FeedWorker(member)
+        rank, workers = self._worker.place
         has_peers = settings.workers > 1 and not member.is_newcomer
         self._agreement = Agreement(member, sys._getframe(1)) if has_peers else None
-        self._plan = Plan(
+        self._plan = EpochPlan(
             size=len(source) if is_map_style(source) else UNKNOWN_SIZE,
-            global_batch_size=samples * self._seat.initial_workers if per_worker else samples,
+            global_batch_size=samples * self._worker.initial_workers if per_worker else samples,
             drop_last=bool(drop_last),
             shuffle=bool(shuffle),
             seed=seed,
@@ -94,24 +94,22 @@ class Feed:
 
         self._source, self._collate_fn = source, collate_fn
         self._maker: BatchMaker | None = None
-        self._placement = Placement(pin_memory, _device(device))
-        self._dispatcher: Dispatcher | None = None
-        # The (plan, epoch, position) of the batch that the dispatcher would give next.
-        self._prefetching: tuple[Plan, int, int] | None = None
+        self._placer = BatchPlacer(pin_memory, _device(device))
+        self._prefetcher: Prefetcher | None = None
+        # The (plan, epoch, position) of the batch that the prefetcher would give next.
+        self._prefetching: tuple[EpochPlan, int, int] | None = None
         if isinstance(source, Service) or settings.feeders:
             directories = (
                 source._directories(settings.force_tcp)
                 if isinstance(source, Service)
-                else [JobDirectory(member, wrap(source, collate_fn), settings.force_tcp)]
+                else [JobDirectory(member, pickle_source(source, collate_fn), settings.force_tcp)]
             )
-            patience = Patience(self._seat, settings.stall_warning_s, timeout_s)
+            patience = Patience(self._worker, settings.stall_warning_s, timeout_s)
             size = None if self._plan.size == UNKNOWN_SIZE else self._plan.size
-            self._dispatcher = Dispatcher(
-                directories, prefetch_bytes, patience, self._placement.prepare, size
-            )
-            weakref.finalize(self, self._dispatcher.close_soon).atexit = False
+            self._prefetcher = Prefetcher(directories, prefetch_bytes, patience, self._placer.prepare, size)
+            weakref.finalize(self, self._prefetcher.close_soon).atexit = False
         self._origin = (
-            "service" if isinstance(source, Service) else "feeders" if self._dispatcher else "local"
+            "service" if isinstance(source, Service) else "feeders" if self._prefetcher else "local"
         )
         current.follow(self)
 
@@ -136,14 +134,14 @@ class Feed:
             _log.warning(
                 "%s reads a feed that is no part of the elastic State, so after the recovery it starts at "
                 "epoch 0; add it to gw.State to have it go on from the last commit",
-                self._seat.label,
+                self._worker.label,
             )
         while count := (plan := self._sized_plan()).samples_at(self._position):
             started = time.perf_counter()
             task = plan.task_at(self._epoch, self._position)
             with meter.span("data"):
                 # In a list, so that this frame keeps no reference to a batch that the script has dropped.
-                held = [self._placement.hand_over(self._next_batch(plan, count))]
+                held = [self._placer.hand_over(self._next_batch(plan, count))]
             if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
                 meter.samples += task.stop - task.start
                 meter.facts["feed"], self._is_for_training = self._origin, True
@@ -178,14 +176,14 @@ class Feed:
 
     def status(self) -> dict[str, Any]:
         """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
-        remote = self._dispatcher.status() if self._dispatcher else {"prefetched_bytes": 0, "feeders": {}}
+        remote = self._prefetcher.status() if self._prefetcher else {"prefetched_bytes": 0, "feeders": {}}
         return {"waiting_s": self._waiting_s, **remote}
 
     def close(self) -> None:
         """Frees the prefetched batches and the feeders' copies of the source. Dropping the feed does too."""
         self._closed = True
-        if self._dispatcher is not None:
-            self._dispatcher.close()
+        if self._prefetcher is not None:
+            self._prefetcher.close()
 
     def _leave_generation(self) -> None:
         """Feeders belong to no generation, so the links to them stay."""
@@ -199,10 +197,10 @@ class Feed:
         self._epoch = self._position = 0
         self._saved_size, self._last_share = UNKNOWN_SIZE, None
 
-    def _sized_plan(self) -> Plan:
+    def _sized_plan(self) -> EpochPlan:
         if self._closed:
-            raise UsageError(f"{self._seat.label} read from a feed that is closed")
-        rank, workers = self._seat.place
+            raise UsageError(f"{self._worker.label} read from a feed that is closed")
+        rank, workers = self._worker.place
         if (rank, workers) != (self._plan.rank, self._plan.workers):
             self._plan = replace(self._plan, rank=rank, workers=workers)
         if self._plan.size == UNKNOWN_SIZE:
@@ -212,21 +210,21 @@ class Feed:
         return self._plan
 
     def _find_size(self) -> int:
-        if self._dispatcher is not None:
+        if self._prefetcher is not None:
             try:
-                return self._dispatcher.size()
+                return self._prefetcher.size()
             except FeedersGoneError as error:
                 self._fall_back(error)
         with self._as_in_a_feeder():
             return self._local_maker().size
 
-    def _next_batch(self, plan: Plan, count: int) -> Placed:
-        if self._dispatcher is not None:
+    def _next_batch(self, plan: EpochPlan, count: int) -> PlacedBatch:
+        if self._prefetcher is not None:
             prefetching, self._prefetching = self._prefetching, None
             if prefetching != (plan, self._epoch, self._position):
-                self._dispatcher.restart(plan.tasks_from(self._epoch, self._position))
+                self._prefetcher.restart(plan.tasks_from(self._epoch, self._position))
             try:
-                placed: Placed = self._dispatcher.take()
+                placed: PlacedBatch = self._prefetcher.take()
                 self._prefetching = plan, self._epoch, self._position + count
                 return placed
             except DeadlineError:
@@ -239,7 +237,7 @@ class Feed:
             if maker.size != plan.size:
                 raise DatasetError(f"the source has {maker.size} samples, but had {plan.size} before")
             batch = maker.make(plan.task_at(self._epoch, self._position))
-        return self._placement.prepare(batch)
+        return self._placer.prepare(batch)
 
     def _fall_back(self, error: FeedersGoneError) -> None:
         if isinstance(self._source, Service):
@@ -260,7 +258,7 @@ class Feed:
             with generators_preserved(), plain:
                 yield
         except DatasetError as error:
-            raise DatasetError(f"in {self._seat.label}, {error}", error.index) from None
+            raise DatasetError(f"in {self._worker.label}, {error}", error.index) from None
 
     def _check_agreement(self) -> None:
         plan = self._sized_plan()

@@ -14,12 +14,12 @@ from typing import Any
 from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
 from gradwire.feed.batch.current_sample import NO_SAMPLE, OPENING
 from gradwire.feed.batch.segments import Loans
-from gradwire.feed.client.connection import Link, Reply
-from gradwire.feed.client.directory import Directory
-from gradwire.feed.client.schedule import Lane, Schedule
-from gradwire.feed.client.worker import Seat
+from gradwire.feed.client.connection import FeederConnection, Reply
+from gradwire.feed.client.directory import FeederDirectory
+from gradwire.feed.client.schedule import FeederState, PrefetchSchedule
+from gradwire.feed.client.worker import FeedWorker
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.protocol.messages import Crash, Posting
+from gradwire.feed.protocol.messages import FeederCrash, FeederInfo
 from gradwire.feed.sampling.plan import Task
 from gradwire.runtime.context import Stage, context
 
@@ -38,7 +38,7 @@ class FeedersGoneError(PeerError):
 class Patience:
     """How long a reader waits for a batch before it says so, and before it gives up."""
 
-    seat: Seat | None  # None for a service, which reads from its own feeders
+    seat: FeedWorker | None  # None for a service, which reads from its own feeders
     warning_s: float
     timeout_s: float | None
 
@@ -47,7 +47,7 @@ class Patience:
         return "the service" if self.seat is None else self.seat.label
 
 
-class Dispatcher:
+class Prefetcher:
     """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its links.
 
     Give `size` if the source's length is known already. A feeder whose copy has another is then an error.
@@ -55,7 +55,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        directories: Sequence[Directory],
+        directories: Sequence[FeederDirectory],
         prefetch_bytes: int,
         patience: Patience,
         prepare: Callable[[Any], Any] = lambda batch: batch,
@@ -68,11 +68,11 @@ class Dispatcher:
         self._prepare = prepare
         self._pid = os.getpid()
         self._changed = threading.Condition()  # guards all that follows
-        self._schedule = Schedule(prefetch_bytes)
-        self._links: dict[str, Link | None] = {}
-        self._lanes: dict[Link, Lane] = {}
+        self._schedule = PrefetchSchedule(prefetch_bytes)
+        self._links: dict[str, FeederConnection | None] = {}
+        self._feeders: dict[FeederConnection, FeederState] = {}
         self._delivered: Counter[str] = Counter()
-        self._crashes: defaultdict[int, dict[tuple[str, int], Crash]] = defaultdict(dict)
+        self._crashes: defaultdict[int, dict[tuple[str, int], FeederCrash]] = defaultdict(dict)
         self._size = size
         self._sized_by = patience.label
         self._failure: Error | None = None
@@ -98,7 +98,7 @@ class Dispatcher:
             ticket = self._schedule.window[0]
             self._wait(lambda: ticket.done, "a batch")
             self._schedule.window.popleft()
-            # A stalled lane may hold on to the ticket for long.
+            # A stalled feeder may hold on to the ticket for long.
             outcome, ticket.outcome = ticket.outcome, None
             self._dispatch()
         if isinstance(outcome, DatasetError):
@@ -133,7 +133,7 @@ class Dispatcher:
         if self._pid == os.getpid() and not self._closed:
             threading.Thread(target=self.close, name="gradwire-feed-close").start()
 
-    def on_open(self, link: Link, size: int) -> None:
+    def on_open(self, link: FeederConnection, size: int) -> None:
         with self._changed:
             if self._size is None:
                 self._size, self._sized_by = size, link.name
@@ -142,27 +142,29 @@ class Dispatcher:
                     f"the source has {size} samples in {link.name}, but {self._size} in {self._sized_by}; "
                     "every feeder needs the same data"
                 )
-            self._lanes[link] = self._schedule.add_lane(time.monotonic())
+            self._feeders[link] = self._schedule.add_feeder(time.monotonic())
             self._dispatch()
             self._changed.notify_all()
 
-    def on_replies(self, link: Link, replies: list[Reply]) -> None:
+    def on_replies(self, link: FeederConnection, replies: list[Reply]) -> None:
         try:
             outcomes = [got if isinstance(got, DatasetError) else self._prepare(got) for _, got, _ in replies]
         except Exception as error:
             raise Error(f"{self._patience.label} cannot place a batch: {error!r}") from error
         with self._changed:
-            lane = self._lanes[link]
+            feeder = self._feeders[link]
             for reply, outcome in zip(replies, outcomes, strict=True):
-                self._delivered[link.name] += self._schedule.settle(lane, reply.ticket, outcome, reply.nbytes)
-            self._schedule.clock(lane, len(replies), time.monotonic())
+                self._delivered[link.name] += self._schedule.settle(
+                    feeder, reply.ticket, outcome, reply.nbytes
+                )
+            self._schedule.clock(feeder, len(replies), time.monotonic())
             self._dispatch()
             self._changed.notify_all()
 
-    def on_loss(self, link: Link) -> None:
+    def on_loss(self, link: FeederConnection) -> None:
         with self._changed:
-            if (lane := self._lanes.pop(link, None)) is not None:
-                self._schedule.remove_lane(lane)
+            if (feeder := self._feeders.pop(link, None)) is not None:
+                self._schedule.remove_feeder(feeder)
                 self._dispatch()
 
     def on_failure(self, error: Error) -> None:
@@ -170,24 +172,24 @@ class Dispatcher:
             self._failure = self._failure or error
             self._changed.notify_all()
 
-    def _notice(self, directory: Directory, name: str, posting: Posting | None) -> None:
+    def _notice(self, directory: FeederDirectory, name: str, info: FeederInfo | None) -> None:
         with self._changed:
             old = self._links.get(name)
-            if self._closed or (old and posting and old.posting.endpoint == posting.endpoint):
+            if self._closed or (old and info and old.info.endpoint == info.endpoint):
                 return
             if old is not None:
                 old.close()
             self._links[name] = None
-            if posting is None:
+            if info is None:
                 return
-            for crash in posting.crashes:
+            for crash in info.crashes:
                 if crash.reader == self.identity:
                     self._count(name, crash)
             if self._failure is None:
-                link = self._links[name] = Link(name, posting, directory, self)
+                link = self._links[name] = FeederConnection(name, info, directory, self)
                 link.start()
 
-    def _count(self, name: str, crash: Crash) -> None:
+    def _count(self, name: str, crash: FeederCrash) -> None:
         crashes = self._crashes[crash.ticket]
         crashes[name, crash.pid] = crash
         if len(crashes) < MAX_CRASHES:
@@ -202,10 +204,12 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         if requests := self._schedule.assign(time.monotonic()):
-            links = {lane: link for link, lane in self._lanes.items()}
+            links = {feeder: link for link, feeder in self._feeders.items()}
             spares = max(2, _SPARE_SEGMENTS // len(links))
-            for lane, tickets in requests.items():
-                links[lane].ask([(ticket.number, ticket.task, ticket.suspect) for ticket in tickets], spares)
+            for feeder, tickets in requests.items():
+                links[feeder].ask(
+                    [(ticket.number, ticket.task, ticket.suspect) for ticket in tickets], spares
+                )
 
     def _wait(self, ready: Callable[[], bool], wanted: str) -> None:
         label, timeout_s = self._patience.label, self._patience.timeout_s
@@ -217,7 +221,7 @@ class Dispatcher:
                 raise self._failure
             if ready():
                 return
-            if not self._lanes:
+            if not self._feeders:
                 reasons = [directory.absence() for directory in self._directories]
                 if all(reasons):
                     raise FeedersGoneError(f"{label} waited for {wanted}, but {'; '.join(map(str, reasons))}")
@@ -240,12 +244,12 @@ class Dispatcher:
                     "%s has waited %.0f s for %s (%s)", label, now - started, wanted, self._summary()
                 )
 
-    def _state(self, link: Link | None) -> str:
+    def _state(self, link: FeederConnection | None) -> str:
         if link is None:
             return "gone"
-        if (lane := self._lanes.get(link)) is None:
+        if (feeder := self._feeders.get(link)) is None:
             return "unreachable" if link.trouble else "starting"
-        return "stalled" if lane.stalled else "slow" if lane.slow else "working"
+        return "stalled" if feeder.stalled else "slow" if feeder.slow else "working"
 
     def _summary(self) -> str:
         states = [
@@ -254,7 +258,7 @@ class Dispatcher:
         return "; ".join(states) or "no feeder has joined"
 
 
-def _culprit(task: Task, crashes: list[Crash], verdict: str) -> DatasetError:
+def _culprit(task: Task, crashes: list[FeederCrash], verdict: str) -> DatasetError:
     samples = sorted({crash.sample for crash in crashes} - {NO_SAMPLE})
     if len(samples) == 1:
         return DatasetError(f"loading sample {samples[0]} {verdict}; repair or remove it", samples[0])

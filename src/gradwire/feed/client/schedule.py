@@ -35,7 +35,7 @@ class Ticket:
 
     number: int
     task: Task
-    lanes: list["Lane"] = field(default_factory=list)  # those that are making it
+    feeders: list["FeederState"] = field(default_factory=list)  # those that are making it
     suspect: bool = False
     done: bool = False
     outcome: Any = None
@@ -43,7 +43,7 @@ class Ticket:
 
 
 @dataclass(eq=False)
-class Lane:
+class FeederState:
     """One feeder that has the source open."""
 
     since: float  # when it began its current batch, or finished its last
@@ -54,10 +54,10 @@ class Lane:
     rests_until: float = 0.0
 
 
-class Schedule:
+class PrefetchSchedule:
     def __init__(self, prefetch_bytes: int) -> None:
         self.window: deque[Ticket] = deque()
-        self.lanes: list[Lane] = []
+        self.feeders: list[FeederState] = []
         self._prefetch_bytes = prefetch_bytes
         self._tasks: Iterator[Task] = iter(())
         self._numbers = itertools.count()
@@ -71,82 +71,82 @@ class Schedule:
         self.window.clear()
         self._tasks = tasks
 
-    def add_lane(self, now: float) -> Lane:
-        self.lanes.append(Lane(now))
-        return self.lanes[-1]
+    def add_feeder(self, now: float) -> FeederState:
+        self.feeders.append(FeederState(now))
+        return self.feeders[-1]
 
-    def remove_lane(self, lane: Lane) -> None:
-        self.lanes.remove(lane)
-        for ticket in lane.tickets:
-            ticket.lanes.remove(lane)
+    def remove_feeder(self, feeder: FeederState) -> None:
+        self.feeders.remove(feeder)
+        for ticket in feeder.tickets:
+            ticket.feeders.remove(feeder)
             ticket.suspect = True
 
-    def assign(self, now: float) -> dict[Lane, list[Ticket]]:
+    def assign(self, now: float) -> dict[FeederState, list[Ticket]]:
         """Fills the window, and returns the requests that the caller must now send."""
         for task in itertools.islice(self._tasks, max(0, self._capacity() - len(self.window))):
             self.window.append(Ticket(next(self._numbers), task))
-        requests: dict[Lane, list[Ticket]] = {}
+        requests: dict[FeederState, list[Ticket]] = {}
         depths = self._hungry(now)
         for ticket in self.window:
             if not depths:
                 break
-            if ticket.done or (ticket.lanes and not all(lane.stalled for lane in ticket.lanes)):
+            if ticket.done or (ticket.feeders and not all(feeder.stalled for feeder in ticket.feeders)):
                 continue
-            lane = min(depths, key=lambda lane: (lane.slow, len(lane.tickets), lane.since))
-            if not lane.tickets:
-                lane.since = now
-            lane.tickets.append(ticket)
-            ticket.lanes.append(lane)
-            requests.setdefault(lane, []).append(ticket)
-            if len(lane.tickets) == depths[lane]:
-                del depths[lane]
+            feeder = min(depths, key=lambda feeder: (feeder.slow, len(feeder.tickets), feeder.since))
+            if not feeder.tickets:
+                feeder.since = now
+            feeder.tickets.append(ticket)
+            ticket.feeders.append(feeder)
+            requests.setdefault(feeder, []).append(ticket)
+            if len(feeder.tickets) == depths[feeder]:
+                del depths[feeder]
         return requests
 
-    def settle(self, lane: Lane, number: int, outcome: Any, nbytes: int) -> bool:
+    def settle(self, feeder: FeederState, number: int, outcome: Any, nbytes: int) -> bool:
         """Records a reply. Returns whether it was the first for its ticket."""
-        if not lane.tickets or lane.tickets[0].number != number:
+        if not feeder.tickets or feeder.tickets[0].number != number:
             raise ProtocolError(f"a feeder sent batch {number} out of turn")
-        ticket = lane.tickets.popleft()
-        ticket.lanes.remove(lane)
+        ticket = feeder.tickets.popleft()
+        ticket.feeders.remove(feeder)
         self._largest_bytes = max(self._largest_bytes, nbytes)
         if ticket.done:
             return False
         ticket.done, ticket.outcome, ticket.nbytes = True, outcome, nbytes
         return True
 
-    def clock(self, lane: Lane, replies: int, now: float) -> None:
+    def clock(self, feeder: FeederState, replies: int, now: float) -> None:
         """Follows `settle`, for replies that came together."""
-        lane.times_s.append((now - lane.since) / replies)
-        lane.since, lane.stalled = now, False
+        feeder.times_s.append((now - feeder.since) / replies)
+        feeder.since, feeder.stalled = now, False
         # The better of two batches, so that one hiccup marks nobody.
-        paces = sorted(min(other.times_s) for other in self.lanes if other.times_s)
+        paces = sorted(min(other.times_s) for other in self.feeders if other.times_s)
         self._typical_s = paces[(len(paces) - 1) // 2]
-        pace_s = min(lane.times_s)
-        lane.slow = len(lane.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
-        lane.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if lane.slow else 0.0
+        pace_s = min(feeder.times_s)
+        feeder.slow = len(feeder.times_s) == 2 and pace_s > max(_MIN_SLOW_S, _SLOW_FACTOR * self._typical_s)
+        feeder.rests_until = now + min(_REST_FACTOR * pace_s, _MAX_REST_S) if feeder.slow else 0.0
 
     def find_stalled(self, now: float) -> None:
-        """Marks the lanes whose work should now be offered to others too."""
+        """Marks the feeders whose work should now be offered to others too."""
         patience_s = _FIRST_PATIENCE_S
         if self._typical_s is not None:
             patience_s = max(_MIN_PATIENCE_S, _SLOW_FACTOR * self._typical_s)
-        for lane in self.lanes:
-            if lane.tickets and not lane.stalled:
+        for feeder in self.feeders:
+            if feeder.tickets and not feeder.stalled:
                 # The batch itself may be the slow one, so each further copy gets twice as long.
-                copy = lane.tickets[0].lanes.index(lane)
-                if now - lane.since > patience_s * 2**copy:
-                    lane.stalled = True
+                copy = feeder.tickets[0].feeders.index(feeder)
+                if now - feeder.since > patience_s * 2**copy:
+                    feeder.stalled = True
 
     def _capacity(self) -> int:
         if not self._largest_bytes:
             return 1
-        useful = max(_MIN_WINDOW, _WINDOW_PER_FEEDER * len(self.lanes))
+        useful = max(_MIN_WINDOW, _WINDOW_PER_FEEDER * len(self.feeders))
         return max(1, min(useful, self._prefetch_bytes // self._largest_bytes))
 
-    def _hungry(self, now: float) -> dict[Lane, int]:
-        """The lanes to top up, and how far. Waiting until they are half empty saves messages."""
-        working = [lane for lane in self.lanes if not lane.stalled]
-        awake = [lane for lane in working if lane.rests_until <= now] or working
+    def _hungry(self, now: float) -> dict[FeederState, int]:
+        """The feeders to top up, and how far. Waiting until they are half empty saves messages."""
+        working = [feeder for feeder in self.feeders if not feeder.stalled]
+        awake = [feeder for feeder in working if feeder.rests_until <= now] or working
         full = max(2, min(MAX_UNANSWERED, int(_BACKLOG_S / self._typical_s))) if self._typical_s else 2
-        depths = {lane: full if lane.times_s and not lane.slow else 1 for lane in awake}
-        return {lane: depth for lane, depth in depths.items() if len(lane.tickets) <= depth // 2}
+        depths = {feeder: full if feeder.times_s and not feeder.slow else 1 for feeder in awake}
+        return {feeder: depth for feeder, depth in depths.items() if len(feeder.tickets) <= depth // 2}

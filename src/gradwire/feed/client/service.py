@@ -3,7 +3,7 @@
 import os
 
 from gradwire.errors import UsageError
-from gradwire.feed.client.directory import Directory
+from gradwire.feed.client.directory import FeederDirectory
 from gradwire.feed.protocol.addresses import SERVICE_PORT, parse_address
 from gradwire.feed.protocol.credentials import clean_secret, read_file
 
@@ -42,7 +42,7 @@ class Service:
         self._grpc_only = grpc_only or tls_ca is not None
         self._connect_timeout_s = connect_timeout_s
 
-    def _directories(self, force_tcp: bool) -> list[Directory]:
+    def _directories(self, force_tcp: bool) -> list[FeederDirectory]:
         from gradwire.feed.client.service_directory import (
             ServiceDirectory,  # gRPC loads only for those who use it
         )

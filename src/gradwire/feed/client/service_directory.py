@@ -13,8 +13,8 @@ from gradwire.feed.client.directory import Notice
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
 from gradwire.feed.protocol.control import KEEPALIVE, chunks_from, pour_into
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
-from gradwire.feed.protocol.messages import READER_LIMITS, Crash, Posting
-from gradwire.feed.protocol.pickled_source import Parcel
+from gradwire.feed.protocol.messages import READER_LIMITS, FeederCrash, FeederInfo
+from gradwire.feed.protocol.pickled_source import PickledSource
 from gradwire.wire import Connection, Endpoint, connect, handshake
 from gradwire.wire.forks import close_in_children
 
@@ -41,7 +41,7 @@ class ServiceDirectory:
         connect_timeout_s: float,
     ) -> None:
         self.source = name or ""
-        self.parcel: Parcel | None = None
+        self.pickled: PickledSource | None = None
         self.shares_memory = not force_tcp
         self._endpoint = endpoint
         self._secret = secret
@@ -67,12 +67,12 @@ class ServiceDirectory:
             target=self._follow, args=(notice,), name="gradwire-feed-roster", daemon=True
         ).start()
 
-    def connect(self, name: str, posting: Posting) -> Connection:
+    def connect(self, name: str, info: FeederInfo) -> Connection:
         if self._tunnels:
-            return self._tunnel(name, posting.endpoint.port)
+            return self._tunnel(name, info.endpoint.port)
         try:
             return connect(
-                posting.endpoint,
+                info.endpoint,
                 self._secret,
                 peer=name,
                 timeout_s=_DIRECT_TIMEOUT_S,
@@ -80,7 +80,7 @@ class ServiceDirectory:
                 limits=READER_LIMITS,
             )
         except Error as error:  # a firewall, or a forwarded port with something else beside it
-            connection = self._tunnel(name, posting.endpoint.port)
+            connection = self._tunnel(name, info.endpoint.port)
             _log.warning("%s, so its batches take the slower way through gRPC", error)
             return connection
 
@@ -133,9 +133,11 @@ class ServiceDirectory:
         self._out_of_reach_since = None
         names = set()
         for number, feeder in enumerate(roster.feeders):
-            crashes = tuple(Crash(c.pid, c.how, c.reader, c.ticket, c.sample) for c in feeder.crashes)
+            crashes = tuple(FeederCrash(c.pid, c.how, c.reader, c.ticket, c.sample) for c in feeder.crashes)
             names.add(name := f"feeder {number} of {self._endpoint}")
-            notice(name, Posting(Endpoint(self._endpoint.address, feeder.port, feeder.local_name), crashes))
+            notice(
+                name, FeederInfo(Endpoint(self._endpoint.address, feeder.port, feeder.local_name), crashes)
+            )
         for name in self._names - names:
             notice(name, None)
         self._names = names

@@ -6,7 +6,7 @@ from gradwire.errors import PeerError
 from gradwire.membership import Member
 
 
-class Seat:
+class FeedWorker:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._foreign_place: tuple[int, int] | None = None

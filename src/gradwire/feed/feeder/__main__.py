@@ -21,7 +21,7 @@ def main() -> None:
         supervise(
             [settings.label],
             options,
-            lambda _, posting: member.describe(posting),
+            lambda _, info: member.describe(info),
             member.ended.is_set,
             settings.evict_after_s,
         )

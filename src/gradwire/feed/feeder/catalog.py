@@ -9,19 +9,19 @@ from gradwire.errors import UsageError
 from gradwire.feed.batch.codec import Classes
 from gradwire.feed.batch.maker import FAILURES, BatchMaker
 from gradwire.feed.errors import blame
-from gradwire.feed.protocol.pickled_source import unwrap
+from gradwire.feed.protocol.pickled_source import unpickle_source
 
 
-class Opened(NamedTuple):
+class BuiltSource(NamedTuple):
     maker: BatchMaker
     classes: Classes
 
 
-class Catalog(Protocol):
+class SourceCatalog(Protocol):
     def hold(self, name: str, download: Callable[[], memoryview]) -> None:
         """Registers a reader of `name`. Called on that reader's thread, and may block."""
 
-    def open(self, name: str) -> Opened:
+    def open(self, name: str) -> BuiltSource:
         """Called on the feeder's main thread, after `hold`."""
 
     def release(self, name: str) -> None:
@@ -37,10 +37,10 @@ class ServiceCatalog:
     def hold(self, name: str, download: Callable[[], memoryview]) -> None:
         pass
 
-    def open(self, name: str) -> Opened:
+    def open(self, name: str) -> BuiltSource:
         if name not in self._makers:
             raise UsageError(f"this service has no source {name!r}, only {', '.join(self._makers)}")
-        return Opened(self._makers[name], None)
+        return BuiltSource(self._makers[name], None)
 
     def release(self, name: str) -> None:
         pass
@@ -48,7 +48,7 @@ class ServiceCatalog:
 
 @dataclass
 class _Entry:
-    content: memoryview | Opened
+    content: memoryview | BuiltSource
     readers: int = 0
 
 
@@ -71,14 +71,14 @@ class JobCatalog:
             with self._lock:
                 self._entries[name] = entry
 
-    def open(self, name: str) -> Opened:
+    def open(self, name: str) -> BuiltSource:
         entry = self._entries[name]
-        if not isinstance(entry.content, Opened):
+        if not isinstance(entry.content, BuiltSource):
             try:
-                source, collate_fn, classes = unwrap(entry.content)
+                source, collate_fn, classes = unpickle_source(entry.content)
             except FAILURES as error:
                 raise blame("unpickling the source (can the feeder import its module?)", error) from None
-            entry.content = Opened(BatchMaker(source, collate_fn), classes)
+            entry.content = BuiltSource(BatchMaker(source, collate_fn), classes)
         return entry.content
 
     def release(self, name: str) -> None:

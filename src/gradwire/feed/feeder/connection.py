@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradwire.errors import Error, PeerError, ProtocolError
-from gradwire.feed.batch.codec import Packed, pack
-from gradwire.feed.batch.current_sample import IDLE, OPENING, Trail
+from gradwire.feed.batch.codec import EncodedBatch, encode
+from gradwire.feed.batch.current_sample import IDLE, OPENING, CurrentSample
 from gradwire.feed.batch.maker import FAILURES
 from gradwire.feed.batch.segments import SHARED_FROM_BYTES, SegmentWriter
 from gradwire.feed.errors import DatasetError, blame
-from gradwire.feed.feeder.catalog import Catalog, Opened
+from gradwire.feed.feeder.catalog import BuiltSource, SourceCatalog
 from gradwire.feed.protocol import messages
 from gradwire.feed.sampling.plan import Task
 from gradwire.wire import Buffer, Connection
@@ -46,42 +46,46 @@ class _Group:
     nbytes: int = 0  # that go through the socket
 
 
-class Session:
-    """The session's own thread does all that can block on the reader: the greeting, then large sends.
+class ReaderConnection:
+    """This connection's own thread does all that can block on the reader: the greeting, then large sends.
 
-    The feeder's main thread calls the public methods. They raise `Error` when the session is over.
+    The feeder's main thread calls the public methods. They raise `Error` when the connection is over.
     """
 
     def __init__(
-        self, connection: Connection, catalog: Catalog, trail: Trail, greeted: Callable[["Session"], None]
+        self,
+        connection: Connection,
+        catalog: SourceCatalog,
+        current: CurrentSample,
+        greeted: Callable[["ReaderConnection"], None],
     ) -> None:
         self.connection = connection
         self._catalog = catalog
-        self._trail = trail
+        self._current = current
         self._source = ""
         self._reader = IDLE
-        self._opened: Opened | None = None
+        self._opened: BuiltSource | None = None
         self._segments: SegmentWriter | None = None
         self._requests: deque[tuple[int, Task, bool]] = deque()
         # Bounded by MAX_UNANSWERED. A reply stays counted until it is sent, which keeps replies in order.
         self._replies: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self._queued = self._sent = 0
         self._send_buffer_bytes = 0
-        threading.Thread(target=self._run, args=(greeted,), name="gradwire-feed-session", daemon=True).start()
+        threading.Thread(target=self._run, args=(greeted,), name="gradwire-feed-reader", daemon=True).start()
 
     @property
     def has_work(self) -> bool:
         return bool(self._requests)
 
     def open(self) -> None:
-        self._trail.mark(self._reader, OPENING)
+        self._current.mark(self._reader, OPENING)
         try:
             self._opened = self._catalog.open(self._source)
-            self._opened.maker.leave_trail(self._trail)
+            self._opened.maker.report_to(self._current)
             self._reply([messages.OPENED, self._opened.maker.size])
         except Error as error:
             self._reply([messages.FAILED, OPENING, str(error), None])
-        self._trail.mark(IDLE, OPENING)
+        self._current.mark(IDLE, OPENING)
 
     def read_requests(self) -> None:
         while (frame := self.connection.receive_nowait()) is not None:
@@ -98,14 +102,14 @@ class Session:
         until = time.monotonic() + _GROUP_S
         while self._requests:
             ticket, task, suspect = self._requests.popleft()
-            self._trail.mark(self._reader, ticket)
+            self._current.mark(self._reader, ticket)
             try:
                 self._add(group, ticket, self._make(task, suspect))
             except DatasetError as error:
                 group.answers.append([messages.FAILED, ticket, str(error), error.index])
                 group.nbytes += 4 * len(str(error))
             finally:
-                self._trail.mark(IDLE, OPENING)
+                self._current.mark(IDLE, OPENING)
             if len(group.answers) == messages.MAX_GROUP or group.nbytes > messages.GROUP_BYTES:
                 break
             if time.monotonic() > until:
@@ -135,36 +139,36 @@ class Session:
         if self._segments is not None:
             self._segments.take_back(returned, spares)
 
-    def _make(self, task: Task, suspect: bool) -> Packed:
+    def _make(self, task: Task, suspect: bool) -> EncodedBatch:
         assert self._opened is not None
         try:
-            packed = pack(self._opened.maker.make(task, suspect=suspect), self._opened.classes)
+            encoded = encode(self._opened.maker.make(task, suspect=suspect), self._opened.classes)
         except DatasetError:
             raise
         except FAILURES as error:
             raise blame("sending a batch", error) from None
         if (
-            packed.nbytes > messages.MAX_BATCH_BYTES
-            or len(packed.outline) > messages.MAX_OUTLINE_BYTES
-            or len(packed.buffers) > messages.MAX_BUFFERS
+            encoded.nbytes > messages.MAX_BATCH_BYTES
+            or len(encoded.outline) > messages.MAX_OUTLINE_BYTES
+            or len(encoded.buffers) > messages.MAX_BUFFERS
         ):
             raise DatasetError(
                 "a batch is over the limit of 16 GiB in 500,000 tensors and 1 GiB of other values; "
                 "use a smaller batch size"
             )
-        return packed
+        return encoded
 
-    def _add(self, group: _Group, ticket: int, packed: Packed) -> None:
+    def _add(self, group: _Group, ticket: int, encoded: EncodedBatch) -> None:
         segment = None
-        if self._segments is not None and packed.nbytes >= SHARED_FROM_BYTES:
+        if self._segments is not None and encoded.nbytes >= SHARED_FROM_BYTES:
             with contextlib.suppress(OSError):  # no memfd, or no descriptor left: the socket will do
-                segment, descriptors = self._segments.write(packed)
+                segment, descriptors = self._segments.write(encoded)
                 group.descriptors += descriptors
         if segment is None:
-            group.buffers += packed.buffers
-            group.nbytes += packed.nbytes + 8 * len(packed.buffers)
-        group.nbytes += len(packed.outline)
-        group.answers.append([messages.BATCH, ticket, packed.outline, packed.nbytes, segment])
+            group.buffers += encoded.buffers
+            group.nbytes += encoded.nbytes + 8 * len(encoded.buffers)
+        group.nbytes += len(encoded.outline)
+        group.answers.append([messages.BATCH, ticket, encoded.outline, encoded.nbytes, segment])
 
     def _send(self, group: _Group) -> None:
         header = [group.answers, self._segments.dropped() if self._segments else []]
@@ -191,7 +195,7 @@ class Session:
         self._queued += 1
         self._replies.put((header, buffers, descriptors))
 
-    def _run(self, greeted: Callable[["Session"], None]) -> None:
+    def _run(self, greeted: Callable[["ReaderConnection"], None]) -> None:
         try:
             self._greet()
         except (Error, TypeError, ValueError, IndexError) as error:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from gradwire.errors import Error, PeerError
-from gradwire.feed.batch.current_sample import Trail
-from gradwire.feed.feeder.catalog import Catalog
-from gradwire.feed.feeder.connection import Session
+from gradwire.feed.batch.current_sample import CurrentSample
+from gradwire.feed.feeder.catalog import SourceCatalog
+from gradwire.feed.feeder.connection import ReaderConnection
 from gradwire.wire import Connection, Endpoint, Limits, Listener
 
 _log = logging.getLogger("gradwire.feed")
@@ -20,7 +20,7 @@ _log = logging.getLogger("gradwire.feed")
 
 @dataclass(frozen=True)
 class FeederOptions:
-    catalog: Catalog
+    catalog: SourceCatalog
     address: str
     limits: Limits
     secret: bytes = field(repr=False)
@@ -29,11 +29,11 @@ class FeederOptions:
 class FeederServer:
     """The user's code runs on the thread that calls `run` and on no other, as in a DataLoader's worker."""
 
-    def __init__(self, options: FeederOptions, trail: Trail) -> None:
+    def __init__(self, options: FeederOptions, current: CurrentSample) -> None:
         self._catalog = options.catalog
-        self._trail = trail
-        self._sessions: list[Session] = []
-        self._greeted: deque[Session] = deque()
+        self._current = current
+        self._readers: list[ReaderConnection] = []
+        self._greeted: deque[ReaderConnection] = deque()
         self._bell, self._ringer = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
@@ -53,35 +53,35 @@ class FeederServer:
         # A sending thread needs the interpreter between system calls, and a dataset would keep it for 5 ms.
         sys.setswitchinterval(0.0005)
         while True:
-            busy = any(session.has_work for session in self._sessions)
+            busy = any(reader.has_work for reader in self._readers)
             for key, _ in self._selector.select(0 if busy else None):
                 if key.data is None:
                     self._admit()
                 else:
-                    self._attempt(key.data, Session.read_requests)
-            for session in [session for session in self._sessions if session.has_work]:
-                self._attempt(session, Session.take_turn)
+                    self._attempt(key.data, ReaderConnection.read_requests)
+            for reader in [reader for reader in self._readers if reader.has_work]:
+                self._attempt(reader, ReaderConnection.take_turn)
 
     def _accept(self, connection: Connection) -> None:
-        Session(connection, self._catalog, self._trail, self._ring)
+        ReaderConnection(connection, self._catalog, self._current, self._ring)
 
-    def _ring(self, session: Session) -> None:
-        self._greeted.append(session)
+    def _ring(self, reader: ReaderConnection) -> None:
+        self._greeted.append(reader)
         self._ringer.send(b"\0")
 
     def _admit(self) -> None:
         self._bell.recv(1)
-        session = self._greeted.popleft()
-        self._sessions.append(session)
-        self._selector.register(session.connection, selectors.EVENT_READ, session)
-        self._attempt(session, Session.open)
+        reader = self._greeted.popleft()
+        self._readers.append(reader)
+        self._selector.register(reader.connection, selectors.EVENT_READ, reader)
+        self._attempt(reader, ReaderConnection.open)
 
-    def _attempt(self, session: Session, step: Callable[[Session], None]) -> None:
+    def _attempt(self, reader: ReaderConnection, step: Callable[[ReaderConnection], None]) -> None:
         try:
-            step(session)
+            step(reader)
         except Error as error:
             if not isinstance(error, PeerError):
                 _log.warning("a feeder dropped a reader: %s", error)
-            self._selector.unregister(session.connection)
-            self._sessions.remove(session)
-            session.close()
+            self._selector.unregister(reader.connection)
+            self._readers.remove(reader)
+            reader.close()

@@ -18,9 +18,9 @@ import psutil
 import torch
 
 from gradwire.errors import Error
-from gradwire.feed.batch.current_sample import IDLE, READER, Trail
+from gradwire.feed.batch.current_sample import IDLE, READER, CurrentSample
 from gradwire.feed.feeder.server import FeederOptions, FeederServer
-from gradwire.feed.protocol.messages import Crash, Posting
+from gradwire.feed.protocol.messages import FeederCrash, FeederInfo
 from gradwire.membership.records import describe_exit
 
 _CRASHES_KEPT = 16
@@ -35,7 +35,7 @@ _log = logging.getLogger("gradwire.feed")
 def supervise(
     names: Sequence[str],
     options: FeederOptions,
-    announce: Callable[[int, Posting], None],
+    announce: Callable[[int, FeederInfo], None],
     stopped: Callable[[], bool],
     evict_after_s: float | None = None,
 ) -> None:
@@ -74,14 +74,14 @@ class _Feeder:
     def __init__(self, name: str, options: FeederOptions) -> None:
         self._name = name
         self._options = options
-        self._trail = Trail()
-        self._crashes: deque[Crash] = deque(maxlen=_CRASHES_KEPT)
+        self._current = CurrentSample()
+        self._crashes: deque[FeederCrash] = deque(maxlen=_CRASHES_KEPT)
         self._frozen_since: float | None = None
         self.process = multiprocessing.get_context("fork").Process()
 
-    def start(self) -> Posting:
+    def start(self) -> FeederInfo:
         receiver, sender = multiprocessing.Pipe(duplex=False)
-        self._trail, self._frozen_since = Trail(), None
+        self._current, self._frozen_since = CurrentSample(), None
         self.process = multiprocessing.get_context("fork").Process(
             target=self._serve, args=(os.getpid(), sender), name=self._name
         )
@@ -94,7 +94,7 @@ class _Feeder:
                 outcome = "it ended at once"
         if isinstance(outcome, str):
             raise Error(f"{self._name} could not start: {outcome}")
-        return Posting(outcome, tuple(self._crashes))
+        return FeederInfo(outcome, tuple(self._crashes))
 
     def frozen_s(self) -> float:
         """For how long each call has found it stopped."""
@@ -108,8 +108,8 @@ class _Feeder:
     def record_crash(self) -> None:
         how = describe_exit(self.process.exitcode or 0)
         _log.warning("%s %s; starting it again", self._name, how)
-        if self._trail.slots[READER] != IDLE:
-            self._crashes.append(Crash(self.process.pid or 0, how, *self._trail.slots))
+        if self._current.slots[READER] != IDLE:
+            self._crashes.append(FeederCrash(self.process.pid or 0, how, *self._current.slots))
         self.process.close()
 
     def stop(self) -> None:
@@ -124,7 +124,7 @@ class _Feeder:
         gc.freeze()  # collections would walk all of torch, and copy the pages shared with the parent
         with sender:
             try:
-                server = FeederServer(self._options, self._trail)
+                server = FeederServer(self._options, self._current)
             except Error as error:
                 sender.send(str(error))
                 return

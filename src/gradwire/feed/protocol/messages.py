@@ -46,8 +46,8 @@ JOB_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=1, payload_bytes=
 SERVICE_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=0, payload_bytes=0)
 
 
-class Crash(NamedTuple):
-    """A feeder's process died, and this is what its trail showed."""
+class FeederCrash(NamedTuple):
+    """A feeder's process died, and this is what it was working on."""
 
     pid: int
     how: str
@@ -56,13 +56,13 @@ class Crash(NamedTuple):
     sample: int
 
 
-class Posting(NamedTuple):
+class FeederInfo(NamedTuple):
     """Where a feeder listens now, and its latest crashes."""
 
     endpoint: Endpoint
-    crashes: tuple[Crash, ...] = ()
+    crashes: tuple[FeederCrash, ...] = ()
 
     @classmethod
-    def from_plain(cls, plain: list) -> "Posting":
+    def from_plain(cls, plain: list) -> "FeederInfo":
         endpoint, crashes = plain
-        return cls(Endpoint(*endpoint), tuple(Crash(*crash) for crash in crashes))
+        return cls(Endpoint(*endpoint), tuple(FeederCrash(*crash) for crash in crashes))

@@ -19,13 +19,13 @@ from gradwire.feed.batch.maker import Collate
 _BLANK_FILE = "<dynamic-code>"
 
 
-class Parcel(NamedTuple):
+class PickledSource(NamedTuple):
     digest: str
     data: bytes
     classes: list[type]  # those of the script, which a feeder cannot import and so gets by value
 
 
-def wrap(source: Any, collate_fn: Collate | None) -> Parcel:
+def pickle_source(source: Any, collate_fn: Collate | None) -> PickledSource:
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -37,10 +37,10 @@ def wrap(source: Any, collate_fn: Collate | None) -> Parcel:
             "pass a function that builds the dataset, and each feeder will call it"
         ) from error
     data = file.getvalue()
-    return Parcel(hashlib.sha256(data).hexdigest(), data, pickler.classes)
+    return PickledSource(hashlib.sha256(data).hexdigest(), data, pickler.classes)
 
 
-def unwrap(data: memoryview) -> tuple[Any, Collate | None, list[type]]:
+def unpickle_source(data: memoryview) -> tuple[Any, Collate | None, list[type]]:
     """Runs the sender's code: call this only for a peer that has proved the job's secret."""
     unpickler = pickle.Unpickler(io.BytesIO(data))
     source, collate_fn = unpickler.load()

@@ -19,7 +19,7 @@ class Task(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class EpochPlan:
     """One worker's part in the epochs of a source of `size` samples."""
 
     size: int

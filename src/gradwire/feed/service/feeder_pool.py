@@ -10,14 +10,14 @@ from gradwire.errors import Error
 from gradwire.feed.client.directory import Notice
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import end_with_parent, supervise
-from gradwire.feed.protocol.messages import READER_LIMITS, Posting
-from gradwire.feed.protocol.pickled_source import Parcel
+from gradwire.feed.protocol.messages import READER_LIMITS, FeederInfo
+from gradwire.feed.protocol.pickled_source import PickledSource
 from gradwire.wire import Connection, connect
 
 _POLL_S = 0.2
 
 
-class Roster:
+class FeederPool:
     """Starts `count` feeders, and follows where they listen. Returns once all do.
 
     Build it on the main thread, before anything starts gRPC: that does not survive a fork, so the feeders and
@@ -25,7 +25,7 @@ class Roster:
     """
 
     def __init__(self, count: int, options: FeederOptions) -> None:
-        self.postings: dict[int, Posting] = {}
+        self.feeders: dict[int, FeederInfo] = {}
         self.failure: str | None = None
         self._secret = options.secret
         self._lock = threading.Lock()
@@ -37,14 +37,14 @@ class Roster:
         with sender:
             self._supervisor.start()
         try:
-            while len(self.postings) < count and self.failure is None:
+            while len(self.feeders) < count and self.failure is None:
                 self._receive()
             if self.failure is not None:
                 raise Error(self.failure)
         except BaseException:
             self.close()
             raise
-        threading.Thread(target=self._follow, name="gradwire-feed-roster", daemon=True).start()
+        threading.Thread(target=self._follow, name="gradwire-feed-pool", daemon=True).start()
 
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         """Calls back now and after each change. Returns the undo."""
@@ -58,8 +58,8 @@ class Roster:
 
         return unwatch
 
-    def connect(self, name: str, posting: Posting) -> Connection:
-        return connect(posting.endpoint, self._secret, peer=name, limits=READER_LIMITS)
+    def connect(self, name: str, info: FeederInfo) -> Connection:
+        return connect(info.endpoint, self._secret, peer=name, limits=READER_LIMITS)
 
     def close(self) -> None:
         self._supervisor.kill()
@@ -80,33 +80,33 @@ class Roster:
             self.failure = news
             return
         with self._lock:
-            self.postings = {**self.postings, news[0]: news[1]}
+            self.feeders = {**self.feeders, news[0]: news[1]}
             for changed in self._watchers:
                 changed()
 
 
-class RosterDirectory:
+class PoolDirectory:
     """Lets the service read from its own feeders."""
 
-    def __init__(self, roster: Roster, source: str) -> None:
+    def __init__(self, pool: FeederPool, source: str) -> None:
         self.source = source
-        self.parcel: Parcel | None = None
+        self.pickled: PickledSource | None = None
         self.shares_memory = True
-        self._roster = roster
+        self._pool = pool
         self._unwatch: Callable[[], None] = lambda: None
 
     def watch(self, notice: Notice) -> None:
         def changed() -> None:
-            for number, posting in self._roster.postings.items():
-                notice(f"feeder {number}", posting)
+            for number, info in self._pool.feeders.items():
+                notice(f"feeder {number}", info)
 
-        self._unwatch = self._roster.watch(changed)
+        self._unwatch = self._pool.watch(changed)
 
-    def connect(self, name: str, posting: Posting) -> Connection:
-        return self._roster.connect(name, posting)
+    def connect(self, name: str, info: FeederInfo) -> Connection:
+        return self._pool.connect(name, info)
 
     def absence(self) -> str | None:
-        return self._roster.failure
+        return self._pool.failure
 
     def close(self) -> None:
         self._unwatch()
@@ -118,6 +118,6 @@ def _supervise(
     end_with_parent(parent_pid)
     names = [f"feeder {number}" for number in range(count)]
     try:
-        supervise(names, options, lambda number, posting: sender.send((number, posting)), lambda: False)
+        supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False)
     except Error as error:
         sender.send(str(error))

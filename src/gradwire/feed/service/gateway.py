@@ -12,15 +12,15 @@ import grpc
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
 from gradwire.feed.protocol.control import chunks_from, pour_into
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
-from gradwire.feed.service.feeder_pool import Roster
+from gradwire.feed.service.feeder_pool import FeederPool
 
 _NONCES_KEPT = 4096
 _CONNECT_TIMEOUT_S = 10.0
 
 
 class Gateway(feed_pb2_grpc.FeedServiceServicer):
-    def __init__(self, roster: Roster, sources: Sequence[str], secret: bytes, grpc_only: bool) -> None:
-        self._roster = roster
+    def __init__(self, pool: FeederPool, sources: Sequence[str], secret: bytes, grpc_only: bool) -> None:
+        self._pool = pool
         self._sources = sources
         self._secret = secret
         self._grpc_only = grpc_only
@@ -40,7 +40,7 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
     ) -> Iterator[feed_pb2.Roster]:
         self._authenticate(context)
         changed = threading.Event()
-        unwatch = self._roster.watch(changed.set)
+        unwatch = self._pool.watch(changed.set)
         try:
             context.add_callback(changed.set)
             while context.is_active():
@@ -57,7 +57,7 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
         self._authenticate(context)
         port = next(chunks, feed_pb2.Chunk()).port
         # Only our own feeders: this is no proxy.
-        endpoints = [p.endpoint for p in self._roster.postings.values() if p.endpoint.port == port]
+        endpoints = [p.endpoint for p in self._pool.feeders.values() if p.endpoint.port == port]
         if not endpoints:
             context.abort(grpc.StatusCode.NOT_FOUND, f"no feeder listens on port {port}")
         try:
@@ -83,10 +83,10 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
     def _describe(self) -> feed_pb2.Roster:
         feeders = [
             feed_pb2.Feeder(
-                port=posting.endpoint.port,
-                local_name=posting.endpoint.local_name,
-                crashes=[feed_pb2.Crash(**crash._asdict()) for crash in posting.crashes],
+                port=info.endpoint.port,
+                local_name=info.endpoint.local_name,
+                crashes=[feed_pb2.Crash(**crash._asdict()) for crash in info.crashes],
             )
-            for _, posting in sorted(self._roster.postings.items())
+            for _, info in sorted(self._pool.feeders.items())
         ]
         return feed_pb2.Roster(sources=self._sources, feeders=feeders, grpc_only=self._grpc_only)

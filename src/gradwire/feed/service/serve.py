@@ -19,15 +19,15 @@ from gradwire.errors import Error, UsageError
 from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
 from gradwire.feed.batch.maker import BatchMaker, Collate
-from gradwire.feed.client.prefetcher import Dispatcher, Patience
+from gradwire.feed.client.prefetcher import Patience, Prefetcher
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
 from gradwire.feed.protocol.control import KEEPALIVE
 from gradwire.feed.protocol.credentials import read_file
 from gradwire.feed.protocol.messages import SERVICE_FEEDER_LIMITS
-from gradwire.feed.sampling.plan import Plan
-from gradwire.feed.service.feeder_pool import Roster, RosterDirectory
+from gradwire.feed.sampling.plan import EpochPlan
+from gradwire.feed.service.feeder_pool import FeederPool, PoolDirectory
 from gradwire.feed.service.gateway import Gateway
 from gradwire.job.settings import LOOPBACK
 from gradwire.wire import Endpoint
@@ -77,45 +77,45 @@ def serve(
     stop = threading.Event()
     aws = None
     with ExitStack() as stack:
-        roster = Roster(options.feeders, feeder_options)
-        stack.callback(roster.close)
+        pool = FeederPool(options.feeders, feeder_options)
+        stack.callback(pool.close)
         for number in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
             if options.secret is not None:
                 server = _new_server(feed_pb2.DESCRIPTOR.services_by_name["FeedService"].full_name)
-                gateway = Gateway(roster, list(makers), secret, hidden)
+                gateway = Gateway(pool, list(makers), secret, hidden)
                 feed_pb2_grpc.add_FeedServiceServicer_to_server(gateway, server)
                 endpoint = _start(server, Endpoint(options.bind, options.port), tls, stack)
                 say(f"serving {', '.join(makers)} from {options.feeders} feeders at {endpoint}")
             if options.aws is not None:
                 name, maker = next(iter(makers.items()))
                 server = _new_server(protocol.SERVICE)
-                aws = _aws_server(roster, name, maker.size, options.aws, stop, stack)
+                aws = _aws_server(pool, name, maker.size, options.aws, stop, stack)
                 server.add_generic_rpc_handlers([aws.handler()])
                 endpoint = _start(server, Endpoint(options.bind, options.aws.port), None, stack)
                 say(f"serving {name} in AWS's protocol, with no authentication, at {endpoint}")
-            while roster.failure is None and not stop.wait(_POLL_S):
+            while pool.failure is None and not stop.wait(_POLL_S):
                 pass
         except KeyboardInterrupt:
             pass
         stop.set()
-        if roster.failure is not None:
-            raise Error(roster.failure)
+        if pool.failure is not None:
+            raise Error(pool.failure)
     if aws is not None and aws.failure is not None:
         raise aws.failure
 
 
 def _aws_server(
-    roster: Roster, name: str, size: int, options: AwsOptions, stop: threading.Event, stack: ExitStack
+    pool: FeederPool, name: str, size: int, options: AwsOptions, stop: threading.Event, stack: ExitStack
 ) -> AwsServer:
-    plan = Plan(size, options.batch_size, drop_last=True, shuffle=options.shuffle, seed=options.seed)
+    plan = EpochPlan(size, options.batch_size, drop_last=True, shuffle=options.shuffle, seed=options.seed)
     if not plan.steps:
         raise UsageError(f"{name} has {size} samples, and so no full batch of {options.batch_size}")
     patience = Patience(None, warning_s=60.0, timeout_s=1800.0)
-    dispatcher = Dispatcher([RosterDirectory(roster, name)], _AWS_PREFETCH_BYTES, patience)
-    stack.callback(dispatcher.close)
-    return AwsServer(dispatcher, plan, options.epochs, stop)
+    prefetcher = Prefetcher([PoolDirectory(pool, name)], _AWS_PREFETCH_BYTES, patience)
+    stack.callback(prefetcher.close)
+    return AwsServer(prefetcher, plan, options.epochs, stop)
 
 
 def _new_server(service_name: str) -> grpc.Server:
