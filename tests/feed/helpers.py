@@ -33,11 +33,11 @@ def indices(batches):
     return [index for batch in batches for index in batch.tolist()]
 
 
-def feeds_of(workers, source, **options):
+def feeds_of(workers, source, stall_warning_s=60.0, **options):
     """Every worker's feed, in this one process. That is faithful because feeds never confer on a batch."""
     feeds = []
     for rank in range(workers):
-        settings = Settings(rank=rank, workers=workers)
+        settings = Settings(rank=rank, workers=workers, stall_warning_s=stall_warning_s)
         member = SimpleNamespace(settings=settings, is_newcomer=False)
         runtime = SimpleNamespace(member=member, settings=settings, follow=lambda feed: None)
         with (

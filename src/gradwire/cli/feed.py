@@ -11,7 +11,7 @@ import click
 
 from gradwire.errors import UsageError
 from gradwire.feed.protocol.addresses import AWS_PORT, SERVICE_PORT
-from gradwire.feed.protocol.credentials import clean_secret, read_file
+from gradwire.feed.protocol.credentials import read_secret
 from gradwire.job import usable_cores
 from gradwire.job.settings import LOOPBACK
 
@@ -53,7 +53,7 @@ def serve(context: click.Context, /, targets: tuple[str, ...], **flags: Any) -> 
     gw.Feed(gw.feed.Service("HOST:PORT", secret_file=...), batch_size=...).
     """
     _check_flags(context, targets, flags)
-    secret = flags["secret_file"] and clean_secret(read_file(flags["secret_file"], "secret file"))
+    secret = flags["secret_file"] and read_secret(flags["secret_file"])
     sys.path.insert(0, os.getcwd())
     sources = {target.partition(":")[2]: _resolve(target) for target in targets}
     if len(sources) < len(targets):
@@ -73,7 +73,14 @@ def serve(context: click.Context, /, targets: tuple[str, ...], **flags: Any) -> 
         aws=aws,
     )
     logging.basicConfig(format="gradwire: %(message)s")
+    logging.getLogger("gradwire").addFilter(_drop_prefix)
     service.serve(sources, collate_fn, options, click.echo)
+
+
+def _drop_prefix(record: logging.LogRecord) -> bool:
+    """The runtime's messages bring the prefix that our format adds."""
+    record.msg = record.msg.removeprefix("gradwire: ")
+    return True
 
 
 def _check_flags(context: click.Context, targets: tuple[str, ...], flags: dict[str, Any]) -> None:

@@ -4,6 +4,9 @@ import traceback
 
 from gradwire.errors import Error
 
+# A dataset that calls sys.exit() has failed like any other.
+FAILURES = (Exception, SystemExit)
+
 
 class DatasetError(Error):
     """The source or `collate_fn` raised, or killed the process that ran it.

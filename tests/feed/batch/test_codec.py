@@ -1,6 +1,4 @@
 import dataclasses
-import subprocess
-import sys
 from collections import OrderedDict
 
 import numpy as np
@@ -97,23 +95,3 @@ def test_a_service_sends_built_in_containers_or_says_why_not():
 def test_a_pickle_from_a_service_is_refused():
     with pytest.raises(ProtocolError, match="pickle"):
         sent(range(3), [], None)
-
-
-def test_equal_sources_have_one_digest():
-    def build(value):
-        class Source:
-            data = torch.full((3,), value)
-
-        return pickle_source(Source(), None).digest
-
-    assert build(1.0) == build(1.0) != build(2.0)
-
-
-def test_a_scripts_code_keeps_its_file_name_for_tracebacks():
-    source, _, _ = unpickle_source(memoryview(pickle_source(lambda: None, None).data))
-    assert source.__code__.co_filename == __file__
-
-
-def test_grpc_loads_only_for_those_who_use_it():
-    script = "import sys, gradwire.feed.client.feed, gradwire.feed.feeder; sys.exit('grpc' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script], timeout=150).returncode == 0

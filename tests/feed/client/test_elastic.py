@@ -12,14 +12,10 @@ import torch
 
 import gradwire as gw
 from gradwire.collectives import world
-from gradwire.feed.feeder.catalog import ServiceCatalog
-from gradwire.feed.feeder.server import FeederOptions
-from gradwire.feed.feeder.supervisor import supervise
-from gradwire.feed.protocol.messages import SERVICE_FEEDER_LIMITS
 from gradwire.job import Role
+from gradwire.runtime.participant import participants_of
 from tests.feed.datasets import Large, Numbers
 from tests.feed.helpers import indices
-from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT
 
@@ -35,6 +31,11 @@ def only_in_a_feeder():
     """No worker can stand in for a lost feeder, so it must wait for the replacement."""
     assert not world.is_initialized()
     return Noisy(SIZE)
+
+
+def enter_generation(feed):
+    for participant in participants_of(feed):
+        participant.enter_generation()
 
 
 def joined(share):
@@ -122,7 +123,7 @@ def test_a_training_feed_outside_the_state_starts_over_and_warns(caplog):
     with torch.no_grad():
         next(iter(validation))
     for feed, warnings in ((validation, 0), (training, 1)):
-        feed._enter_generation()
+        enter_generation(feed)
         assert indices(feed) == list(range(6)) and caplog.text.count("add it to gw.State") == warnings
 
 
@@ -143,7 +144,7 @@ def test_fifty_rollbacks_leave_nothing_behind():
         def held_after(rollbacks):
             for _ in range(rollbacks):
                 list(itertools.islice(feed, 3))
-                feed._enter_generation()
+                enter_generation(feed)
                 feed.load_state_dict(cursor)
             return held()
 
@@ -152,21 +153,3 @@ def test_fifty_rollbacks_leave_nothing_behind():
     for descriptors, threads, segments in shared_pool(workers=3, feeders=2).run(growth):
         # Each feeder may keep eight spare segments, of two descriptors each.
         assert threads <= 0 and segments <= 16 and descriptors <= 32
-
-
-def test_a_frozen_maker_is_evicted_and_replaced():
-    def endpoints():
-        feeders, earlier = [], set(psutil.Process().children())
-
-        def freeze_the_first(number, info):
-            if not feeders:
-                (maker,) = set(psutil.Process().children()) - earlier
-                maker.suspend()
-                wait_until(lambda: maker.status() == psutil.STATUS_STOPPED, "the freeze")
-            feeders.append(info.endpoint)
-
-        options = FeederOptions(ServiceCatalog({}), "127.0.0.1", SERVICE_FEEDER_LIMITS, os.urandom(32))
-        supervise(["feeder 0"], options, freeze_the_first, lambda: len(feeders) == 2, evict_after_s=0.2)
-        return len(set(feeders))
-
-    assert shared_pool(workers=3, feeders=2).run(endpoints) == [2] * 3

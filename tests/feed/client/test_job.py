@@ -209,15 +209,15 @@ def test_one_worker_can_build_and_read_a_feed_alone(job):
 
 def test_a_dropped_feed_leaves_no_thread_or_descriptor(job):
     def count_after_use():
-        def links():
-            return [thread for thread in threading.enumerate() if thread.name == "gradwire-feed-link"]
+        def connections():
+            return [thread for thread in threading.enumerate() if thread.name == "gradwire-feed-connection"]
 
         def segments():
             return [path for path in psutil.Process().memory_maps() if "gradwire-batch" in path.path]
 
         gc.collect()
         count = sum(1 for _ in gw.Feed(Large(30), batch_size=1))
-        wait_until(lambda: not links() and not segments(), "the feed to go", timeout_s=20)
+        wait_until(lambda: not connections() and not segments(), "the feed to go", timeout_s=20)
         return count
 
     assert job.run(count_after_use) == [10] * 3

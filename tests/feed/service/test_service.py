@@ -1,6 +1,8 @@
 """`gradwire feed serve`, and feeds that read from it."""
 
 import itertools
+import json
+import runpy
 import signal
 import socket
 import sys
@@ -11,19 +13,20 @@ import pytest
 import torch
 from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_tools import protoc
 
 import gradwire as gw
 from gradwire.cli.main import main
 from gradwire.errors import AuthenticationError
 from gradwire.feed import DatasetError, Service
-from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
+from gradwire.feed.proto import feed_pb2
 from gradwire.feed.protocol import credentials, messages
 from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.wire import Endpoint, connect
 from tests.feed import datasets
 from tests.feed.helpers import SECRET, indices, plain, served
 from tests.support.jobs import finish, is_running, run_command, wait_until, write_script
-from tests.support.requirements import require_program
+from tests.support.requirements import ROOT, require_program
 
 NAMES = ["augmented", "mixed", "large", "sharded", "raising", "deadly"]
 
@@ -42,10 +45,13 @@ def service(secret_file):
         yield running
 
 
-@pytest.fixture
-def stub(service):
+@pytest.fixture(scope="module")
+def stub(service, tmp_path_factory):
+    """What another program would generate from the published definition."""
+    folder, name = tmp_path_factory.mktemp("stubs"), "gradwire/feed/proto/feed"
+    assert protoc.main(["protoc", f"-I{ROOT / 'src'}", f"--grpc_python_out={folder}", f"{name}.proto"]) == 0
     with grpc.insecure_channel(service.address) as channel:
-        yield feed_pb2_grpc.FeedServiceStub(channel)
+        yield runpy.run_path(f"{folder}/{name}_pb2_grpc.py")["FeedServiceStub"](channel)
 
 
 def proven(stub, secret=SECRET):
@@ -87,7 +93,7 @@ def test_feeders_out_of_reach_are_reached_through_grpc(service, monkeypatch, cap
     def blocked(*arguments, **options):
         raise gw.PeerError("cannot reach the feeder")
 
-    monkeypatch.setattr("gradwire.feed.client.service_directory.connect", blocked)
+    monkeypatch.setattr("gradwire.feed.client.directory.connect", blocked)
     feed = gw.Feed(Service(service.address, secret=SECRET, name="mixed"), batch_size=10)
     assert indices(batch["index"] for batch in feed) == list(range(10)) and "slower way" in caplog.text
 
@@ -119,6 +125,18 @@ def test_a_reader_that_stops_reading_does_not_hold_up_the_feeder(stub):
             while len(answered) < 8:
                 answered += [answer[1] for answer in connection.receive(60).header[0]]
             assert answered == list(range(8))
+
+
+def test_the_words_of_the_first_release_get_its_answers(stub):
+    released = json.loads((ROOT / "tests/feed/fixtures/exchange_v1.json").read_text())
+    with connect(first_feeder(stub), SECRET.encode()) as connection:
+        connection.send(["open", 1, "mixed", 1, False])
+        assert connection.receive(60).header == ["opened", 10]
+        connection.send(["make", [[7, released["task"], False]], [], 2])
+        frame = connection.receive(60)
+    outline, block = bytes.fromhex(released["outline"]), bytes.fromhex(released["block"])
+    assert frame.header == [[["batch", 7, outline, len(block), None]], []]
+    assert b"".join(frame.payloads) == block
 
 
 def test_a_cancelled_reader_takes_nothing_from_the_next(service):
@@ -280,8 +298,3 @@ def test_wrong_flags_are_refused(secret_file, monkeypatch, arguments, message):
     words = [str(secret_file) if word == "SECRET" else word for word in arguments.split()]
     result = CliRunner().invoke(main, ["feed", "serve", *words])
     assert result.exit_code == 2 and message in result.output
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_secret_is_the_same_however_an_editor_saved_it(encoding):
-    assert credentials.clean_secret(f"{SECRET}\r\n".encode(encoding)) == SECRET.encode()

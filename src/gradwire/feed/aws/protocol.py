@@ -9,10 +9,12 @@ import torch
 from gradwire.errors import ProtocolError
 from gradwire.feed.batch.codec import tensor_bytes
 from gradwire.feed.errors import DatasetError
-from gradwire.feed.proto.aws_pb2 import Example
+from gradwire.feed.proto.aws_pb2 import Dummy, Example
+from gradwire.feed.protocol.rpc import Method
 
 SERVICE = "DatasetFeed"
-GET_EXAMPLES, SHUTDOWN = "get_examples", "shutdown"
+GET_EXAMPLES = Method(SERVICE, "get_examples", "unary_stream", Dummy, Example)
+SHUTDOWN = Method(SERVICE, "shutdown", "unary_unary", Dummy, Dummy)
 MAX_MESSAGE_BYTES = 200 << 20
 _FIELD_OVERHEAD_BYTES = 12
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
@@ -13,6 +12,7 @@ from gradwire.errors import DeadlineError, PeerError, UsageError
 from gradwire.feed.aws import protocol
 from gradwire.feed.proto.aws_pb2 import Dummy, Example
 from gradwire.feed.protocol.addresses import AWS_PORT, parse_address
+from gradwire.runtime.threads import SerialExecutor
 
 
 class AwsReader:
@@ -43,7 +43,7 @@ class AwsReader:
         )
         self._stream: Any = None
         # gRPC has deadlines for whole calls only, so another thread does the waiting for each message.
-        self._waiter = ThreadPoolExecutor(1, "gradwire-aws-reader")
+        self._waiter = SerialExecutor("aws-reader")
 
     def __enter__(self) -> "AwsReader":
         return self
@@ -58,35 +58,27 @@ class AwsReader:
 
     def shutdown(self) -> None:
         """Asks the server to end, for all of its readers."""
-        call = self._channel.unary_unary(_path(protocol.SHUTDOWN), Dummy.SerializeToString, Dummy.FromString)
         try:
-            call(Dummy(), timeout=self._timeout_s)
+            protocol.SHUTDOWN.call(self._channel, Dummy(), timeout=self._timeout_s)
         except grpc.RpcError as error:
             raise PeerError(f"cannot shut down the feed at {self._address}: {error.details()}") from None
 
     def close(self) -> None:
         """Batches that the server has already sent are lost to other readers."""
         self._channel.close()
-        self._waiter.shutdown()
 
     def _receive(self) -> Example | None:
         if self._stream is None:
-            path = _path(protocol.GET_EXAMPLES)
-            call = self._channel.unary_stream(path, Dummy.SerializeToString, Example.FromString)
-            self._stream = call(Dummy(), wait_for_ready=True)
+            self._stream = protocol.GET_EXAMPLES.call(self._channel, Dummy(), wait_for_ready=True)
         try:
             return self._waiter.submit(next, self._stream, None).result(self._timeout_s)
         except grpc.RpcError as error:
             raise PeerError(f"the feed at {self._address} failed: {error.details()}") from None
         except BaseException as error:
-            self._stream.cancel()  # or the waiting thread would keep the process from exiting
+            self._stream.cancel()  # or the other thread would go on waiting, and drop a batch unseen
             if not isinstance(error, FutureTimeoutError):
                 raise
         raise DeadlineError(
             f"{self._address} sent nothing for {self._timeout_s:g} s after {self._count} batches; "
             "if that was its last, pass batches= to AwsReader: AWS's server never ends its stream"
         )
-
-
-def _path(method: str) -> str:
-    return f"/{protocol.SERVICE}/{method}"

@@ -33,16 +33,8 @@ class AwsServer:
         self._unsent: deque[Example] = deque()  # at most one for each stream
         prefetcher.restart(task for epoch in range(epochs) for task in plan.tasks_from(epoch, 0))
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            protocol.GET_EXAMPLES: grpc.unary_stream_rpc_method_handler(
-                self._get_examples, Dummy.FromString, Example.SerializeToString
-            ),
-            protocol.SHUTDOWN: grpc.unary_unary_rpc_method_handler(
-                self._shutdown, Dummy.FromString, Dummy.SerializeToString
-            ),
-        }
-        return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        return [protocol.GET_EXAMPLES.handler(self._get_examples), protocol.SHUTDOWN.handler(self._shutdown)]
 
     def _get_examples(self, request: Dummy, context: grpc.ServicerContext) -> Iterator[Example]:
         peer, sent = context.peer(), 0

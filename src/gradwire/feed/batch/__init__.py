@@ -1,0 +1,1 @@
+"""Making, encoding and placing one batch. Runs in feeders and in workers."""

@@ -43,7 +43,7 @@ def decode(outline: bytes, block: Bytes, classes: Classes, *, copy: bool = False
     return _Decoder(block, classes, copy).parse(outline)
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
         and value.layout == torch.strided
@@ -77,7 +77,7 @@ class _Encoder:
         return msgpack.packb(value, default=self._extend, strict_types=True, unicode_errors="surrogatepass")
 
     def _extend(self, value: Any) -> Any:
-        if _is_dense(value):
+        if is_dense(value):
             return self._extension(_TENSOR, self._tensor(value))
         if _is_raw(value):
             flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
@@ -133,7 +133,7 @@ class _Encoder:
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, part: Any) -> bytes | int | None:
-                if _is_dense(part) or _is_raw(part):
+                if is_dense(part) or _is_raw(part):
                     return outline(part)
                 return classes.index(part) if isinstance(part, type) and part in classes else None
 

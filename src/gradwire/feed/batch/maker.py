@@ -7,35 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import StackDataset, Subset, TensorDataset, default_collate
 
 from gradwire.errors import UsageError
 from gradwire.feed.batch.current_sample import NO_SAMPLE, SAMPLE, CurrentSample
 from gradwire.feed.batch.empty import empty_batch
-from gradwire.feed.errors import blame
+from gradwire.feed.errors import FAILURES, blame
 from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed, shuffled
 from gradwire.feed.sampling.plan import Task
 from gradwire.feed.sampling.seeding import SampleSeeder, seed_generators
-from gradwire.feed.sources.shards import ShardedDataset, Shards
+from gradwire.feed.sources.dataset import build_dataset
+from gradwire.feed.sources.shards import ShardedDataset
 
 Collate = Callable[[Any], Any]
 
-# A dataset that calls sys.exit() has failed like any other.
-FAILURES = (Exception, SystemExit)
-
-# Keep the keys for different purposes apart.
-_BUILDING, _SAMPLES, _BATCHES = -2, -3, -4
-
-
-def is_map_style(source: Any) -> bool:
-    if isinstance(source, (IterableDataset, type, str, bytes)):
-        return False
-    return hasattr(source, "__getitem__") and hasattr(source, "__len__")
-
-
-def check_source(source: Any) -> None:
-    if not (is_map_style(source) or isinstance(source, Shards) or callable(source)):
-        raise _not_a_source(source)
+# Keep the keys for different purposes apart. Building the source has -2.
+_SAMPLES, _BATCHES = -3, -4
 
 
 class BatchMaker:
@@ -49,7 +36,7 @@ class BatchMaker:
         self._current = CurrentSample().slots
         self._seeder = SampleSeeder()
         try:
-            self._dataset = _build(source)
+            self._dataset = build_dataset(source)
             self.size = len(self._dataset)
             if self.size > MAX_SIZE:
                 raise UsageError(f"{self.size} samples are over the limit of 2**62")
@@ -139,25 +126,6 @@ class BatchMaker:
             return self._collate(samples)
         except FAILURES as error:
             raise blame(f"collating {_listed(indices)}", error) from None
-
-
-def _build(source: Any) -> Any:
-    if not is_map_style(source) and not isinstance(source, Shards):
-        # Each feeder builds its own copy, and a random_split must fall the same way in all of them.
-        seed_generators(derive(_BUILDING))
-        source = source()
-    if isinstance(source, Shards):
-        return ShardedDataset(source)
-    if not is_map_style(source):
-        raise _not_a_source(source)
-    return source
-
-
-def _not_a_source(source: Any) -> UsageError:
-    return UsageError(
-        f"a {type(source).__name__} is no source for a feed: give a dataset with __getitem__ and __len__, "
-        "gw.feed.Shards(files, read) for data that can only be iterated, or a function that returns either"
-    )
 
 
 def _loads_in_bulk(dataset: Any) -> bool:

@@ -1,11 +1,11 @@
 """Pins a batch and copies it to the device, ahead of the step that uses it."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from gradwire.feed.batch.containers import map_items
 
 
 class PlacedBatch(NamedTuple):
@@ -55,22 +55,6 @@ def _pinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
-    """A copy of the nest's mappings, sequences and dataclasses, with `function` applied to its tensors."""
     if isinstance(nest, torch.Tensor):
         return function(nest)
-    if isinstance(nest, Mapping):
-        mapped = {key: map_tensors(function, value) for key, value in nest.items()}
-        if not isinstance(nest, MutableMapping):
-            return mapped
-        result = copy.copy(nest)
-        result.update(mapped)
-        return result
-    if isinstance(nest, (list, tuple)):
-        items = [map_tensors(function, item) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        record = copy.copy(nest)
-        for field in dataclasses.fields(nest):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(nest, field.name)))
-        return record
-    return nest
+    return map_items(lambda item: map_tensors(function, item), nest)

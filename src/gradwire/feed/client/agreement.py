@@ -2,29 +2,27 @@
 
 import os
 from collections import Counter
-from functools import lru_cache
-from types import FrameType
+from traceback import FrameSummary
 
 from gradwire.errors import DeadlineError, MismatchError
 from gradwire.membership import Member
+from gradwire.runtime.context import context
 
 
-@lru_cache(maxsize=1)
-def _feeds_by_site(generation: int) -> Counter[str]:
-    """Each generation counts afresh, since a newcomer has not built the feeds that the others have."""
-    return Counter()
+class _FeedsBuilt(Counter[str]):
+    """By generation and line. Each generation counts afresh, since a newcomer has built no feed yet."""
 
 
 class Agreement:
     """Workers know a feed without talking, by the line that builds it and how often that has run."""
 
-    def __init__(self, member: Member, caller: FrameType) -> None:
+    def __init__(self, member: Member, caller: FrameSummary) -> None:
         self._member = member
         self._generation = member.generation
-        self._site = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-        counts = _feeds_by_site(self._generation)
-        counts[self._site] += 1
-        self._key = f"feed/{self._generation}/{self._site}#{counts[self._site]}"
+        self._site = f"{os.path.basename(caller.filename)}:{caller.lineno}"
+        built, line = context.part(_FeedsBuilt), f"feed/{self._generation}/{self._site}"
+        built[line] += 1
+        self._key = f"{line}#{built[line]}"
 
     def check(self, terms: dict[str, int]) -> None:
         """Waits for nobody. Each worker writes before it reads, so the later of two neighbours sees both."""

@@ -10,10 +10,10 @@ from gradwire.feed.batch.segments import Loans, SegmentReader
 from gradwire.feed.client.directory import FeederDirectory
 from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol import messages
-from gradwire.feed.protocol.messages import FeederInfo
 from gradwire.feed.sampling.plan import Task
+from gradwire.runtime.threads import Background
 from gradwire.storage.memory import aligned_block
-from gradwire.wire import Connection
+from gradwire.wire import Connection, Endpoint
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 2.0
 
@@ -25,31 +25,31 @@ class Reply(NamedTuple):
 
 
 class Reader(Protocol):
-    """Whom a link reports to, from its own thread."""
+    """Whom a connection reports to, from its own thread."""
 
     identity: int
     loans: Loans
 
-    def on_open(self, link: "FeederConnection", size: int) -> None: ...
+    def on_open(self, connection: "FeederConnection", size: int) -> None: ...
 
-    def on_replies(self, link: "FeederConnection", replies: list[Reply]) -> None: ...
+    def on_replies(self, connection: "FeederConnection", replies: list[Reply]) -> None: ...
 
-    def on_loss(self, link: "FeederConnection") -> None:
-        """Nothing that was asked will be answered. The link may open again."""
+    def on_loss(self, connection: "FeederConnection") -> None:
+        """Nothing that was asked will be answered. The connection may open again."""
 
     def on_failure(self, error: Error) -> None:
         """Trying again, here or elsewhere, would not help."""
 
 
 class FeederConnection:
-    """Connects, and connects again, until closed.
+    """Connects at once, and connects again, until closed.
 
     Its waits have no deadline: a frozen feeder holds up this thread only, and the reader keeps the time.
     """
 
-    def __init__(self, name: str, info: FeederInfo, directory: FeederDirectory, reader: Reader) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, directory: FeederDirectory, reader: Reader) -> None:
         self.name = name
-        self.info = info
+        self.endpoint = endpoint
         self.trouble: str | None = None
         self._directory = directory
         self._reader = reader
@@ -57,13 +57,10 @@ class FeederConnection:
         self._connection: Connection | None = None
         self._segments = SegmentReader(reader.loans)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="gradwire-feed-link", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
+        self._thread = Background("feed-connection", self._run)
 
     def ask(self, requests: list[tuple[int, Task, bool]], spares: int) -> None:
-        """Requests are tiny and few, so this does not block. A failure shows as the link's loss."""
+        """Requests are tiny and few, so this does not block. A failure shows as the connection's loss."""
         if (connection := self._connection) is not None:
             with contextlib.suppress(Error):
                 connection.send([messages.MAKE, requests, self._segments.returned(), spares], timeout_s=1.0)
@@ -75,14 +72,14 @@ class FeederConnection:
 
     def join(self) -> None:
         """After `close`: waits for the thread to leave torch's code, where an exit would abort."""
-        if self._connection is not None and self._thread is not threading.current_thread():
+        if self._connection is not None:
             self._thread.join(5)
 
     def _run(self) -> None:
         pause_s = _FIRST_RETRY_S
         while not self._closed.is_set():
             try:
-                with self._directory.connect(self.name, self.info) as connection:
+                with self._directory.connect(self.name, self.endpoint) as connection:
                     self._connection = connection
                     if not self._closed.is_set():
                         self._receive(connection)
@@ -106,15 +103,9 @@ class FeederConnection:
             self._reader.on_replies(self, self._read_replies(connection))
 
     def _open(self, connection: Connection) -> int:
-        directory = self._directory
+        directory, identity = self._directory, self._reader.identity
         connection.send(
-            [
-                messages.OPEN,
-                messages.VERSION,
-                directory.source,
-                self._reader.identity,
-                directory.shares_memory,
-            ]
+            [messages.OPEN, messages.VERSION, directory.source, identity, not directory.force_tcp]
         )
         kind, *fields = connection.receive().header
         if kind == messages.WANTED and directory.pickled is not None:

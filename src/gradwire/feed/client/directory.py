@@ -1,43 +1,58 @@
 """How a reader learns where feeders are."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
 from gradwire.feed.protocol.messages import READER_LIMITS, FeederInfo
 from gradwire.feed.protocol.pickled_source import PickledSource
 from gradwire.job import Role
 from gradwire.membership import Member, MemberRecord
-from gradwire.wire import Connection, connect
+from gradwire.wire import Connection, Endpoint, connect
 
 # A feeder's name, and where it is now; None when it has gone for good.
 Notice = Callable[[str, FeederInfo | None], None]
 
 
-class FeederDirectory(Protocol):
-    """One set of feeders, and the source to read from them."""
+class FeederDirectory(ABC):
+    """One set of feeders, and the source to read from them: `source` is its name, or its digest."""
 
-    source: str  # its name, or its digest
-    pickled: PickledSource | None  # None: the feeders have their own, and no pickle may pass either way
-    shares_memory: bool
+    pickled: PickledSource | None = (
+        None  # None: the feeders have their own, and no pickle may pass either way
+    )
 
+    def __init__(self, source: str, secret: bytes, force_tcp: bool = False) -> None:
+        self.source = source
+        self.force_tcp = force_tcp
+        self._secret = secret
+
+    def connect(self, name: str, endpoint: Endpoint, timeout_s: float = 60.0) -> Connection:
+        return connect(
+            endpoint,
+            self._secret,
+            peer=name,
+            timeout_s=timeout_s,
+            force_tcp=self.force_tcp,
+            limits=READER_LIMITS,
+        )
+
+    @abstractmethod
     def watch(self, notice: Notice) -> None:
         """Calls back, from any thread, for each feeder and each change. Does not block."""
 
-    def connect(self, name: str, info: FeederInfo) -> Connection: ...
-
+    @abstractmethod
     def absence(self) -> str | None:
         """Why no feeder can be expected, if that is so. Raises `Error` if these feeders refuse us."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class JobDirectory:
+class JobDirectory(FeederDirectory):
     """The feeders of the job that this worker belongs to."""
 
     def __init__(self, member: Member, pickled: PickledSource, force_tcp: bool) -> None:
-        self.source = pickled.digest
-        self.pickled: PickledSource | None = pickled
-        self.shares_memory = not force_tcp
+        super().__init__(pickled.digest, member.settings.secret, force_tcp)
+        self.pickled = pickled
         self._member = member
         self._ranks = set(range(member.settings.feeders))
         self._unsubscribe: Callable[[], None] = lambda: None
@@ -53,15 +68,6 @@ class JobDirectory:
                 notice(record.label, FeederInfo.from_plain(record.info))
 
         self._unsubscribe = self._member.subscribe(on_news)
-
-    def connect(self, name: str, info: FeederInfo) -> Connection:
-        return connect(
-            info.endpoint,
-            self._member.settings.secret,
-            peer=name,
-            force_tcp=not self.shares_memory,
-            limits=READER_LIMITS,
-        )
 
     def absence(self) -> str | None:
         if self._member.ended.is_set():

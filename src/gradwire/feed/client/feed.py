@@ -2,23 +2,23 @@
 
 import logging
 import numbers
-import sys
 import time
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gradwire.collectives import world
 from gradwire.errors import DeadlineError, UsageError
-from gradwire.feed.batch.maker import BatchMaker, Collate, check_source, is_map_style
+from gradwire.feed.batch.maker import BatchMaker, Collate
 from gradwire.feed.batch.placement import BatchPlacer, PlacedBatch
 from gradwire.feed.client.agreement import Agreement
 from gradwire.feed.client.directory import JobDirectory
-from gradwire.feed.client.prefetcher import FeedersGoneError, Patience, Prefetcher
+from gradwire.feed.client.prefetcher import FeedersGoneError, Prefetcher
 from gradwire.feed.client.service import Service
 from gradwire.feed.client.worker import FeedWorker
 from gradwire.feed.errors import DatasetError
@@ -26,9 +26,35 @@ from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.sampling.seeding import generators_preserved
+from gradwire.feed.sources.dataset import check_source, is_map_style
+from gradwire.runtime.participant import Participant
 from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")
+
+
+@dataclass(eq=False)
+class _Bookmark(Participant):
+    """How far a feed has been read. Feeders belong to no generation, so the connections to them stay."""
+
+    epoch: int = 0
+    position: int = 0
+    saved_size: int = UNKNOWN_SIZE  # of the source, in the state that was loaded
+    last_share: tuple[int, int] | None = None
+    is_for_training: bool = False
+    is_lost: bool = False
+
+    def move_to(self, epoch: int, position: int, saved_size: int) -> None:
+        self.epoch, self.position, self.saved_size = epoch, position, saved_size
+        self.last_share, self.is_lost = None, False
+
+    def enter_generation(self) -> None:
+        """Returns to where a newcomer's copy is. The State's feeds then move on to the last commit.
+
+        Any other, such as one for validation, was stopped at different steps on different workers.
+        """
+        self.move_to(0, 0, UNKNOWN_SIZE)
+        self.is_lost = self.is_for_training
 
 
 class Feed:
@@ -75,7 +101,7 @@ class Feed:
         self._worker = FeedWorker(member)
         rank, workers = self._worker.place
         has_peers = settings.workers > 1 and not member.is_newcomer
-        self._agreement = Agreement(member, sys._getframe(1)) if has_peers else None
+        self._agreement = Agreement(member, traceback.extract_stack(limit=2)[0]) if has_peers else None
         self._plan = EpochPlan(
             size=len(source) if is_map_style(source) else UNKNOWN_SIZE,
             global_batch_size=samples * self._worker.initial_workers if per_worker else samples,
@@ -85,12 +111,9 @@ class Feed:
             rank=rank,
             workers=workers,
         )
-        self._epoch = self._position = 0
-        self._saved_size = UNKNOWN_SIZE
-        self._last_share: tuple[int, int] | None = None
+        self._at = _Bookmark()
         self._waiting_s = 0.0
         self._closed = False
-        self._is_for_training = self._lost_its_place = False
 
         self._source, self._collate_fn = source, collate_fn
         self._maker: BatchMaker | None = None
@@ -98,30 +121,33 @@ class Feed:
         self._prefetcher: Prefetcher | None = None
         # The (plan, epoch, position) of the batch that the prefetcher would give next.
         self._prefetching: tuple[EpochPlan, int, int] | None = None
-        if isinstance(source, Service) or settings.feeders:
-            directories = (
-                source._directories(settings.force_tcp)
-                if isinstance(source, Service)
-                else [JobDirectory(member, pickle_source(source, collate_fn), settings.force_tcp)]
-            )
-            patience = Patience(self._worker, settings.stall_warning_s, timeout_s)
-            size = None if self._plan.size == UNKNOWN_SIZE else self._plan.size
-            self._prefetcher = Prefetcher(directories, prefetch_bytes, patience, self._placer.prepare, size)
-            weakref.finalize(self, self._prefetcher.close_soon).atexit = False
         self._origin = (
-            "service" if isinstance(source, Service) else "feeders" if self._prefetcher else "local"
+            "service" if isinstance(source, Service) else "feeders" if settings.feeders else "local"
         )
+        if self._origin != "local":
+            self._prefetcher = Prefetcher(
+                source.__directories__(settings.force_tcp)
+                if isinstance(source, Service)
+                else [JobDirectory(member, pickle_source(source, collate_fn), settings.force_tcp)],
+                prefetch_bytes,
+                warning_s=settings.stall_warning_s,
+                timeout_s=timeout_s,
+                worker=self._worker,
+                prepare=self._placer.prepare,
+                size=None if self._plan.size == UNKNOWN_SIZE else self._plan.size,
+            )
+            weakref.finalize(self, self._prefetcher.close_soon).atexit = False
         current.follow(self)
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to, from 0. It moves on when an iteration runs out."""
-        return self._epoch
+        return self._at.epoch
 
     @property
     def last_share(self) -> tuple[int, int] | None:
         """(This worker's samples, all workers' samples) in the batch last handed to the script."""
-        return self._last_share
+        return self._at.last_share
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same for every worker."""
@@ -129,35 +155,35 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         self._check_agreement()
-        if self._lost_its_place:
-            self._lost_its_place = False
+        if self._at.is_lost:
+            self._at.is_lost = False
             _log.warning(
                 "%s reads a feed that is no part of the elastic State, so after the recovery it starts at "
                 "epoch 0; add it to gw.State to have it go on from the last commit",
                 self._worker.label,
             )
-        while count := (plan := self._sized_plan()).samples_at(self._position):
+        while count := (plan := self._sized_plan()).samples_at(self._at.position):
             started = time.perf_counter()
-            task = plan.task_at(self._epoch, self._position)
+            task = plan.task_at(self._at.epoch, self._at.position)
             with meter.span("data"):
                 # In a list, so that this frame keeps no reference to a batch that the script has dropped.
                 held = [self._placer.hand_over(self._next_batch(plan, count))]
             if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
                 meter.samples += task.stop - task.start
-                meter.facts["feed"], self._is_for_training = self._origin, True
-            self._position += count
-            self._last_share = task.stop - task.start, count
+                meter.facts["feed"], self._at.is_for_training = self._origin, True
+            self._at.position += count
+            self._at.last_share = task.stop - task.start, count
             self._waiting_s += time.perf_counter() - started
             yield held.pop()
-        self._epoch, self._position = self._epoch + 1, 0
+        self._at.epoch, self._at.position = self._at.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
         """A few integers, equal on all workers, that count the batches handed over. Never communicates."""
         plan = self._plan
-        size = self._saved_size if plan.size == UNKNOWN_SIZE else plan.size
+        size = self._at.saved_size if plan.size == UNKNOWN_SIZE else plan.size
         # Before an epoch's first batch, only the workers that have asked for it know the size.
-        size = size if self._position else UNKNOWN_SIZE
-        return Cursor(self._epoch, self._position, plan.seed, int(plan.shuffle), size).to_dict()
+        size = size if self._at.position else UNKNOWN_SIZE
+        return Cursor(self._at.epoch, self._at.position, plan.seed, int(plan.shuffle), size).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, and takes its seed. The batch size and the cluster may have changed."""
@@ -171,8 +197,7 @@ class Feed:
         saved_size = cursor.size if cursor.position else UNKNOWN_SIZE
         _check_size(saved_size, self._plan.size)
         self._plan = replace(self._plan, seed=cursor.seed)
-        self._epoch, self._position, self._saved_size = cursor.epoch, cursor.position, saved_size
-        self._last_share, self._lost_its_place = None, False
+        self._at.move_to(cursor.epoch, cursor.position, saved_size)
 
     def status(self) -> dict[str, Any]:
         """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
@@ -185,17 +210,8 @@ class Feed:
         if self._prefetcher is not None:
             self._prefetcher.close()
 
-    def _leave_generation(self) -> None:
-        """Feeders belong to no generation, so the links to them stay."""
-
-    def _enter_generation(self) -> None:
-        """Returns to where a newcomer's copy is. The State's feeds then move on to the last commit.
-
-        Any other, such as one for validation, was stopped at different steps on different workers.
-        """
-        self._lost_its_place = self._is_for_training
-        self._epoch = self._position = 0
-        self._saved_size, self._last_share = UNKNOWN_SIZE, None
+    def __participants__(self) -> list[Participant]:
+        return [self._at]
 
     def _sized_plan(self) -> EpochPlan:
         if self._closed:
@@ -205,7 +221,7 @@ class Feed:
             self._plan = replace(self._plan, rank=rank, workers=workers)
         if self._plan.size == UNKNOWN_SIZE:
             size = self._find_size()
-            _check_size(self._saved_size, size)
+            _check_size(self._at.saved_size, size)
             self._plan = replace(self._plan, size=size)
         return self._plan
 
@@ -219,16 +235,17 @@ class Feed:
             return self._local_maker().size
 
     def _next_batch(self, plan: EpochPlan, count: int) -> PlacedBatch:
+        epoch, position = self._at.epoch, self._at.position
         if self._prefetcher is not None:
             prefetching, self._prefetching = self._prefetching, None
-            if prefetching != (plan, self._epoch, self._position):
-                self._prefetcher.restart(plan.tasks_from(self._epoch, self._position))
+            if prefetching != (plan, epoch, position):
+                self._prefetcher.restart(plan.tasks_from(epoch, position))
             try:
                 placed: PlacedBatch = self._prefetcher.take()
-                self._prefetching = plan, self._epoch, self._position + count
+                self._prefetching = plan, epoch, position + count
                 return placed
             except DeadlineError:
-                self._prefetching = plan, self._epoch, self._position  # a retry waits for the same work
+                self._prefetching = plan, epoch, position  # a retry waits for the same work
                 raise
             except FeedersGoneError as error:
                 self._fall_back(error)
@@ -236,7 +253,7 @@ class Feed:
             maker = self._local_maker()
             if maker.size != plan.size:
                 raise DatasetError(f"the source has {maker.size} samples, but had {plan.size} before")
-            batch = maker.make(plan.task_at(self._epoch, self._position))
+            batch = maker.make(plan.task_at(epoch, position))
         return self._placer.prepare(batch)
 
     def _fall_back(self, error: FeedersGoneError) -> None:
@@ -269,8 +286,8 @@ class Feed:
                 "drop_last": plan.drop_last,
                 "shuffle": plan.shuffle,
                 "seed": plan.seed if plan.shuffle else 0,
-                "epoch": self._epoch,
-                "position": self._position,
+                "epoch": self._at.epoch,
+                "position": self._at.position,
             }
             self._agreement.check(terms)
             self._agreement = None

@@ -7,11 +7,10 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gradwire.errors import DeadlineError, Error, MismatchError, PeerError, UsageError
+from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.feed.batch.current_sample import NO_SAMPLE, OPENING
 from gradwire.feed.batch.segments import Loans
 from gradwire.feed.client.connection import FeederConnection, Reply
@@ -22,6 +21,8 @@ from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol.messages import FeederCrash, FeederInfo
 from gradwire.feed.sampling.plan import Task
 from gradwire.runtime.context import Stage, context
+from gradwire.runtime.threads import Background
+from gradwire.runtime.waiting import Wait
 
 MAX_CRASHES = 3
 _CHECK_INTERVAL_S = 0.05
@@ -34,47 +35,39 @@ class FeedersGoneError(PeerError):
     """No feeder is left to ask."""
 
 
-@dataclass(frozen=True)
-class Patience:
-    """How long a reader waits for a batch before it says so, and before it gives up."""
-
-    seat: FeedWorker | None  # None for a service, which reads from its own feeders
-    warning_s: float
-    timeout_s: float | None
-
-    @property
-    def label(self) -> str:
-        return "the service" if self.seat is None else self.seat.label
-
-
 class Prefetcher:
-    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its links.
+    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its connections.
 
     Give `size` if the source's length is known already. A feeder whose copy has another is then an error.
+    `worker` is None in a service, which reads from its own feeders.
     """
 
     def __init__(
         self,
         directories: Sequence[FeederDirectory],
         prefetch_bytes: int,
-        patience: Patience,
+        *,
+        warning_s: float,
+        timeout_s: float | None,
+        worker: FeedWorker | None = None,
         prepare: Callable[[Any], Any] = lambda batch: batch,
         size: int | None = None,
     ) -> None:
         self.identity = 1 + secrets.randbits(62)
         self.loans = Loans()
         self._directories = directories
-        self._patience = patience
+        self._warning_s, self._timeout_s = warning_s, timeout_s
+        self._worker = worker
         self._prepare = prepare
         self._pid = os.getpid()
         self._changed = threading.Condition()  # guards all that follows
         self._schedule = PrefetchSchedule(prefetch_bytes)
-        self._links: dict[str, FeederConnection | None] = {}
+        self._connections: dict[str, FeederConnection | None] = {}
         self._feeders: dict[FeederConnection, FeederState] = {}
         self._delivered: Counter[str] = Counter()
         self._crashes: defaultdict[int, dict[tuple[str, int], FeederCrash]] = defaultdict(dict)
         self._size = size
-        self._sized_by = patience.label
+        self._sized_by = self._label
         self._failure: Error | None = None
         self._closed = False
         context.on_exit(Stage.FEEDS, self.close)
@@ -108,8 +101,8 @@ class Prefetcher:
     def status(self) -> dict[str, Any]:
         with self._changed:
             feeders = {
-                name: {"state": self._state(link), "batches": self._delivered[name]}
-                for name, link in sorted(self._links.items())
+                name: {"state": self._state(connection), "batches": self._delivered[name]}
+                for name, connection in sorted(self._connections.items())
             }
             return {"prefetched_bytes": sum(t.nbytes for t in self._schedule.window), "feeders": feeders}
 
@@ -121,49 +114,49 @@ class Prefetcher:
                 directory.close()
             with self._changed:
                 self._schedule.restart(iter(()))
-                links = [link for link in self._links.values() if link is not None]
+                connections = [
+                    connection for connection in self._connections.values() if connection is not None
+                ]
                 self._changed.notify_all()
-            for link in links:
-                link.close()
-            for link in links:
-                link.join()
+            for connection in connections:
+                connection.close()
+            for connection in connections:
+                connection.join()
 
     def close_soon(self) -> None:
         """For finalizers, which may interrupt a thread that holds any lock."""
         if self._pid == os.getpid() and not self._closed:
-            threading.Thread(target=self.close, name="gradwire-feed-close").start()
+            Background("feed-close", self.close, outlasts_script=True)
 
-    def on_open(self, link: FeederConnection, size: int) -> None:
+    def on_open(self, connection: FeederConnection, size: int) -> None:
         with self._changed:
             if self._size is None:
-                self._size, self._sized_by = size, link.name
+                self._size, self._sized_by = size, connection.name
             elif self._size != size:
                 raise MismatchError(
-                    f"the source has {size} samples in {link.name}, but {self._size} in {self._sized_by}; "
-                    "every feeder needs the same data"
+                    f"the source has {size} samples in {connection.name}, but {self._size} in "
+                    f"{self._sized_by}; every feeder needs the same data"
                 )
-            self._feeders[link] = self._schedule.add_feeder(time.monotonic())
+            self._feeders[connection] = self._schedule.add_feeder(time.monotonic())
             self._dispatch()
             self._changed.notify_all()
 
-    def on_replies(self, link: FeederConnection, replies: list[Reply]) -> None:
+    def on_replies(self, connection: FeederConnection, replies: list[Reply]) -> None:
         try:
             outcomes = [got if isinstance(got, DatasetError) else self._prepare(got) for _, got, _ in replies]
         except Exception as error:
-            raise Error(f"{self._patience.label} cannot place a batch: {error!r}") from error
+            raise Error(f"{self._label} cannot place a batch: {error!r}") from error
         with self._changed:
-            feeder = self._feeders[link]
-            for reply, outcome in zip(replies, outcomes, strict=True):
-                self._delivered[link.name] += self._schedule.settle(
-                    feeder, reply.ticket, outcome, reply.nbytes
-                )
+            feeder = self._feeders[connection]
+            for (ticket, _, nbytes), outcome in zip(replies, outcomes, strict=True):
+                self._delivered[connection.name] += self._schedule.settle(feeder, ticket, outcome, nbytes)
             self._schedule.clock(feeder, len(replies), time.monotonic())
             self._dispatch()
             self._changed.notify_all()
 
-    def on_loss(self, link: FeederConnection) -> None:
+    def on_loss(self, connection: FeederConnection) -> None:
         with self._changed:
-            if (feeder := self._feeders.pop(link, None)) is not None:
+            if (feeder := self._feeders.pop(connection, None)) is not None:
                 self._schedule.remove_feeder(feeder)
                 self._dispatch()
 
@@ -172,22 +165,25 @@ class Prefetcher:
             self._failure = self._failure or error
             self._changed.notify_all()
 
+    @property
+    def _label(self) -> str:
+        return "the service" if self._worker is None else self._worker.label
+
     def _notice(self, directory: FeederDirectory, name: str, info: FeederInfo | None) -> None:
         with self._changed:
-            old = self._links.get(name)
-            if self._closed or (old and info and old.info.endpoint == info.endpoint):
+            old = self._connections.get(name)
+            if self._closed or (old and info and old.endpoint == info.endpoint):
                 return
             if old is not None:
                 old.close()
-            self._links[name] = None
+            self._connections[name] = None
             if info is None:
                 return
             for crash in info.crashes:
                 if crash.reader == self.identity:
                     self._count(name, crash)
             if self._failure is None:
-                link = self._links[name] = FeederConnection(name, info, directory, self)
-                link.start()
+                self._connections[name] = FeederConnection(name, info.endpoint, directory, self)
 
     def _count(self, name: str, crash: FeederCrash) -> None:
         crashes = self._crashes[crash.ticket]
@@ -204,16 +200,14 @@ class Prefetcher:
 
     def _dispatch(self) -> None:
         if requests := self._schedule.assign(time.monotonic()):
-            links = {feeder: link for link, feeder in self._feeders.items()}
-            spares = max(2, _SPARE_SEGMENTS // len(links))
+            connections = {feeder: connection for connection, feeder in self._feeders.items()}
+            spares = max(2, _SPARE_SEGMENTS // len(connections))
             for feeder, tickets in requests.items():
-                links[feeder].ask(
-                    [(ticket.number, ticket.task, ticket.suspect) for ticket in tickets], spares
-                )
+                connections[feeder].ask([(each.number, each.task, each.suspect) for each in tickets], spares)
 
     def _wait(self, ready: Callable[[], bool], wanted: str) -> None:
-        label, timeout_s = self._patience.label, self._patience.timeout_s
-        started = warned = time.monotonic()
+        label, remedy = self._label, "look at the feeders, or raise the feed's timeout_s"
+        wait = Wait(label, warning_s=self._warning_s, timeout_s=self._timeout_s, remedy=remedy)
         while True:
             if self._closed or self._pid != os.getpid():
                 raise UsageError(f"{label} read from a feed that is closed, or belongs to a parent process")
@@ -228,32 +222,23 @@ class Prefetcher:
             self._changed.wait(_CHECK_INTERVAL_S)
             if ready():
                 continue
-            if self._patience.seat is not None:
-                self._patience.seat.check_generation()
-            now = time.monotonic()
-            self._schedule.find_stalled(now)
+            if self._worker is not None:
+                self._worker.check_generation()
+            self._schedule.find_stalled(time.monotonic())
             self._dispatch()
-            if timeout_s is not None and now - started > timeout_s:
-                raise DeadlineError(
-                    f"{label} waited {timeout_s:g} s for {wanted} ({self._summary()}); "
-                    "look at the feeders, or raise the feed's timeout_s"
-                )
-            if now - warned > self._patience.warning_s:
-                warned = now
-                _log.warning(
-                    "%s has waited %.0f s for %s (%s)", label, now - started, wanted, self._summary()
-                )
+            wait.check(lambda: f"{wanted} ({self._summary()})")
 
-    def _state(self, link: FeederConnection | None) -> str:
-        if link is None:
+    def _state(self, connection: FeederConnection | None) -> str:
+        if connection is None:
             return "gone"
-        if (feeder := self._feeders.get(link)) is None:
-            return "unreachable" if link.trouble else "starting"
+        if (feeder := self._feeders.get(connection)) is None:
+            return "unreachable" if connection.trouble else "starting"
         return "stalled" if feeder.stalled else "slow" if feeder.slow else "working"
 
     def _summary(self) -> str:
         states = [
-            (link and link.trouble) or f"{name} is {self._state(link)}" for name, link in self._links.items()
+            (each and each.trouble) or f"{name} is {self._state(each)}"
+            for name, each in self._connections.items()
         ]
         return "; ".join(states) or "no feeder has joined"
 

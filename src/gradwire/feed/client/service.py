@@ -1,11 +1,13 @@
 """Names a running `gradwire feed serve` as the source of a feed."""
 
 import os
+from typing import Any
 
 from gradwire.errors import UsageError
 from gradwire.feed.client.directory import FeederDirectory
 from gradwire.feed.protocol.addresses import SERVICE_PORT, parse_address
-from gradwire.feed.protocol.credentials import clean_secret, read_file
+from gradwire.feed.protocol.credentials import read_file, read_secret
+from gradwire.job.settings import clean_secret
 
 
 class Service:
@@ -29,33 +31,29 @@ class Service:
     ) -> None:
         if not addresses:
             raise UsageError("a Service needs the address of at least one `gradwire feed serve`")
-        if secret_file is not None and secret is None:
-            secret = read_file(secret_file, "secret file")
-        elif secret is None or secret_file is not None:
+        if (secret is None) == (secret_file is None):
             raise UsageError("a Service takes either secret or secret_file: give one")
         if not (isinstance(connect_timeout_s, (int, float)) and connect_timeout_s >= 0):
             raise UsageError(f"a Service needs a connect_timeout_s of 0 or more, not {connect_timeout_s!r}")
         self._endpoints = list(dict.fromkeys(parse_address(address, SERVICE_PORT) for address in addresses))
-        self._secret = clean_secret(secret)
-        self._name = name
-        self._authority = None if tls_ca is None else read_file(tls_ca, "certificate")
-        self._grpc_only = grpc_only or tls_ca is not None
-        self._connect_timeout_s = connect_timeout_s
+        self._options: dict[str, Any] = {
+            "secret": _given_secret(secret) if secret_file is None else read_secret(secret_file),
+            "name": name,
+            "grpc_only": grpc_only or tls_ca is not None,
+            "authority": None if tls_ca is None else read_file(tls_ca, "certificate"),
+            "connect_timeout_s": connect_timeout_s,
+        }
 
-    def _directories(self, force_tcp: bool) -> list[FeederDirectory]:
-        from gradwire.feed.client.service_directory import (
-            ServiceDirectory,  # gRPC loads only for those who use it
+    def __directories__(self, force_tcp: bool) -> list[FeederDirectory]:
+        # gRPC loads only for those who use it.
+        from gradwire.feed.client.service_directory import ServiceDirectory
+
+        return [ServiceDirectory(endpoint, force_tcp, **self._options) for endpoint in self._endpoints]
+
+
+def _given_secret(secret: object) -> bytes:
+    if not isinstance(secret, (str, bytes)):
+        raise UsageError(
+            f"a secret is text or bytes, not a {type(secret).__name__}; for a file, use secret_file"
         )
-
-        return [
-            ServiceDirectory(
-                endpoint,
-                self._secret,
-                name=self._name,
-                grpc_only=self._grpc_only,
-                force_tcp=force_tcp,
-                authority=self._authority,
-                connect_timeout_s=self._connect_timeout_s,
-            )
-            for endpoint in self._endpoints
-        ]
+    return clean_secret(os.fsencode(secret), "secret=")

@@ -9,13 +9,13 @@ import time
 import grpc
 
 from gradwire.errors import AuthenticationError, Error, PeerError, ProtocolError, UsageError
-from gradwire.feed.client.directory import Notice
-from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.protocol.control import KEEPALIVE, chunks_from, pour_into
+from gradwire.feed.client.directory import FeederDirectory, Notice
+from gradwire.feed.proto.feed_pb2 import ChallengeRequest, Chunk, Roster, WatchRequest
+from gradwire.feed.protocol import rpc
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
 from gradwire.feed.protocol.messages import READER_LIMITS, FeederCrash, FeederInfo
-from gradwire.feed.protocol.pickled_source import PickledSource
-from gradwire.wire import Connection, Endpoint, connect, handshake
+from gradwire.runtime.threads import Background
+from gradwire.wire import Connection, Endpoint, handshake
 from gradwire.wire.forks import close_in_children
 
 _RETRY_S = 0.2
@@ -26,36 +26,31 @@ _BACKOFF = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_bac
 _log = logging.getLogger("gradwire.feed")
 
 
-class ServiceDirectory:
+class ServiceDirectory(FeederDirectory):
     """Follows the service's roster on a thread, through restarts of the service."""
 
     def __init__(
         self,
         endpoint: Endpoint,
-        secret: bytes,
+        force_tcp: bool,
         *,
+        secret: bytes,
         name: str | None,
         grpc_only: bool,
-        force_tcp: bool,
         authority: bytes | None,
         connect_timeout_s: float,
     ) -> None:
-        self.source = name or ""
-        self.pickled: PickledSource | None = None
-        self.shares_memory = not force_tcp
+        super().__init__(name or "", secret, force_tcp)
         self._endpoint = endpoint
-        self._secret = secret
         self._name = name
         self._wants_tunnel = self._tunnels = grpc_only
         self._connect_timeout_s = connect_timeout_s
-        options = (*KEEPALIVE, *_BACKOFF)
+        options = (*rpc.KEEPALIVE, *_BACKOFF)
         if authority is None:
             self._channel = grpc.insecure_channel(str(endpoint), options)
         else:
-            self._channel = grpc.secure_channel(
-                str(endpoint), grpc.ssl_channel_credentials(authority), options
-            )
-        self._stub = feed_pb2_grpc.FeedServiceStub(self._channel)
+            credentials = grpc.ssl_channel_credentials(authority)
+            self._channel = grpc.secure_channel(str(endpoint), credentials, options)
         self._closed = threading.Event()
         self._refusal: Error | None = None
         self._names: set[str] = set()
@@ -63,24 +58,15 @@ class ServiceDirectory:
         self._out_of_reach_since: float | None = time.monotonic()
 
     def watch(self, notice: Notice) -> None:
-        threading.Thread(
-            target=self._follow, args=(notice,), name="gradwire-feed-roster", daemon=True
-        ).start()
+        Background("feed-roster", self._follow, notice)
 
-    def connect(self, name: str, info: FeederInfo) -> Connection:
+    def connect(self, name: str, endpoint: Endpoint, timeout_s: float = _DIRECT_TIMEOUT_S) -> Connection:
         if self._tunnels:
-            return self._tunnel(name, info.endpoint.port)
+            return self._tunnel(name, endpoint.port)
         try:
-            return connect(
-                info.endpoint,
-                self._secret,
-                peer=name,
-                timeout_s=_DIRECT_TIMEOUT_S,
-                force_tcp=not self.shares_memory,
-                limits=READER_LIMITS,
-            )
+            return super().connect(name, endpoint, timeout_s)
         except Error as error:  # a firewall, or a forwarded port with something else beside it
-            connection = self._tunnel(name, info.endpoint.port)
+            connection = self._tunnel(name, endpoint.port)
             _log.warning("%s, so its batches take the slower way through gRPC", error)
             return connection
 
@@ -102,7 +88,7 @@ class ServiceDirectory:
     def _follow(self, notice: Notice) -> None:
         while not self._closed.is_set() and self._refusal is None:
             try:
-                for roster in self._stub.Watch(feed_pb2.WatchRequest(), metadata=self._credentials()):
+                for roster in rpc.WATCH.call(self._channel, WatchRequest(), metadata=self._credentials()):
                     self._learn(roster, notice)
             except grpc.RpcError as error:
                 self._trouble = error.details()
@@ -121,7 +107,7 @@ class ServiceDirectory:
             self._out_of_reach_since = self._out_of_reach_since or time.monotonic()
             self._closed.wait(_RETRY_S)
 
-    def _learn(self, roster: feed_pb2.Roster, notice: Notice) -> None:
+    def _learn(self, roster: Roster, notice: Notice) -> None:
         source = self._name or (roster.sources[0] if len(roster.sources) == 1 else None)
         if source is None or source not in roster.sources:
             raise UsageError(
@@ -135,29 +121,28 @@ class ServiceDirectory:
         for number, feeder in enumerate(roster.feeders):
             crashes = tuple(FeederCrash(c.pid, c.how, c.reader, c.ticket, c.sample) for c in feeder.crashes)
             names.add(name := f"feeder {number} of {self._endpoint}")
-            notice(
-                name, FeederInfo(Endpoint(self._endpoint.address, feeder.port, feeder.local_name), crashes)
-            )
+            endpoint = Endpoint(self._endpoint.address, feeder.port, feeder.local_name)
+            notice(name, FeederInfo(endpoint, crashes))
         for name in self._names - names:
             notice(name, None)
         self._names = names
 
     def _credentials(self) -> tuple[tuple[str, bytes], ...]:
-        nonce = self._stub.Challenge(feed_pb2.ChallengeRequest(), timeout=_CALL_TIMEOUT_S).value
+        nonce = rpc.CHALLENGE.call(self._channel, ChallengeRequest(), timeout=_CALL_TIMEOUT_S).value
         return (NONCE_KEY, nonce), (PROOF_KEY, proof(self._secret, nonce))
 
     def _tunnel(self, name: str, port: int) -> Connection:
         ours, theirs = map(close_in_children, socket.socketpair())
         try:
-            requests = itertools.chain([feed_pb2.Chunk(port=port)], chunks_from(theirs))
-            call = self._stub.Tunnel(requests, metadata=self._credentials())
+            requests = itertools.chain([Chunk(port=port)], rpc.chunks_from(theirs))
+            call = rpc.TUNNEL.call(self._channel, requests, metadata=self._credentials())
 
             def pour() -> None:
                 with theirs:
-                    pour_into(theirs, call)
+                    rpc.pour_into(theirs, call)
                 call.cancel()
 
-            threading.Thread(target=pour, name="gradwire-feed-tunnel", daemon=True).start()
+            Background("feed-tunnel", pour)
             # The feeder itself proves the secret to us, so a false service gains nothing from the tunnel.
             ours.settimeout(_CALL_TIMEOUT_S)
             handshake.introduce(ours, self._secret, 0, name)

@@ -7,7 +7,6 @@ from gradwire.errors import PeerError
 from gradwire.feed.feeder.catalog import JobCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import supervise
-from gradwire.feed.protocol.messages import JOB_FEEDER_LIMITS
 from gradwire.job import Settings
 
 
@@ -16,7 +15,7 @@ def main() -> None:
     member = membership.join(Settings.from_environment())
     settings = member.settings
     logging.getLogger("gradwire").setLevel(settings.log_level)
-    options = FeederOptions(JobCatalog(), settings.bind_address, JOB_FEEDER_LIMITS, settings.secret)
+    options = FeederOptions(JobCatalog(), settings.bind_address, settings.secret)
     try:
         supervise(
             [settings.label],

@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gradwire.errors import UsageError
 from gradwire.feed.batch.codec import Classes
-from gradwire.feed.batch.maker import FAILURES, BatchMaker
-from gradwire.feed.errors import blame
+from gradwire.feed.batch.maker import BatchMaker
+from gradwire.feed.errors import FAILURES, blame
+from gradwire.feed.protocol.messages import JOB_FEEDER_LIMITS, SERVICE_FEEDER_LIMITS
 from gradwire.feed.protocol.pickled_source import unpickle_source
+from gradwire.wire import Limits
 
 
 class BuiltSource(NamedTuple):
@@ -17,33 +19,32 @@ class BuiltSource(NamedTuple):
     classes: Classes
 
 
-class SourceCatalog(Protocol):
+class SourceCatalog:
+    limits: Limits  # on what a reader may send
+
     def hold(self, name: str, download: Callable[[], memoryview]) -> None:
         """Registers a reader of `name`. Called on that reader's thread, and may block."""
 
     def open(self, name: str) -> BuiltSource:
         """Called on the feeder's main thread, after `hold`."""
+        raise NotImplementedError
 
     def release(self, name: str) -> None:
         """Undoes a `hold` that returned."""
 
 
-class ServiceCatalog:
+class ServiceCatalog(SourceCatalog):
     """The service's own sources, by name. Nothing that a reader sends is ever run."""
+
+    limits = SERVICE_FEEDER_LIMITS
 
     def __init__(self, makers: Mapping[str, BatchMaker]) -> None:
         self._makers = makers
-
-    def hold(self, name: str, download: Callable[[], memoryview]) -> None:
-        pass
 
     def open(self, name: str) -> BuiltSource:
         if name not in self._makers:
             raise UsageError(f"this service has no source {name!r}, only {', '.join(self._makers)}")
         return BuiltSource(self._makers[name], None)
-
-    def release(self, name: str) -> None:
-        pass
 
 
 @dataclass
@@ -52,8 +53,10 @@ class _Entry:
     readers: int = 0
 
 
-class JobCatalog:
+class JobCatalog(SourceCatalog):
     """Sources that workers upload, by digest. Each is built once, and freed with its last reader."""
+
+    limits = JOB_FEEDER_LIMITS
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}

@@ -8,7 +8,6 @@ import queue
 import socket
 import sys
 import termios
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,12 +17,12 @@ from typing import Any
 from gradwire.errors import Error, PeerError, ProtocolError
 from gradwire.feed.batch.codec import EncodedBatch, encode
 from gradwire.feed.batch.current_sample import IDLE, OPENING, CurrentSample
-from gradwire.feed.batch.maker import FAILURES
 from gradwire.feed.batch.segments import SHARED_FROM_BYTES, SegmentWriter
-from gradwire.feed.errors import DatasetError, blame
+from gradwire.feed.errors import FAILURES, DatasetError, blame
 from gradwire.feed.feeder.catalog import BuiltSource, SourceCatalog
 from gradwire.feed.protocol import messages
 from gradwire.feed.sampling.plan import Task
+from gradwire.runtime.threads import Background
 from gradwire.wire import Buffer, Connection
 
 _GREETING_TIMEOUT_S = 600.0
@@ -33,6 +32,7 @@ _TINY_BYTES = 2 << 10
 
 _log = logging.getLogger("gradwire.feed")
 
+_Greeted = Callable[["ReaderConnection"], None]
 _Reply = tuple[list[Any], Sequence[Buffer], Sequence[int]]
 
 
@@ -53,25 +53,21 @@ class ReaderConnection:
     """
 
     def __init__(
-        self,
-        connection: Connection,
-        catalog: SourceCatalog,
-        current: CurrentSample,
-        greeted: Callable[["ReaderConnection"], None],
+        self, connection: Connection, catalog: SourceCatalog, current: CurrentSample, greeted: _Greeted
     ) -> None:
         self.connection = connection
         self._catalog = catalog
         self._current = current
         self._source = ""
         self._reader = IDLE
-        self._opened: BuiltSource | None = None
+        self._built: BuiltSource | None = None
         self._segments: SegmentWriter | None = None
         self._requests: deque[tuple[int, Task, bool]] = deque()
         # Bounded by MAX_UNANSWERED. A reply stays counted until it is sent, which keeps replies in order.
         self._replies: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self._queued = self._sent = 0
         self._send_buffer_bytes = 0
-        threading.Thread(target=self._run, args=(greeted,), name="gradwire-feed-reader", daemon=True).start()
+        Background("feed-reader", self._run, greeted)
 
     @property
     def has_work(self) -> bool:
@@ -80,9 +76,9 @@ class ReaderConnection:
     def open(self) -> None:
         self._current.mark(self._reader, OPENING)
         try:
-            self._opened = self._catalog.open(self._source)
-            self._opened.maker.report_to(self._current)
-            self._reply([messages.OPENED, self._opened.maker.size])
+            self._built = self._catalog.open(self._source)
+            self._built.maker.report_to(self._current)
+            self._reply([messages.OPENED, self._built.maker.size])
         except Error as error:
             self._reply([messages.FAILED, OPENING, str(error), None])
         self._current.mark(IDLE, OPENING)
@@ -123,12 +119,12 @@ class ReaderConnection:
 
     def _take_requests(self, header: Any) -> None:
         kind, requests, returned, spares = header
-        if kind != messages.MAKE or self._opened is None:
+        if kind != messages.MAKE or self._built is None:
             raise ValueError(f"{kind!r} is out of turn")
         # One over, since the reader may see a reply just before it is counted as sent.
         if len(requests) + len(self._requests) + self._queued - self._sent > messages.MAX_UNANSWERED + 1:
             raise ValueError("it asks for too many batches at once")
-        size = self._opened.maker.size
+        size = self._built.maker.size
         for ticket, fields, suspect in requests:
             task = Task(*fields)
             if not all(isinstance(number, int) for number in (ticket, *task)) or not 0 <= ticket < 1 << 63:
@@ -140,9 +136,9 @@ class ReaderConnection:
             self._segments.take_back(returned, spares)
 
     def _make(self, task: Task, suspect: bool) -> EncodedBatch:
-        assert self._opened is not None
+        assert self._built is not None
         try:
-            encoded = encode(self._opened.maker.make(task, suspect=suspect), self._opened.classes)
+            encoded = encode(self._built.maker.make(task, suspect=suspect), self._built.classes)
         except DatasetError:
             raise
         except FAILURES as error:
@@ -195,7 +191,7 @@ class ReaderConnection:
         self._queued += 1
         self._replies.put((header, buffers, descriptors))
 
-    def _run(self, greeted: Callable[["ReaderConnection"], None]) -> None:
+    def _run(self, greeted: _Greeted) -> None:
         try:
             self._greet()
         except (Error, TypeError, ValueError, IndexError) as error:

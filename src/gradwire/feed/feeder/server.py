@@ -13,7 +13,7 @@ from gradwire.errors import Error, PeerError
 from gradwire.feed.batch.current_sample import CurrentSample
 from gradwire.feed.feeder.catalog import SourceCatalog
 from gradwire.feed.feeder.connection import ReaderConnection
-from gradwire.wire import Connection, Endpoint, Limits, Listener
+from gradwire.wire import Connection, Listener
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -22,7 +22,6 @@ _log = logging.getLogger("gradwire.feed")
 class FeederOptions:
     catalog: SourceCatalog
     address: str
-    limits: Limits
     secret: bytes = field(repr=False)
 
 
@@ -41,13 +40,10 @@ class FeederServer:
             options.secret,
             address=options.address,
             generation=None,  # a task names its batch completely, so a stale request can do no harm
-            limits=options.limits,
+            limits=options.catalog.limits,
             on_connection=self._accept,
         )
-
-    @property
-    def endpoint(self) -> Endpoint:
-        return self._listener.endpoint
+        self.endpoint = self._listener.endpoint
 
     def run(self) -> NoReturn:
         # A sending thread needs the interpreter between system calls, and a dataset would keep it for 5 ms.

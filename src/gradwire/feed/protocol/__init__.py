@@ -1,0 +1,1 @@
+"""What workers, feeders and services must agree on. Runs at both ends of each connection."""

@@ -21,15 +21,8 @@ from gradwire.wire import Endpoint, Limits
 
 VERSION = 1
 
-OPEN, WANTED, SOURCE, OPENED, MAKE, BATCH, FAILED = (
-    "open",
-    "wanted",
-    "source",
-    "opened",
-    "make",
-    "batch",
-    "failed",
-)
+OPEN, WANTED, SOURCE, OPENED = "open", "wanted", "source", "opened"
+MAKE, BATCH, FAILED = "make", "batch", "failed"
 
 MAX_UNANSWERED = 16
 # A frame takes no further answer once it has this many, or this many bytes.

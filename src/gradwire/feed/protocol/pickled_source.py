@@ -13,7 +13,7 @@ import cloudpickle
 import torch
 
 from gradwire.errors import UsageError
-from gradwire.feed.batch.codec import tensor_bytes
+from gradwire.feed.batch.codec import is_dense, tensor_bytes
 from gradwire.feed.batch.maker import Collate
 
 _BLANK_FILE = "<dynamic-code>"
@@ -54,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         # torch's own pickle holds a memory address.
-        if type(value) is torch.Tensor and _is_plain(value):
+        if _is_plain(value):
             return _tensor, (pickle.PickleBuffer(tensor_bytes(value).data), value.dtype, tuple(value.shape))
         if isinstance(value, CodeType):
             # cloudpickle blanks the file's name, without which a remote traceback shows no place and no line.
@@ -70,9 +70,10 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or not tensor.is_cpu
-    return tensor.layout == torch.strided and not special and tensor.is_contiguous() and tensor.numel() > 0
+def _is_plain(value: Any) -> bool:
+    if not is_dense(value):
+        return False
+    return value.is_cpu and not value.requires_grad and value.is_contiguous() and value.numel() > 0
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""A pool of feeders behind gRPC. Runs in `gradwire feed serve`."""

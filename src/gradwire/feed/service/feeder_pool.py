@@ -4,17 +4,13 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import threading
-from collections.abc import Callable
 
 from gradwire.errors import Error
-from gradwire.feed.client.directory import Notice
+from gradwire.feed.client.directory import FeederDirectory, Notice
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import end_with_parent, supervise
-from gradwire.feed.protocol.messages import READER_LIMITS, FeederInfo
-from gradwire.feed.protocol.pickled_source import PickledSource
-from gradwire.wire import Connection, connect
-
-_POLL_S = 0.2
+from gradwire.feed.protocol.messages import FeederInfo
+from gradwire.runtime.threads import Background
 
 
 class FeederPool:
@@ -27,9 +23,8 @@ class FeederPool:
     def __init__(self, count: int, options: FeederOptions) -> None:
         self.feeders: dict[int, FeederInfo] = {}
         self.failure: str | None = None
-        self._secret = options.secret
         self._lock = threading.Lock()
-        self._watchers: list[Callable[[], None]] = []
+        self._watchers: set[Notice] = set()
         self._news, sender = multiprocessing.Pipe(duplex=False)
         self._supervisor = multiprocessing.get_context("fork").Process(
             target=_supervise, args=(os.getpid(), count, options, sender), name="feed supervisor"
@@ -44,22 +39,18 @@ class FeederPool:
         except BaseException:
             self.close()
             raise
-        threading.Thread(target=self._follow, name="gradwire-feed-pool", daemon=True).start()
+        Background("feeder-pool", self._follow)
 
-    def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
-        """Calls back now and after each change. Returns the undo."""
+    def watch(self, notice: Notice) -> None:
+        """Calls back now for each feeder, and then for each replacement."""
         with self._lock:
-            self._watchers = [*self._watchers, changed]
-            changed()
+            self._watchers.add(notice)
+            for number, info in self.feeders.items():
+                notice(_name(number), info)
 
-        def unwatch() -> None:
-            with self._lock:
-                self._watchers = [watcher for watcher in self._watchers if watcher is not changed]
-
-        return unwatch
-
-    def connect(self, name: str, info: FeederInfo) -> Connection:
-        return connect(info.endpoint, self._secret, peer=name, limits=READER_LIMITS)
+    def unwatch(self, notice: Notice) -> None:
+        with self._lock:
+            self._watchers.discard(notice)
 
     def close(self) -> None:
         self._supervisor.kill()
@@ -71,52 +62,46 @@ class FeederPool:
 
     def _receive(self) -> None:
         try:
-            if not self._news.poll(_POLL_S):
-                return
             news = self._news.recv()
         except EOFError:
             news = "the feeders' supervisor has died"
         if isinstance(news, str):
             self.failure = news
             return
+        number, info = news
         with self._lock:
-            self.feeders = {**self.feeders, news[0]: news[1]}
-            for changed in self._watchers:
-                changed()
+            self.feeders = {**self.feeders, number: info}
+            for notice in self._watchers:
+                notice(_name(number), info)
 
 
-class PoolDirectory:
+class PoolDirectory(FeederDirectory):
     """Lets the service read from its own feeders."""
 
-    def __init__(self, pool: FeederPool, source: str) -> None:
-        self.source = source
-        self.pickled: PickledSource | None = None
-        self.shares_memory = True
+    def __init__(self, pool: FeederPool, source: str, secret: bytes) -> None:
+        super().__init__(source, secret)
         self._pool = pool
-        self._unwatch: Callable[[], None] = lambda: None
 
     def watch(self, notice: Notice) -> None:
-        def changed() -> None:
-            for number, info in self._pool.feeders.items():
-                notice(f"feeder {number}", info)
-
-        self._unwatch = self._pool.watch(changed)
-
-    def connect(self, name: str, info: FeederInfo) -> Connection:
-        return self._pool.connect(name, info)
+        self._notice = notice
+        self._pool.watch(notice)
 
     def absence(self) -> str | None:
         return self._pool.failure
 
     def close(self) -> None:
-        self._unwatch()
+        self._pool.unwatch(self._notice)
+
+
+def _name(number: int) -> str:
+    return f"feeder {number}"
 
 
 def _supervise(
     parent_pid: int, count: int, options: FeederOptions, sender: multiprocessing.connection.Connection
 ) -> None:
     end_with_parent(parent_pid)
-    names = [f"feeder {number}" for number in range(count)]
+    names = [_name(number) for number in range(count)]
     try:
         supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False)
     except Error as error:

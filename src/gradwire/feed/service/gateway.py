@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
-from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.protocol.control import chunks_from, pour_into
+from gradwire.feed.proto.feed_pb2 import ChallengeRequest, Chunk, Crash, Feeder, Nonce, Roster, WatchRequest
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
+from gradwire.feed.protocol.rpc import CHALLENGE, TUNNEL, WATCH, chunks_from, pour_into
 from gradwire.feed.service.feeder_pool import FeederPool
+from gradwire.runtime.threads import Background
 
 _NONCES_KEPT = 4096
 _CONNECT_TIMEOUT_S = 10.0
 
 
-class Gateway(feed_pb2_grpc.FeedServiceServicer):
+class Gateway:
     def __init__(self, pool: FeederPool, sources: Sequence[str], secret: bytes, grpc_only: bool) -> None:
         self._pool = pool
         self._sources = sources
@@ -27,20 +28,21 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
         self._nonces: OrderedDict[bytes, bool] = OrderedDict()
         self._lock = threading.Lock()
 
-    def Challenge(self, request: feed_pb2.ChallengeRequest, context: grpc.ServicerContext) -> feed_pb2.Nonce:
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        return [CHALLENGE.handler(self._challenge), WATCH.handler(self._watch), TUNNEL.handler(self._tunnel)]
+
+    def _challenge(self, request: ChallengeRequest, context: grpc.ServicerContext) -> Nonce:
         nonce = secrets.token_bytes(32)
         with self._lock:
             self._nonces[nonce] = True
             if len(self._nonces) > _NONCES_KEPT:
                 self._nonces.popitem(last=False)
-        return feed_pb2.Nonce(value=nonce)
+        return Nonce(value=nonce)
 
-    def Watch(
-        self, request: feed_pb2.WatchRequest, context: grpc.ServicerContext
-    ) -> Iterator[feed_pb2.Roster]:
+    def _watch(self, request: WatchRequest, context: grpc.ServicerContext) -> Iterator[Roster]:
         self._authenticate(context)
         changed = threading.Event()
-        unwatch = self._pool.watch(changed.set)
+        self._pool.watch(notice := lambda name, info: changed.set())
         try:
             context.add_callback(changed.set)
             while context.is_active():
@@ -49,13 +51,11 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
                 if context.is_active():
                     changed.wait()
         finally:
-            unwatch()
+            self._pool.unwatch(notice)
 
-    def Tunnel(
-        self, chunks: Iterator[feed_pb2.Chunk], context: grpc.ServicerContext
-    ) -> Iterator[feed_pb2.Chunk]:
+    def _tunnel(self, chunks: Iterator[Chunk], context: grpc.ServicerContext) -> Iterator[Chunk]:
         self._authenticate(context)
-        port = next(chunks, feed_pb2.Chunk()).port
+        port = next(chunks, Chunk()).port
         # Only our own feeders: this is no proxy.
         endpoints = [p.endpoint for p in self._pool.feeders.values() if p.endpoint.port == port]
         if not endpoints:
@@ -67,7 +67,7 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
         with sock:
             sock.settimeout(None)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=pour_into, args=(sock, chunks), daemon=True).start()
+            Background("feed-tunnel", pour_into, sock, chunks)
             yield from chunks_from(sock)
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
@@ -80,13 +80,13 @@ class Gateway(feed_pb2_grpc.FeedServiceServicer):
         if not fresh:
             context.abort(grpc.StatusCode.ABORTED, "this nonce is used or stale; ask for another")
 
-    def _describe(self) -> feed_pb2.Roster:
+    def _describe(self) -> Roster:
         feeders = [
-            feed_pb2.Feeder(
+            Feeder(
                 port=info.endpoint.port,
                 local_name=info.endpoint.local_name,
-                crashes=[feed_pb2.Crash(**crash._asdict()) for crash in info.crashes],
+                crashes=[Crash(**crash._asdict()) for crash in info.crashes],
             )
             for _, info in sorted(self._pool.feeders.items())
         ]
-        return feed_pb2.Roster(sources=self._sources, feeders=feeders, grpc_only=self._grpc_only)
+        return Roster(sources=self._sources, feeders=feeders, grpc_only=self._grpc_only)

@@ -19,13 +19,11 @@ from gradwire.errors import Error, UsageError
 from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
 from gradwire.feed.batch.maker import BatchMaker, Collate
-from gradwire.feed.client.prefetcher import Patience, Prefetcher
+from gradwire.feed.client.prefetcher import Prefetcher
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
-from gradwire.feed.proto import feed_pb2, feed_pb2_grpc
-from gradwire.feed.protocol.control import KEEPALIVE
+from gradwire.feed.protocol import rpc
 from gradwire.feed.protocol.credentials import read_file
-from gradwire.feed.protocol.messages import SERVICE_FEEDER_LIMITS
 from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.service.feeder_pool import FeederPool, PoolDirectory
 from gradwire.feed.service.gateway import Gateway
@@ -71,9 +69,7 @@ def serve(
     makers = {name: BatchMaker(source, collate_fn) for name, source in sources.items()}
     hidden = options.grpc_only or tls is not None or options.secret is None
     secret = options.secret or secrets.token_bytes(32)
-    feeder_options = FeederOptions(
-        ServiceCatalog(makers), LOOPBACK if hidden else options.bind, SERVICE_FEEDER_LIMITS, secret
-    )
+    feeder_options = FeederOptions(ServiceCatalog(makers), LOOPBACK if hidden else options.bind, secret)
     stop = threading.Event()
     aws = None
     with ExitStack() as stack:
@@ -83,17 +79,14 @@ def serve(
             stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         try:
             if options.secret is not None:
-                server = _new_server(feed_pb2.DESCRIPTOR.services_by_name["FeedService"].full_name)
-                gateway = Gateway(pool, list(makers), secret, hidden)
-                feed_pb2_grpc.add_FeedServiceServicer_to_server(gateway, server)
-                endpoint = _start(server, Endpoint(options.bind, options.port), tls, stack)
+                handlers = Gateway(pool, list(makers), secret, hidden).handlers()
+                endpoint = _listen(rpc.SERVICE, handlers, Endpoint(options.bind, options.port), tls, stack)
                 say(f"serving {', '.join(makers)} from {options.feeders} feeders at {endpoint}")
             if options.aws is not None:
                 name, maker = next(iter(makers.items()))
-                server = _new_server(protocol.SERVICE)
-                aws = _aws_server(pool, name, maker.size, options.aws, stop, stack)
-                server.add_generic_rpc_handlers([aws.handler()])
-                endpoint = _start(server, Endpoint(options.bind, options.aws.port), None, stack)
+                aws = _aws_server(PoolDirectory(pool, name, secret), maker.size, options.aws, stop, stack)
+                endpoint = Endpoint(options.bind, options.aws.port)
+                endpoint = _listen(protocol.SERVICE, aws.handlers(), endpoint, None, stack)
                 say(f"serving {name} in AWS's protocol, with no authentication, at {endpoint}")
             while pool.failure is None and not stop.wait(_POLL_S):
                 pass
@@ -107,32 +100,31 @@ def serve(
 
 
 def _aws_server(
-    pool: FeederPool, name: str, size: int, options: AwsOptions, stop: threading.Event, stack: ExitStack
+    feeders: PoolDirectory, size: int, options: AwsOptions, stop: threading.Event, stack: ExitStack
 ) -> AwsServer:
     plan = EpochPlan(size, options.batch_size, drop_last=True, shuffle=options.shuffle, seed=options.seed)
     if not plan.steps:
-        raise UsageError(f"{name} has {size} samples, and so no full batch of {options.batch_size}")
-    patience = Patience(None, warning_s=60.0, timeout_s=1800.0)
-    prefetcher = Prefetcher([PoolDirectory(pool, name)], _AWS_PREFETCH_BYTES, patience)
+        raise UsageError(f"{feeders.source} has {size} samples, and so no full batch of {options.batch_size}")
+    prefetcher = Prefetcher([feeders], _AWS_PREFETCH_BYTES, warning_s=60.0, timeout_s=1800.0)
     stack.callback(prefetcher.close)
     return AwsServer(prefetcher, plan, options.epochs, stop)
 
 
-def _new_server(service_name: str) -> grpc.Server:
+def _listen(
+    service: str,
+    handlers: list[Any],
+    endpoint: Endpoint,
+    tls: grpc.ServerCredentials | None,
+    stack: ExitStack,
+) -> Endpoint:
     # By default two servers may share a port, and each would get some of the clients.
-    options = [("grpc.so_reuseport", 0), *KEEPALIVE]
+    options = [("grpc.so_reuseport", 0), *rpc.KEEPALIVE]
     server = grpc.server(
-        ThreadPoolExecutor(MAX_STREAMS), options=options, maximum_concurrent_rpcs=MAX_STREAMS
+        ThreadPoolExecutor(MAX_STREAMS), handlers, options=options, maximum_concurrent_rpcs=MAX_STREAMS
     )
     checks = health.HealthServicer()
-    checks.set(service_name, health_pb2.HealthCheckResponse.SERVING)
+    checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    return server
-
-
-def _start(
-    server: grpc.Server, endpoint: Endpoint, tls: grpc.ServerCredentials | None, stack: ExitStack
-) -> Endpoint:
     try:
         port = server.add_secure_port(str(endpoint), tls) if tls else server.add_insecure_port(str(endpoint))
     except RuntimeError:

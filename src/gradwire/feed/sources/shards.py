@@ -16,6 +16,9 @@ from gradwire.feed.sampling.order import derive, shuffled
 from gradwire.feed.sampling.plan import Task
 from gradwire.feed.sampling.seeding import generators_preserved, seed_generators
 
+Read = Callable[[Any], Iterable[Any]]
+Transform = Callable[[Any], Any]
+
 # Workers drift apart by their prefetch, so a feeder goes back and forth over a shard's edge.
 _SHARDS_KEPT = 3
 
@@ -31,9 +34,9 @@ class Shards:
     def __init__(
         self,
         shards: Iterable[Any],
-        read: Callable[[Any], Iterable[Any]],
+        read: Read,
         *,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform | None = None,
         lengths: Iterable[int] | None = None,
     ) -> None:
         # These have no order, or one that differs between hosts.
@@ -52,6 +55,9 @@ class Shards:
         ):
             raise UsageError(f"lengths must hold one count for each of the {len(self._shards)} shards")
 
+    def __dataset__(self) -> "ShardedDataset":
+        return ShardedDataset(self._shards, self._read, self._transform, self._lengths)
+
 
 class ShardedDataset:
     """Shards as a map-style dataset, in an order that visits one shard after the other.
@@ -59,9 +65,11 @@ class ShardedDataset:
     A sample's index counts records through the shards as they were listed.
     """
 
-    def __init__(self, source: Shards) -> None:
-        self._source = source
-        self._lengths = source._lengths or [self._count(number) for number in range(len(source._shards))]
+    def __init__(
+        self, shards: list[Any], read: Read, transform: Transform | None, lengths: list[int] | None
+    ) -> None:
+        self._shards, self._read_shard, self._transform = shards, read, transform
+        self._lengths = lengths or [self._count(number) for number in range(len(shards))]
         self._firsts = [0, *itertools.accumulate(self._lengths)]
         self._kept: OrderedDict[int, list[Any]] = OrderedDict()
         self._tour: tuple[tuple[int, int], list[int], list[int]] | None = None
@@ -72,11 +80,11 @@ class ShardedDataset:
     def __getitem__(self, index: int) -> Any:
         number, offset = self._locate(index)
         record = self._records(number)[offset]
-        return record if self._source._transform is None else self._source._transform(record)
+        return record if self._transform is None else self._transform(record)
 
     def describe(self, index: int) -> str:
         number, offset = self._locate(index)
-        return f"record {offset} of shard {self._source._shards[number]!r}"
+        return f"record {offset} of shard {self._shards[number]!r}"
 
     def shuffled_indices(self, task: Task) -> NDArray[np.int64]:
         """Shuffles the shards, and the records within each."""
@@ -108,11 +116,11 @@ class ShardedDataset:
         try:
             return sum(1 for _ in self._read(number))
         except Exception as error:
-            raise RuntimeError(f"cannot read shard {self._source._shards[number]!r}: {error!r}") from error
+            raise RuntimeError(f"cannot read shard {self._shards[number]!r}: {error!r}") from error
 
     def _read(self, number: int) -> Iterable[Any]:
         seed_generators(derive(number))
-        return self._source._read(self._source._shards[number])
+        return self._read_shard(self._shards[number])
 
     def _records(self, number: int) -> list[Any]:
         if number not in self._kept:
