@@ -20,21 +20,21 @@ if TYPE_CHECKING:
     from gradwire import sagemaker as sagemaker
     from gradwire import storage as storage
     from gradwire.collectives.api import allgather as allgather
+    from gradwire.collectives.api import allgather_async as allgather_async
     from gradwire.collectives.api import allreduce as allreduce
     from gradwire.collectives.api import allreduce_ as allreduce_
+    from gradwire.collectives.api import allreduce_async as allreduce_async
+    from gradwire.collectives.api import allreduce_async_ as allreduce_async_
     from gradwire.collectives.api import alltoall as alltoall
+    from gradwire.collectives.api import alltoall_async as alltoall_async
     from gradwire.collectives.api import barrier as barrier
+    from gradwire.collectives.api import barrier_async as barrier_async
     from gradwire.collectives.api import broadcast as broadcast
     from gradwire.collectives.api import broadcast_ as broadcast_
+    from gradwire.collectives.api import broadcast_async as broadcast_async
+    from gradwire.collectives.api import broadcast_async_ as broadcast_async_
     from gradwire.collectives.api import reducescatter as reducescatter
-    from gradwire.collectives.async_api import allgather_async as allgather_async
-    from gradwire.collectives.async_api import allreduce_async as allreduce_async
-    from gradwire.collectives.async_api import allreduce_async_ as allreduce_async_
-    from gradwire.collectives.async_api import alltoall_async as alltoall_async
-    from gradwire.collectives.async_api import barrier_async as barrier_async
-    from gradwire.collectives.async_api import broadcast_async as broadcast_async
-    from gradwire.collectives.async_api import broadcast_async_ as broadcast_async_
-    from gradwire.collectives.async_api import reducescatter_async as reducescatter_async
+    from gradwire.collectives.api import reducescatter_async as reducescatter_async
     from gradwire.collectives.future import Future as Future
     from gradwire.collectives.group import Group as Group
     from gradwire.collectives.log import log as log
@@ -64,8 +64,8 @@ _NAMES_BY_MODULE = {
     "collectives.world": "init shutdown rank size local_rank local_size device new_group",
     "collectives.group": "Group",
     "collectives.future": "Future",
-    "collectives.api": "allreduce allreduce_ allgather broadcast broadcast_ alltoall reducescatter barrier",
-    "collectives.async_api": (
+    "collectives.api": (
+        "allreduce allreduce_ allgather broadcast broadcast_ alltoall reducescatter barrier "
         "allreduce_async allreduce_async_ allgather_async broadcast_async broadcast_async_ "
         "alltoall_async reducescatter_async barrier_async"
     ),
