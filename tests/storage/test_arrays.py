@@ -3,11 +3,12 @@ import pickle
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 
 import gradwire as gw
 from gradwire import storage
-from gradwire.storage import shards
+from gradwire.storage import shards, tensor_file
 from tests.storage.test_files import read, write
 
 
@@ -37,6 +38,15 @@ def test_arrays_and_tensors_round_trip(place):
 
     storage.save(f"{place}/a.pt", tensors)
     torch.testing.assert_close(storage.load(f"{place}/a.pt", allow_pickle=True), tensors)
+
+
+def test_every_type_is_written_as_the_safetensors_library_writes_it(tmp_path):
+    content = torch.arange(32, dtype=torch.uint8).remainder(2).reshape(2, 16)
+    for name in [*tensor_file.PORTABLE_TYPES, *tensor_file._RECENT_TYPES]:
+        named = {"x": content.view(getattr(torch, name))}
+        storage.save(tmp_path / "a.safetensors", named)
+        ours = safetensors.deserialize((tmp_path / "a.safetensors").read_bytes())
+        assert ours == safetensors.deserialize(safetensors.torch.save(named)), name
 
 
 @pytest.mark.parametrize("name", ["a.pkl", "a.pt", "objects.npy", "objects.npz", "disguised.npy"])
@@ -86,6 +96,8 @@ def test_a_garbled_header_or_compressed_stream_is_named(tmp_path):
         ("a.npy", torch.ones(1).bfloat16()),
         ("a.safetensors", {"x": np.array(["text"])}),
         ("a.safetensors", {"x": torch.ones(1, dtype=torch.complex128)}),
+        ("a.safetensors", {"x": torch.eye(2).to_sparse()}),
+        ("a.safetensors", {"__metadata__": torch.ones(1)}),
     ],
 )
 def test_a_value_that_does_not_fit_the_format_writes_nothing(tmp_path, name, value):
@@ -108,7 +120,9 @@ def test_shard_files_are_ordinary_safetensors(place):
     assert shards.read_shard_metadata(file) == {"version": "1"}
     with storage.open(file.url, "rb") as source:
         by_the_library = safetensors.numpy.load(source.read())
-    for loaded in (by_the_library, dict(shards.read_shard(file))):
+    metadata, unchecked = shards.read_arrays(file.url)
+    assert metadata == {"version": "1"}
+    for loaded in (by_the_library, unchecked, dict(shards.read_shard(file))):
         assert loaded.keys() == SHARD.keys()
         for name, array in SHARD.items():
             np.testing.assert_array_equal(loaded[name], array, strict=True)

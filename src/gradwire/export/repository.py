@@ -12,7 +12,7 @@ from gradwire.export.config import FILE_NAME, Config
 from gradwire.export.errors import ExportError
 from gradwire.storage import local
 from gradwire.storage.location import Location
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 
 _VERSION = re.compile(r"[1-9][0-9]*")  # Triton ignores any other name, "01" too
 _ATTEMPTS = 100
@@ -69,17 +69,12 @@ def _rename_in(folder: Location, model: Path) -> int:
 
 def _upload(folder: Location, model: Path) -> int:
     """A version is one object, and an object is invisible until it is complete."""
+    source, size = local.LocalPath(str(model)), model.stat().st_size
     for _ in range(_ATTEMPTS):
         version = _next_version([entry.name.partition("/")[0] for entry in folder.walk()])
-        target = folder / str(version) / model.name
         try:
-            with (
-                Progress(model.name, model.stat().st_size) as progress,
-                model.open("rb") as source,
-                target.writer(exclusive=True, progress=progress) as sink,
-            ):
-                while chunk := source.read(1 << 20):
-                    sink.write(chunk)
+            with ProgressBar(model.name, size) as progress:
+                source.copy_to(folder / str(version) / model.name, size, progress, exclusive=True)
         except storage.ExistsError:
             continue
         return version

@@ -4,35 +4,58 @@ import ctypes
 import pickle
 import struct
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradwire.state.checkpoint.tensors import from_bytes
+from gradwire.runtime import torch_compat
 from gradwire.storage import memory
+from gradwire.storage.tensors import from_bytes
+
+Key = TypeVar("Key")
 
 _LENGTH = struct.Struct("Q")
 
 
 class Buffer:
-    """Host memory that grows when it must."""
+    """Host memory that grows when it must. Slack is for plain values that grow, such as a list of losses."""
 
-    def __init__(self) -> None:
-        self._block = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, max_slack_bytes: int = 1 << 20) -> None:
+        self._max_slack_bytes = max_slack_bytes
+        self.release()
+
+    def release(self) -> None:
+        self.block = torch.empty(0, dtype=torch.uint8)
 
     def first(self, nbytes: int) -> Tensor:
         """Its first bytes, with any contents. What was handed out before must no longer be in use."""
-        if nbytes > len(self._block):
-            del self._block
+        if nbytes > len(self.block):
+            self.release()
             with torch.inference_mode(False):
-                # The slack is for plain values that grow, such as a list of losses.
-                self._block = torch.from_numpy(memory.allocate(nbytes + min(nbytes // 4, 1 << 20)))
-        return self._block[:nbytes]
+                slack = min(nbytes // 4, self._max_slack_bytes)
+                self.block = torch.from_numpy(memory.allocate(nbytes + slack))
+        return self.block[:nbytes]
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that show the same memory in the same way."""
+    return tensor.data_ptr(), _form(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def snapshot(tensors: Mapping[Key, Tensor], buffer: Buffer) -> dict[Key, Tensor]:
+    """A copy of each tensor, in the buffer. Tied tensors are copied once."""
+    originals = {identity(tensor): tensor for tensor in tensors.values()}
+    block = buffer.first(sum(_aligned(tensor.nbytes) for tensor in originals.values()))
+    copies, at = {}, 0
+    for key, tensor in originals.items():
+        copies[key] = _copy_into(block, at, tensor)
+        at += _aligned(tensor.nbytes)
+    return {key: copies[identity(tensor)] for key, tensor in tensors.items()}
 
 
 def pack(outline: Any, tensors: Mapping[Hashable, Tensor], buffer: Buffer) -> Tensor:
-    """A parcel: one run of bytes with plain data and a copy of each tensor, ready to be sent."""
+    """One run of bytes with plain data and a copy of each tensor, ready to be sent."""
     layout, end = {}, 0
     for key, tensor in tensors.items():
         layout[key] = (end, tensor.dtype, tuple(tensor.shape))
@@ -40,27 +63,27 @@ def pack(outline: Any, tensors: Mapping[Hashable, Tensor], buffer: Buffer) -> Te
     pickled = pickle.dumps((outline, layout), pickle.HIGHEST_PROTOCOL)
     header = _LENGTH.pack(len(pickled)) + pickled
     start = _aligned(len(header))
-    parcel = buffer.first(start + end)
-    ctypes.memmove(parcel.data_ptr(), header, len(header))
-    for (offset, dtype, shape), tensor in zip(layout.values(), tensors.values(), strict=True):
+    packed = buffer.first(start + end)
+    ctypes.memmove(packed.data_ptr(), header, len(header))
+    for (offset, _, _), tensor in zip(layout.values(), tensors.values(), strict=True):
         at = start + offset
         if _is_plain_memory(tensor):
-            ctypes.memmove(parcel.data_ptr() + at, tensor.data_ptr(), tensor.nbytes)
+            ctypes.memmove(packed.data_ptr() + at, tensor.data_ptr(), tensor.nbytes)
         else:
-            from_bytes(parcel[at : at + tensor.nbytes], dtype, shape).copy_(tensor)
-    return parcel
+            _copy_into(packed, at, tensor)
+    return packed
 
 
-def unpack(parcel: Tensor) -> tuple[Any, Callable[[Hashable], Tensor]]:
-    """The outline, and a function that gives a fresh copy of a tensor. Parcels come only from the job."""
-    (length,) = _LENGTH.unpack(ctypes.string_at(parcel.data_ptr(), _LENGTH.size))
-    outline, layout = pickle.loads(ctypes.string_at(parcel.data_ptr() + _LENGTH.size, length))
+def unpack(packed: Tensor) -> tuple[Any, Callable[[Hashable], Tensor]]:
+    """The outline, and a function that gives a fresh copy of a tensor. The bytes come from the job."""
+    (length,) = _LENGTH.unpack(ctypes.string_at(packed.data_ptr(), _LENGTH.size))
+    outline, layout = pickle.loads(ctypes.string_at(packed.data_ptr() + _LENGTH.size, length))
     start = _aligned(_LENGTH.size + length)
 
     def take(key: Hashable) -> Tensor:
         offset, dtype, shape = layout[key]
         at, nbytes = start + offset, torch.Size(shape).numel() * dtype.itemsize
-        return from_bytes(parcel[at : at + nbytes], dtype, shape).clone()
+        return from_bytes(packed[at : at + nbytes], dtype, shape).clone()
 
     return outline, take
 
@@ -80,8 +103,12 @@ def mirror(tensors: Mapping[Hashable, Tensor], earlier: Mapping[Hashable, Tensor
             targets.append(copy)
             sources.append(tensor.detach())
     if targets:
-        torch._foreach_copy_(targets, sources)
+        torch_compat.copy_each(targets, sources)
     return copies
+
+
+def _copy_into(block: Tensor, at: int, tensor: Tensor) -> Tensor:
+    return from_bytes(block[at : at + tensor.nbytes], tensor.dtype, tuple(tensor.shape)).copy_(tensor)
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

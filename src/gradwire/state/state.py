@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import UsageError
 from gradwire.state.checkpoint import background as background_saves
-from gradwire.state.checkpoint import catalog, loading, saving
+from gradwire.state.checkpoint import folder, loading, saving
 from gradwire.storage.urls import Url, locate
 from gradwire.trace.meter import meter, timed
 
@@ -24,11 +24,11 @@ class State:
     """
 
     __slots__ = ("__dict__", "__weakref__", "_history", "_loop")
-    _history: catalog.History
+    _history: folder.History
     _loop: Loop | None  # while an elastic function has this State
 
     def __init__(self, /, **parts: Any) -> None:
-        object.__setattr__(self, "_history", catalog.History())
+        object.__setattr__(self, "_history", folder.History())
         object.__setattr__(self, "_loop", None)
         for name, part in parts.items():
             setattr(self, name, part)
@@ -83,7 +83,7 @@ class State:
         self.wait()
         found = loading.load(vars(self), self._history, url, client)
         place = locate(url, client).absolute()
-        self._history.visit(catalog.Visit(place.url, client, False, found, None, self._steps))
+        self._history.visit(folder.Visit(place.url, client, False, found, None, self._steps))
         if self._loop is not None:
             self._loop.commit()
         return found

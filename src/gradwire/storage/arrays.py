@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, cast
 from gradwire.errors import Error, UsageError
 from gradwire.storage.errors import DamagedError
 from gradwire.storage.location import Location
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.urls import Url, locate
 
 _OPT_IN = "Loading a pickle can run any code: pass allow_pickle=True only if you trust the file"
@@ -39,7 +39,7 @@ def load(url: Url, *, allow_pickle: bool = False, client: Any = None) -> Any:
     file_format = _format_of(location)
     if file_format.is_pickle and not allow_pickle:
         raise UsageError(f"{location} is a pickle. {_OPT_IN}")
-    with Progress(location.name) as progress, io.BufferedReader(location.reader(progress)) as source:
+    with ProgressBar(location.name) as progress, io.BufferedReader(location.reader(progress)) as source:
         try:
             return file_format.read(source, allow_pickle)
         except Exception as error:
@@ -54,8 +54,8 @@ def save(url: Url, value: Any, *, client: Any = None) -> None:
     """Write what `load` reads. Tensors and arrays are converted to whichever the format holds."""
     location = locate(url, client)
     file_format = _format_of(location)
-    with Progress(location.name) as progress, location.writer(progress=progress) as sink:
-        file_format.write(cast(IO[bytes], sink), value)
+    with ProgressBar(location.name) as progress:
+        file_format.write(location, value, progress)
 
 
 def _shows_damage(error: Exception) -> bool:
@@ -114,27 +114,21 @@ def _read_safetensors(source: IO[bytes], allow_pickle: bool) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _write_safetensors(sink: IO[bytes], value: Any) -> None:
-    named = _named(value)
-    try:
-        content = _as_safetensors(named)
-    except (TypeError, ValueError, KeyError) as error:
-        raise UsageError(f"safetensors cannot hold one of these values ({error}); try a .pt file") from None
-    sink.write(content)
-
-
-def _as_safetensors(named: Mapping[str, Any]) -> bytes:
-    import safetensors.torch
+def _write_safetensors(location: Location, value: Any, progress: ProgressBar) -> None:
     import torch
 
-    tensors, storages = {}, set()
-    for name, item in named.items():
-        tensor = item.detach().cpu() if torch.is_tensor(item) else torch.from_numpy(_as_array(item).copy())
-        tensor = tensor.contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor  # the library refuses tied weights
-        storages.add(storage)
-    return safetensors.torch.save(tensors, {"format": "pt"})
+    from gradwire.storage import tensor_file, tensors
+
+    named = dict(_named(value))
+    try:
+        for name, item in named.items():
+            named[name] = item.detach() if torch.is_tensor(item) else torch.from_numpy(_as_array(item).copy())
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"safetensors cannot hold one of these values ({error}); try a .pt file") from None
+    for name, tensor in named.items():
+        if tensor.layout != torch.strided or name == tensor_file.METADATA_KEY:
+            raise UsageError(f"safetensors cannot hold {name!r}, which is sparse or a reserved name")
+    tensors.write(location, named, progress)
 
 
 def _read_torch(source: IO[bytes], allow_pickle: bool) -> Any:
@@ -151,15 +145,25 @@ def _write_torch(sink: IO[bytes], value: Any) -> None:
 
 class _Format(NamedTuple):
     read: Callable[[IO[bytes], bool], Any]
-    write: Callable[[IO[bytes], Any], None]
+    write: Callable[[Location, Any, ProgressBar], None]
     is_pickle: bool = False
 
 
-_TORCH = _Format(_read_torch, _write_torch, is_pickle=True)
-_PICKLE = _Format(lambda source, _: pickle.load(source), lambda sink, value: pickle.dump(value, sink), True)
+def _streamed(write: Callable[[IO[bytes], Any], None]) -> Callable[[Location, Any, ProgressBar], None]:
+    def publish(location: Location, value: Any, progress: ProgressBar) -> None:
+        with location.writer(progress=progress) as sink:
+            write(cast(IO[bytes], sink), value)
+
+    return publish
+
+
+_TORCH = _Format(_read_torch, _streamed(_write_torch), is_pickle=True)
+_PICKLE = _Format(
+    lambda source, _: pickle.load(source), _streamed(lambda sink, value: pickle.dump(value, sink)), True
+)
 _FORMAT_BY_SUFFIX = {
-    ".npy": _Format(_read_numpy, _write_npy),
-    ".npz": _Format(_read_numpy, _write_npz),
+    ".npy": _Format(_read_numpy, _streamed(_write_npy)),
+    ".npz": _Format(_read_numpy, _streamed(_write_npz)),
     ".safetensors": _Format(_read_safetensors, _write_safetensors),
     ".pt": _TORCH,
     ".pth": _TORCH,

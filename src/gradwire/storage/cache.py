@@ -14,7 +14,7 @@ from typing import Any
 from gradwire.storage.errors import MissingKeyError
 from gradwire.storage.files import copy_files
 from gradwire.storage.local import LocalPath, translated
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.s3 import S3Key
 from gradwire.storage.urls import Url, locate
 
@@ -46,7 +46,7 @@ def cached(url: Url, *, cache_dir: Url = "~/.cache/gradwire", client: Any = None
             shutil.rmtree(staging, ignore_errors=True)
             target = LocalPath(str(staging / name))
             if file:
-                with Progress(name, file.size) as progress:
+                with ProgressBar(name, file.size) as progress:
                     location.copy_to(target, file.size, progress)
             else:
                 copy_files(location, entries, target)

@@ -13,7 +13,7 @@ from typing import IO, Any, cast
 from gradwire.errors import UsageError
 from gradwire.storage.errors import MissingKeyError, StorageError
 from gradwire.storage.location import Entry, Location, Writer
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.tasks import parallel_map
 from gradwire.storage.urls import Url, locate
 
@@ -77,7 +77,7 @@ def copy(source: Url, destination: Url, *, client: Any = None) -> None:
     if entry is None:
         copy_files(origin, [*origin.walk()], target)
         return
-    with Progress(origin.name, entry.size) as progress:
+    with ProgressBar(origin.name, entry.size) as progress:
         origin.copy_to(target / origin.name if target.url.endswith("/") else target, entry.size, progress)
 
 
@@ -92,7 +92,7 @@ def copy_files(origin: Location, entries: Sequence[Entry], target: Location) -> 
     def copy_one(entry: Entry) -> None:
         (origin / entry.name).copy_to(target / entry.name, entry.size, progress)
 
-    with Progress(origin.name, sum(entry.size for entry in entries)) as progress:
+    with ProgressBar(origin.name, sum(entry.size for entry in entries)) as progress:
         parallel_map(copy_one, entries, _PARALLEL_FILES)
 
 

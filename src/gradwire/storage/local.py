@@ -16,7 +16,7 @@ from typing import Any
 from gradwire.errors import Error, UsageError
 from gradwire.storage.errors import CredentialsError, ExistsError, MissingKeyError, StorageError
 from gradwire.storage.location import Entry, Location, Writer
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 
 _UNPUBLISHED = re.compile(r"\.gradwire-[0-9a-f]{16}\.partial")
 _ERROR_BY_ERRNO = {
@@ -96,14 +96,14 @@ class LocalPath(Location):
         with translated("list", self.url):
             yield from _walk(self.url, "", prefix, frozenset())
 
-    def reader(self, progress: Progress | None = None) -> io.RawIOBase:
+    def reader(self, progress: ProgressBar | None = None) -> io.RawIOBase:
         with translated("read", self.url):
             try:
                 return _LocalReader(self.url)
             except (IsADirectoryError, NotADirectoryError) as error:
                 raise MissingKeyError(f"cannot read {self.url}: {error.strerror}") from None
 
-    def writer(self, *, exclusive: bool = False, progress: Progress | None = None) -> Writer:
+    def writer(self, *, exclusive: bool = False, progress: ProgressBar | None = None) -> Writer:
         with translated("write", self.url):
             path = os.path.realpath(self.url)  # write through a symbolic link, as `open` does
             if self.url.endswith("/") or (os.path.exists(path) and not os.path.isfile(path)):
@@ -180,7 +180,7 @@ class _LocalReader(io.FileIO):
 
 class _LocalWriter(Writer):
     def __init__(
-        self, url: str, path: str, file: io.BufferedWriter, exclusive: bool, progress: Progress | None
+        self, url: str, path: str, file: io.BufferedWriter, exclusive: bool, progress: ProgressBar | None
     ) -> None:
         super().__init__(url, progress)
         self._path = path

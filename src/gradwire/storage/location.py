@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gradwire.storage.errors import StorageError
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 
 
 class Entry(NamedTuple):
@@ -27,7 +27,7 @@ class Writer(io.BufferedIOBase):
     An exception in its `with` block, a failed write or being dropped unclosed publishes nothing.
     """
 
-    def __init__(self, url: str, progress: Progress | None) -> None:
+    def __init__(self, url: str, progress: ProgressBar | None) -> None:
         self.name = url
         self._progress = progress
         self._position = 0
@@ -131,11 +131,11 @@ class Location(ABC):
         """The files at any depth below this folder whose relative names start with `prefix`, in no order."""
 
     @abstractmethod
-    def reader(self, progress: Progress | None = None) -> io.RawIOBase:
+    def reader(self, progress: ProgressBar | None = None) -> io.RawIOBase:
         """An unbuffered, seekable stream over one revision of this file."""
 
     @abstractmethod
-    def writer(self, *, exclusive: bool = False, progress: Progress | None = None) -> Writer:
+    def writer(self, *, exclusive: bool = False, progress: ProgressBar | None = None) -> Writer:
         """Start to replace this file or, if `exclusive`, to create it. Folders are made as needed."""
 
     @abstractmethod
@@ -154,9 +154,11 @@ class Location(ABC):
     def discard_unpublished(self) -> None:
         """Remove, as far as permitted, what killed writers left in this folder."""
 
-    def copy_to(self, destination: Location, size: int, progress: Progress) -> None:
+    def copy_to(
+        self, destination: Location, size: int, progress: ProgressBar, *, exclusive: bool = False
+    ) -> None:
         buffer = memoryview(bytearray(min(max(size, 1 << 16), self.chunk_bytes)))
-        with self.reader() as source, destination.writer(progress=progress) as sink:
+        with self.reader() as source, destination.writer(exclusive=exclusive, progress=progress) as sink:
             while count := source.readinto(buffer):
                 sink.write(buffer[:count])
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from gradwire.runtime.context import context
+
 ALIGNMENT = 64  # as torch aligns its own tensors
 _SPAN_BYTES = 8 << 20
 # Huge pages usually come five times as fast as small ones. They come slower when the kernel must compact
@@ -16,7 +18,9 @@ _SPAN_BYTES = 8 << 20
 _SLOW_BYTES_PER_S = 1e9
 _SMALL_SPANS_AFTER_A_SLOW_ONE = 32
 
-_small_spans_left = 0  # threads may miscount, which costs only time
+
+class _PageChoice:
+    small_spans_left = 0  # threads may miscount, which costs only time
 
 
 def aligned_block(size: int) -> np.ndarray:
@@ -38,13 +42,13 @@ def allocate(size: int) -> np.ndarray:
 
 
 def _choose_pages(mapping: mmap.mmap, start: int, length: int) -> None:
-    global _small_spans_left
-    if _small_spans_left > 0:
-        _small_spans_left -= 1
+    choice = context.part(_PageChoice)
+    if choice.small_spans_left > 0:
+        choice.small_spans_left -= 1
         mapping.madvise(mmap.MADV_NOHUGEPAGE, start, length)
         return
     mapping.madvise(mmap.MADV_HUGEPAGE, start, length)
     started = time.perf_counter()
     np.frombuffer(mapping, np.uint8, length, start)[:: mmap.PAGESIZE] = 0
     if length < _SLOW_BYTES_PER_S * (time.perf_counter() - started):
-        _small_spans_left = _SMALL_SPANS_AFTER_A_SLOW_ONE
+        choice.small_spans_left = _SMALL_SPANS_AFTER_A_SLOW_ONE

@@ -10,7 +10,7 @@ from typing import Any
 QUIET_S = 2.0
 
 
-class Progress:
+class ProgressBar:
     """Counts the bytes of one transfer, from any thread, and shows them if standard error is a terminal."""
 
     def __init__(self, label: str, total: int | None = None) -> None:
@@ -29,7 +29,7 @@ class Progress:
             if self._bar is not None:
                 self._bar.update(self._bar.task_ids[0], completed=self._done, total=self.total)
 
-    def __enter__(self) -> Progress:
+    def __enter__(self) -> ProgressBar:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.storage import s3_client, s3_streams
 from gradwire.storage.errors import MissingKeyError, StorageError
-from gradwire.storage.location import Entry, Location, Writer
-from gradwire.storage.progress import Progress
+from gradwire.storage.location import Entry, Location
+from gradwire.storage.progress import ProgressBar
 
 _KEYS_PER_DELETE = 1000
 _MAX_KEY_BYTES = 1024
@@ -57,10 +57,14 @@ class S3Key(Location):
             return None
 
     def walk(self, prefix: str = "") -> Iterator[Entry]:
-        parameters = {"Prefix": self._folder + prefix}
-        for item in self._pages("list_objects_v2", "Contents", ["ContinuationToken"], parameters):
+        for item in self._objects(prefix):
             if not item["Key"].endswith("/"):  # consoles mark folders with such keys
                 yield Entry(item["Key"][len(self._folder) :], item["Size"], item["ETag"])
+
+    def _objects(self, prefix: str = "") -> Iterator[Any]:
+        return self._pages(
+            "list_objects_v2", "Contents", ["ContinuationToken"], {"Prefix": self._folder + prefix}
+        )
 
     def _pages(
         self, method: str, field: str, cursors: list[str], parameters: dict[str, str]
@@ -72,21 +76,23 @@ class S3Key(Location):
                 return
             parameters = parameters | {cursor: page[f"Next{cursor}"] for cursor in cursors}
 
-    def reader(self, progress: Progress | None = None) -> io.RawIOBase:
+    def reader(self, progress: ProgressBar | None = None) -> io.RawIOBase:
         return s3_streams.S3Reader(self, progress)
 
-    def writer(self, *, exclusive: bool = False, progress: Progress | None = None) -> Writer:
-        return self._writer(exclusive, progress)
-
-    def _writer(self, exclusive: bool, progress: Progress | None) -> s3_streams.S3Writer:
+    def writer(self, *, exclusive: bool = False, progress: ProgressBar | None = None) -> s3_streams.S3Writer:
         if self.key == self._folder:
             raise UsageError(f"cannot write {self.url}: it is a folder; name a file in it")
         return s3_streams.S3Writer(self, exclusive, progress)
 
-    def copy_to(self, destination: Location, size: int, progress: Progress) -> None:
+    def copy_to(
+        self, destination: Location, size: int, progress: ProgressBar, *, exclusive: bool = False
+    ) -> None:
         if not isinstance(destination, S3Key) or size <= s3_streams.PART_BYTES:
-            return super().copy_to(destination, size, progress)
-        with s3_streams.S3Reader(self, first_bytes=1) as source, destination._writer(False, progress) as sink:
+            return super().copy_to(destination, size, progress, exclusive=exclusive)
+        with (
+            s3_streams.S3Reader(self, first_bytes=1) as source,
+            destination.writer(exclusive=exclusive, progress=progress) as sink,
+        ):
             sink.copy_on_server(self, source.size, source.revision)
 
     def delete(self) -> None:
@@ -96,8 +102,7 @@ class S3Key(Location):
         self._delete_keys(self._folder + name for name in names)
 
     def delete_folder(self) -> None:
-        items = self._pages("list_objects_v2", "Contents", ["ContinuationToken"], {"Prefix": self._folder})
-        self._delete_keys(item["Key"] for item in items)
+        self._delete_keys(item["Key"] for item in self._objects())
 
     def _delete_keys(self, keys: Iterator[str]) -> None:
         while batch := [{"Key": key} for key in islice(keys, _KEYS_PER_DELETE)]:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gradwire.errors import UsageError
+from gradwire.runtime.context import context
 from gradwire.storage import errors
 
 Result = TypeVar("Result")
@@ -38,11 +39,17 @@ _SECRETS = re.compile(
     r"[^\s'\"<,&]+"
 )
 
-# Keyed by process id: a client that crosses a fork shares its sockets, and returns other requests' bytes.
-# There is no lock, because a fork could copy it while held. A race costs one spare client.
-_default_clients: dict[int, tuple[dict[str, str], Any]] = {}
-_pid_by_explicit_client: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-_clients_that_answered: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _Clients:
+    """Kept by process id: a client that crosses a fork shares its sockets, and returns other requests' bytes.
+
+    There is no lock, because a fork could copy it while held. A race costs one spare client.
+    """
+
+    def __init__(self) -> None:
+        self.default_by_pid: dict[int, tuple[dict[str, str], Any]] = {}
+        self.pid_by_explicit: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.answered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class RefusedError(errors.StorageError):
@@ -71,18 +78,18 @@ def _guard_boto_logs() -> None:
 
 def client_for(explicit: Any) -> Any:
     """The client to use in this process: `explicit`, or else one from the standard AWS settings."""
-    pid = os.getpid()
+    clients, pid = context.part(_Clients), os.getpid()
     if explicit is not None:
-        if _pid_by_explicit_client.get(explicit) != pid:
+        if clients.pid_by_explicit.get(explicit) != pid:
             _guard_boto_logs()
             explicit.close()  # drops idle connections, which may be a parent's; the client stays usable
-            _pid_by_explicit_client[explicit] = pid
+            clients.pid_by_explicit[explicit] = pid
         return explicit
     # boto3 reads these itself. They are compared only so that a change takes effect.
     variables = {name: os.environ[name] for name in os.environ if name.startswith("AWS_")}
-    known = _default_clients.get(pid)
+    known = clients.default_by_pid.get(pid)
     if known is None or known[0] != variables:
-        known = _default_clients[pid] = (variables, _new_client())
+        known = clients.default_by_pid[pid] = (variables, _new_client())
     return known[1]
 
 
@@ -119,9 +126,9 @@ def request(
 
     `action` completes "cannot ..." in an error. `send` must be safe to repeat.
     """
-    client = client_for(explicit)
+    client, clients = client_for(explicit), context.part(_Clients)
     if patience_s is None:
-        patience_s = OUTAGE_PATIENCE_S if client in _clients_that_answered else FIRST_CONTACT_PATIENCE_S
+        patience_s = OUTAGE_PATIENCE_S if client in clients.answered else FIRST_CONTACT_PATIENCE_S
     cancelled = cancelled or threading.Event()
     deadline = None
     pause_s = 0.1
@@ -133,14 +140,14 @@ def request(
             if failure is None:
                 raise
         else:
-            _clients_that_answered.add(client)
+            clients.answered.add(client)
             return result
         # Raised outside the handler, so that boto's own message is not printed along with it.
         if isinstance(failure, errors.CredentialsError) and explicit is None:
-            _default_clients.pop(os.getpid(), None)  # look for credentials afresh next time
+            clients.default_by_pid.pop(os.getpid(), None)  # look for credentials afresh next time
         if not isinstance(failure, errors.UnreachableError):
             if isinstance(failure, errors.MissingKeyError):
-                _clients_that_answered.add(client)
+                clients.answered.add(client)
             raise failure
         deadline = deadline or time.monotonic() + patience_s
         # SystemRandom leaves the script's random state alone, which must not depend on retries.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradwire.storage.errors import ExistsError, MissingKeyError, StorageError
 from gradwire.storage.location import Writer
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.s3_client import FIRST_CONTACT_PATIENCE_S, RefusedError, request
 from gradwire.storage.tasks import Tasks, parallel_map
 
@@ -38,7 +38,7 @@ class S3Reader(io.RawIOBase):
     """
 
     def __init__(
-        self, source: S3Key, progress: Progress | None = None, first_bytes: int = _MIN_WINDOW_BYTES
+        self, source: S3Key, progress: ProgressBar | None = None, first_bytes: int = _MIN_WINDOW_BYTES
     ) -> None:
         self.name = source.url
         self._source = source
@@ -149,7 +149,7 @@ class S3Reader(io.RawIOBase):
 class S3Writer(Writer):
     """One PUT for a small object, else a multipart upload, which is aborted unless it is completed."""
 
-    def __init__(self, target: S3Key, exclusive: bool, progress: Progress | None) -> None:
+    def __init__(self, target: S3Key, exclusive: bool, progress: ProgressBar | None) -> None:
         super().__init__(target.url, progress)
         self._target = target
         self._condition = {"IfNoneMatch": "*"} if exclusive else {}

@@ -1,28 +1,17 @@
-"""How a key-value store takes part in a checkpoint: its protocol, and the files that its shards write.
-
-An object takes part by having `_checkpoint_stores() -> list[StoreCheckpoint]`. Objects that share a store
-return the same `StoreCheckpoint`, which is then saved once.
-"""
+"""The safetensors files of a key-value store, which hold NumPy arrays."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import safetensors.numpy
 
 from gradwire.storage import tensor_file
+from gradwire.storage.errors import DamagedError
 from gradwire.storage.urls import locate
-
-_CODE_BY_DTYPE = {
-    np.dtype(np.bool_): "BOOL",
-    **{np.dtype(f"u{size}"): f"U{8 * size}" for size in (1, 2, 4, 8)},
-    **{np.dtype(f"i{size}"): f"I{8 * size}" for size in (1, 2, 4, 8)},
-    **{np.dtype(f"f{size}"): f"F{8 * size}" for size in (2, 4, 8)},
-    np.dtype(np.complex64): "C64",
-}
-_DTYPE_BY_CODE = {code: dtype for dtype, code in _CODE_BY_DTYPE.items()}
 
 
 class ShardFile(NamedTuple):
@@ -75,15 +64,7 @@ class StoreCheckpoint(Protocol):
 
 def write_shard(url: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> ShardFile:
     """Publish arrays as one safetensors file. Contiguous arrays are not copied."""
-    sources = {
-        name: tensor_file.Source(_CODE_BY_DTYPE[array.dtype], array.shape, partial(_bytes_of, array))
-        for name, array in arrays.items()
-    }
-    return ShardFile(url, *tensor_file.write(locate(url), sources, metadata))
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return ShardFile(url, *tensor_file.write(locate(url), arrays, metadata))
 
 
 def verify_shard(file: ShardFile) -> None:
@@ -98,5 +79,17 @@ def read_shard_metadata(file: ShardFile) -> dict[str, str]:
 
 def read_shard(file: ShardFile) -> Iterator[tuple[str, np.ndarray]]:
     """Yield fresh arrays one at a time, widest type first and otherwise in the order written."""
-    for name, (code, shape, content) in tensor_file.read(locate(file.url), file.digest):
-        yield name, content.view(_DTYPE_BY_CODE[code]).reshape(shape)
+    for name, (dtype, shape, content) in tensor_file.read(locate(file.url), file.digest):
+        yield name, content.view(dtype).reshape(shape)
+
+
+def read_arrays(url: str) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The metadata and arrays of a file that no manifest lists, and that therefore has no checksum."""
+    content = locate(url).read_bytes()
+    try:
+        arrays = safetensors.numpy.load(content)
+    except safetensors.SafetensorError as error:
+        raise DamagedError(f"{url} is damaged, or is no safetensors file: {error}") from None
+    # The library gives metadata only for a local path, and has just checked this header.
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return header.get(tensor_file.METADATA_KEY) or {}, arrays

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from gradwire.runtime.threads import Background
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -30,7 +32,8 @@ class Tasks:
         with self._changed:
             self._running += 1
         try:
-            threading.Thread(target=self._run, args=(function, arguments), name="gradwire-transfer").start()
+            outlasts_script = not threading.current_thread().daemon  # as the caller, who waits for it
+            Background("transfer", self._run, function, arguments, outlasts_script=outlasts_script)
         except RuntimeError:  # some Python versions start no threads while the interpreter exits
             self._run(function, arguments)
 

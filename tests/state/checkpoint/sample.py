@@ -1,6 +1,6 @@
 """The job behind the format's fixture. A fixture is never made again; a new version gets a new one:
 
-gradwire run -n 2 --servers 2 -m tests.state.checkpoint.sample tests/checkpoint/fixtures/vN
+gradwire run -n 2 --servers 2 -m tests.state.checkpoint.sample tests/state/checkpoint/fixtures/vN
 """
 
 import sys

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.state.checkpoint import catalog
+from gradwire.runtime.context import context
+from gradwire.state.checkpoint import folder
 
 
 def seed(number):
@@ -42,7 +43,7 @@ def loaded_step(url):
 
 def become_another_job():
     """Forget which checkpoints this process has seen."""
-    catalog._latest_seen_by_url.clear()
+    context.part(folder._LatestSeen).clear()
 
 
 def folders(place):

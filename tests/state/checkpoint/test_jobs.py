@@ -214,12 +214,12 @@ def test_equal_tensors_are_written_once_by_several_workers_and_others_by_each(tm
         make(1.0).save(tmp_path, background=True)
         state = make(0.0)
         state.wait()
-        copied = background.snapshots._block.nbytes
+        copied = background.buffer().block.nbytes
         state.load(tmp_path)
         assert_identical(vars(state), vars(make(1.0)))
         return copied
 
-    shared_pool(workers=2).run(lambda: background.snapshots.release())
+    shared_pool(workers=2).run(lambda: background.buffer().release())
     assert [round(size / 2**20) for size in shared_pool(workers=2).run(save_and_load)] == [3, 3]
     assert round(sum(path.stat().st_size for path in tmp_path.glob("*/*")) / 2**20) == 6
 

@@ -197,11 +197,11 @@ def test_a_mistyped_bucket_is_no_fresh_start_and_a_client_can_be_given(minio, bu
 def test_background_saves_hold_one_copy_however_many_there_are(tmp_path):
     weights = torch.ones(1 << 20)
     state = gw.State(weights=weights, tied=weights)
-    background.snapshots.release()
+    background.buffer().release()
     blocks = set()
     for _ in range(3):
         state.save(tmp_path, background=True)
-        blocks.add(background.snapshots._block)
+        blocks.add(background.buffer().block)
     state.wait()
     (block,) = blocks
     assert weights.nbytes <= block.nbytes < 1.01 * weights.nbytes

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import gradwire as gw
 from gradwire.collectives.transports import gloo
-from gradwire.state.elastic import commits, copies, recovery
+from gradwire.state import copies
+from gradwire.state.elastic import commits, recovery
 from tests.state.elastic.training import assert_identical, train
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool

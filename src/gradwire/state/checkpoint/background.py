@@ -5,66 +5,62 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from gradwire.collectives import world
 from gradwire.runtime.context import Stage, context
-from gradwire.state.checkpoint.tensors import Snapshots
+from gradwire.runtime.threads import Background
+from gradwire.state.copies import Buffer
 
 logger = logging.getLogger("gradwire")
 
-snapshots = Snapshots()
+
+class _BackgroundSave:
+    def __init__(self) -> None:
+        self.thread: Background[None] | None = None
+        self.buffer = Buffer(max_slack_bytes=0)
+
+    def forget(self) -> None:
+        self.thread = None
 
 
-class _Save(threading.Thread):
-    """Not a daemon, so that a script which ends right after `save` still gets its checkpoint."""
-
-    def __init__(self, finish: Callable[[], None]) -> None:
-        super().__init__(name="gradwire-checkpoint", daemon=False)
-        self.pid = os.getpid()
-        self.failure: BaseException | None = None
-        self._finish = finish
-
-    def run(self) -> None:
-        try:
-            self._finish()
-        except BaseException as error:
-            self.failure = error
-            logger.error("gradwire: in the background, %s", error)  # the next call may be hours away
-        finally:
-            del self._finish
+def buffer() -> Buffer:
+    """For the copy that a background save writes from."""
+    return context.part(_BackgroundSave).buffer
 
 
-_pending: _Save | None = None
-_guarded: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def start(finish: Callable[[], None], stores: Sequence[object]) -> None:
-    """Run `finish`, which needs these stores, on a thread. The caller has waited for the save before."""
-    global _pending
-    needed = [world.current(), *stores]
-    # Shutdown goes last to first, so registering after these were made ends the save while they still work.
-    if not all(service in _guarded for service in needed):
-        _guarded.update(needed)
-        world.current().on_shutdown(snapshots.release)
-        world.current().on_shutdown(wait)
-        context.on_exit(Stage.SAVES, _fail_process)
-    _pending = _Save(finish)
-    _pending.start()
+def start(finish: Callable[[], None]) -> None:
+    """Run `finish` on a thread, which outlasts the script. The caller has waited for the save before."""
+    save = context.part(_BackgroundSave)
+    world.current().on_shutdown(_shut_down, Stage.SAVES)
+    context.on_exit(Stage.SAVES, _fail_process)
+    context.on_fork(save.forget)
+    save.thread = Background("checkpoint", _logged, finish, outlasts_script=True, awaits_result=True)
 
 
 def wait() -> None:
     """Raises a failure once. The save's own waits end when a peer dies, so this one needs no deadline."""
-    global _pending
-    if _pending is None or _pending.pid != os.getpid():
-        return
-    _pending.join()
-    failure, _pending = _pending.failure, None
-    if failure is not None:
-        raise failure
+    save = context.part(_BackgroundSave)
+    if (thread := save.thread) is not None:
+        thread.join()  # first, so that the save is still known after an interrupted wait
+        save.forget()
+        thread.result()
+
+
+def _logged(finish: Callable[[], None]) -> None:
+    try:
+        finish()
+    except BaseException as error:
+        logger.error("gradwire: in the background, %s", error)  # the next call may be hours away
+        raise
+
+
+def _shut_down() -> None:
+    try:
+        wait()
+    finally:
+        buffer().release()
 
 
 def _fail_process() -> None:

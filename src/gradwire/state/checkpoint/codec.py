@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from gradwire.errors import UsageError
-from gradwire.state.checkpoint.tensors import CODE_BY_DTYPE, flat_bytes, from_bytes
-from gradwire.storage.tensor_file import METADATA_KEY
+from gradwire.runtime import torch_compat
+from gradwire.storage.tensor_file import METADATA_KEY, PORTABLE_TYPES, type_name
+from gradwire.storage.tensors import flat_bytes, from_bytes
 
 TAG = "$"
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -30,11 +31,12 @@ _FACTORIES: dict[str, Any] = {
     "set": set,
     "none": None,
 }
+_PORTABLE_DTYPES = {getattr(torch, name) for name in PORTABLE_TYPES}
 _TAG_BY_TYPE = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _NAME_BY_FACTORY = {factory: name for name, factory in _FACTORIES.items()}
 
 Node = Any
-Trail = tuple[object, ...]
+KeyPath = tuple[object, ...]
 
 
 class Encoder:
@@ -52,7 +54,7 @@ class Encoder:
         except RecursionError:
             raise UsageError(f"cannot save {self._part_name}: it contains itself") from None
 
-    def _encode(self, value: Any, path: Trail) -> Node:
+    def _encode(self, value: Any, path: KeyPath) -> Node:
         kind = type(value)
         if value is None or kind in (bool, int, str):
             return value
@@ -87,19 +89,19 @@ class Encoder:
             return self._array(value, path)
         raise self._refusal(path, f"a {kind.__module__}.{kind.__qualname__}")
 
-    def _items(self, items: Any, path: Trail) -> list[Node]:
+    def _items(self, items: Any, path: KeyPath) -> list[Node]:
         return [self._encode(item, (*path, index)) for index, item in enumerate(items)]
 
-    def _pairs(self, mapping: Mapping[Any, Any], path: Trail) -> list[Node]:
+    def _pairs(self, mapping: Mapping[Any, Any], path: KeyPath) -> list[Node]:
         return [[self._encode(key, path), self._encode(item, (*path, key))] for key, item in mapping.items()]
 
-    def _tensor(self, tensor: torch.Tensor, path: Trail) -> Node:
+    def _tensor(self, tensor: torch.Tensor, path: KeyPath) -> Node:
         if tensor.layout == torch.sparse_coo:
             # Not coalesced first: summing duplicates now would change how later sums round.
             return {
                 TAG: "sparse",
-                "indices": self._tensor(tensor._indices(), (*path, "indices")),
-                "values": self._tensor(tensor._values(), (*path, "values")),
+                "indices": self._tensor(torch_compat.sparse_indices(tensor), (*path, "indices")),
+                "values": self._tensor(torch_compat.sparse_values(tensor), (*path, "values")),
                 "shape": list(tensor.shape),
                 "coalesced": tensor.is_coalesced(),
             }
@@ -110,26 +112,26 @@ class Encoder:
             node["device"] = "cuda"
         if self._with_layout and not tensor.is_contiguous():
             node["strides"] = list(torch.empty_like(tensor, device="meta").stride())
-        if tensor.dtype not in CODE_BY_DTYPE:
-            node |= {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+        if tensor.dtype not in _PORTABLE_DTYPES:
+            node |= {"dtype": type_name(tensor.dtype), "shape": list(tensor.shape)}
             tensor = flat_bytes(tensor)
         return node | {"key": self._collect(tensor, path)}
 
-    def _array(self, array: np.ndarray, path: Trail) -> Node:
+    def _array(self, array: np.ndarray, path: KeyPath) -> Node:
         plain = np.require(array, requirements=["C", "W"])
         if not (array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8):
             plain = np.frombuffer(bytearray(plain.tobytes()), np.uint8)
         key = self._collect(torch.from_numpy(plain), path)
         return {TAG: "array", "dtype": array.dtype.str, "shape": list(array.shape), "key": key}
 
-    def _collect(self, tensor: torch.Tensor, path: Trail) -> str:
+    def _collect(self, tensor: torch.Tensor, path: KeyPath) -> str:
         key = ".".join(map(str, path)) or "value"
         while key in self.tensors or key == METADATA_KEY:
             key += "~"
         self.tensors[key] = tensor
         return key
 
-    def _refusal(self, path: Trail, what: str) -> UsageError:
+    def _refusal(self, path: KeyPath, what: str) -> UsageError:
         where = self._part_name + "".join(f"[{step!r}]" for step in path)
         return UsageError(
             f"cannot save {where}, which is {what}: checkpoints hold no pickles. Use numbers, text, tensors, "

@@ -25,13 +25,14 @@ from typing import Any, NamedTuple
 
 from gradwire.errors import Error, UsageError
 from gradwire.job import sagemaker
+from gradwire.runtime.context import context
 from gradwire.state.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
 from gradwire.storage import ExistsError, StorageError
 from gradwire.storage.location import Location
 
 _PREFIX = "checkpoint-"
 _MAX_VISITS = 8
-FOLDER_NAME = re.compile(_PREFIX + r"([0-9]{8,})-[0-9a-f]{8}")
+CHECKPOINT_NAME = re.compile(_PREFIX + r"([0-9]{8,})-[0-9a-f]{8}")
 
 logger = logging.getLogger("gradwire")
 
@@ -58,7 +59,8 @@ class Seen:
     damaged: set[str] = field(default_factory=set)
 
 
-_latest_seen_by_url: dict[str, Seen] = {}
+class _LatestSeen(dict[str, Seen]):
+    """By URL, for any State of this process."""
 
 
 class Visit(NamedTuple):
@@ -85,7 +87,9 @@ class History:
 
     def place_to_resume_from(self) -> Visit | None:
         """Where a checkpoint belongs that the script did not ask for: where it saves, or else loads."""
-        folders = [visit for visit in self.visits if not FOLDER_NAME.fullmatch(visit.url.rpartition("/")[2])]
+        folders = [
+            visit for visit in self.visits if not CHECKPOINT_NAME.fullmatch(visit.url.rpartition("/")[2])
+        ]
         return max(reversed(folders), key=lambda visit: visit.is_save, default=None)
 
     def summary(self) -> tuple[dict[str, Seen], list[Visit]]:
@@ -97,16 +101,16 @@ class History:
         clients = {visit.url: visit.client for visit in self.visits}
         self._seen_by_url, visits = summary
         self.visits = [visit._replace(client=clients.get(visit.url)) for visit in visits]
-        _latest_seen_by_url.update(self._seen_by_url)
+        context.part(_LatestSeen).update(self._seen_by_url)
 
-    def catalog(self, place: Location) -> Catalog:
+    def folder(self, place: Location) -> CheckpointFolder:
         if place.url not in self._seen_by_url:
-            known = _latest_seen_by_url.get(place.url, Seen())
+            known = context.part(_LatestSeen).get(place.url, Seen())
             self._seen_by_url[place.url] = Seen(set(known.names), set(known.damaged))
-        return Catalog(place, self._seen_by_url[place.url])
+        return CheckpointFolder(place, self._seen_by_url[place.url])
 
 
-class Catalog:
+class CheckpointFolder:
     def __init__(self, place: Location, seen: Seen) -> None:
         self.place = place
         self._seen = seen
@@ -121,7 +125,7 @@ class Catalog:
                 sizes[folder][name] = entry.size
         if not sizes and self.place.stat():
             raise UsageError(f"{self.place} is a file: checkpoints need a folder")
-        matches = filter(None, map(FOLDER_NAME.fullmatch, sizes))
+        matches = filter(None, map(CHECKPOINT_NAME.fullmatch, sizes))
         return sorted(
             (Checkpoint(int(match[1]), match[0], sizes[match[0]]) for match in matches), reverse=True
         )
@@ -129,9 +133,9 @@ class Catalog:
     def acknowledge(self, names: set[str], damaged: set[str]) -> None:
         """Record that this job continues from these checkpoints, and may prune them."""
         self._seen.names, self._seen.damaged = names, (self._seen.damaged | damaged) & names
-        _latest_seen_by_url[self.place.url] = self._seen
+        context.part(_LatestSeen)[self.place.url] = self._seen
 
-    def witness(self, name: str) -> None:
+    def note_begun(self, name: str) -> None:
         """Record that rank 0 has begun this checkpoint."""
         self.acknowledge({name, *self._seen.names}, set())
 
@@ -177,7 +181,7 @@ class Catalog:
                 self._prune(checkpoint)
         return [checkpoint.name for checkpoint in self.scan()] if self._is_scattered else None
 
-    def follow(self, kept: list[str]) -> None:
+    def prune_to(self, kept: list[str]) -> None:
         """On another host than rank 0's: prune as `tidy` did. It happens before the next save begins."""
         for checkpoint in self.scan() if _is_merged_on_restart(self.place) else ():
             if checkpoint.name not in kept:

@@ -14,16 +14,16 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.state.checkpoint import agreement, background, codec, manifest, parts, tensors
+from gradwire.state.checkpoint import agreement, background, codec, manifest, parts
 from gradwire.state.checkpoint.agreement import (
     folder_of,
     require_one_folder,
     require_same,
 )
-from gradwire.state.checkpoint.catalog import FOLDER_NAME, Catalog, History
-from gradwire.storage import DamagedError, tensor_file
+from gradwire.state.checkpoint.folder import CHECKPOINT_NAME, CheckpointFolder, History
+from gradwire.storage import DamagedError, tensor_file, tensors
 from gradwire.storage.location import Location
-from gradwire.storage.progress import Progress
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tasks import parallel_map
 from gradwire.storage.urls import Url, locate
@@ -45,28 +45,28 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
     folders, stores = zip(*_together(prepare), strict=True)
     require_one_folder(list(folders))
     require_same("list of stores", list(stores))
-    background.snapshots.release()  # so that the two never add up to more than one copy
+    background.buffer().release()  # so that the two never add up to more than one copy
 
     place = locate(url, client).absolute()
     parent = (
-        locate(place.url.rpartition("/")[0] or "/", client) if FOLDER_NAME.fullmatch(place.name) else None
+        locate(place.url.rpartition("/")[0] or "/", client) if CHECKPOINT_NAME.fullmatch(place.name) else None
     )
-    catalog = history.catalog(parent or place)
+    folder = history.folder(parent or place)
     present: set[str] = set()
     damage: dict[str, str] = {}
-    for folder in _candidates(place, catalog, present):
-        attempt = _Load(named_parts, folder)
+    for checkpoint in _candidates(place, folder, present):
+        attempt = _Load(named_parts, checkpoint)
         try:
             _together(attempt.read)
         except DamagedError as error:
-            damage[folder.name] = str(error)
+            damage[checkpoint.name] = str(error)
             continue
         if world.rank() == 0:
             for reason in damage.values():
-                logger.warning("gradwire: %s. Resuming from %s instead.", reason, folder.name)
+                logger.warning("gradwire: %s. Resuming from %s instead.", reason, checkpoint.name)
         _on_rank_0(attempt.restore_shards)
         _together(attempt.restore)
-        catalog.acknowledge(present, set(damage))
+        folder.acknowledge(present, set(damage))
         return True
     if damage:
         raise DamagedError(
@@ -89,15 +89,15 @@ def _stores_to_load(named_parts: Mapping[str, Any]) -> list[parts.Store]:
     return [] if world.current().is_newcomer else parts.find_stores(named_parts)
 
 
-def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterator[Location]:
+def _candidates(place: Location, folder: CheckpointFolder, present: set[str]) -> Iterator[Location]:
     """The checkpoints to try, newest first. All that are seen are added to `present`.
 
     A running job may prune what a reader has listed, so running out leads to another look.
     """
 
     def look() -> Any:
-        names = [checkpoint.name for checkpoint in catalog.scan() if not checkpoint.is_unfinished]
-        is_one = catalog.place is not place or (not names and (place / manifest.record_name(0)).stat())
+        names = [found.name for found in folder.scan() if not found.is_unfinished]
+        is_one = folder.place is not place or (not names and (place / manifest.record_name(0)).stat())
         return names, bool(is_one)
 
     for _ in range(_MAX_LISTINGS):
@@ -112,14 +112,14 @@ def _candidates(place: Location, catalog: Catalog, present: set[str]) -> Iterato
 
 
 class _Load:
-    def __init__(self, named_parts: MutableMapping[str, Any], folder: Location) -> None:
+    def __init__(self, named_parts: MutableMapping[str, Any], checkpoint: Location) -> None:
         self._parts = named_parts
-        self._folder = folder
+        self._checkpoint = checkpoint
         self._rank = world.rank()
         self._records: dict[int, dict[str, Any]] = {}
 
     def read(self) -> None:
-        self._manifest = manifest.Manifest.read(self._folder)
+        self._manifest = manifest.Manifest.read(self._checkpoint)
         is_new = self._rank >= self._manifest.workers
         record = self._record(0 if is_new else self._rank)
         self._stores = [(store, self._saved_index(store)) for store in _stores_to_load(self._parts)]
@@ -133,7 +133,7 @@ class _Load:
         }
         loaded = self._read_tensors([entry for entries in fragments.values() for entry in entries])
         self._captured = {name: _decode(entries, loaded) for name, entries in fragments.items()}
-        parts.check_fit(self._parts, self._captured, self._folder.url)
+        parts.check_fit(self._parts, self._captured, self._checkpoint.url)
         for store, index in self._stores if self._rank == 0 else ():
             store.checkpoint.check_shards(self._shard_files(index))
 
@@ -155,7 +155,7 @@ class _Load:
     def _record(self, rank: int) -> dict[str, Any]:
         if rank not in self._records:
             name = manifest.record_name(rank)
-            content = tensor_file.read_whole(self._folder / name, self._manifest.files[name])
+            content = tensor_file.read_whole(self._checkpoint / name, self._manifest.files[name])
             self._records[rank] = json.loads(content)["parts"]
         return self._records[rank]
 
@@ -164,13 +164,13 @@ class _Load:
             if set(saved["names"]) & set(store.names):
                 return index
         raise UsageError(
-            f"{self._folder} holds no KVStore contents for {store.names[0].rpartition(':')[0]!r}: "
+            f"{self._checkpoint} holds no KVStore contents for {store.names[0].rpartition(':')[0]!r}: "
             "give the part the name that it had when saved, or leave it out of the State while loading"
         )
 
     def _shard_files(self, index: int) -> list[ShardFile]:
         names = self._manifest.stores[index]["shards"]
-        return [ShardFile((self._folder / name).url, *self._manifest.files[name]) for name in names]
+        return [ShardFile((self._checkpoint / name).url, *self._manifest.files[name]) for name in names]
 
     def _slices(self, name: str, own: dict[str, Any]) -> list[dict[str, Any]]:
         """The saved slices of an optimizer, cut down to the pieces that this worker keeps today."""
@@ -203,11 +203,10 @@ class _Load:
         digests = {file: self._manifest.files[file] for file in keys_by_file}
 
         def read_file(file: str) -> dict[str, torch.Tensor]:
-            stored = tensor_file.read(self._folder / file, digests[file], keys_by_file[file], progress)
-            return {key: tensors.from_stored(tensor) for key, tensor in stored}
+            return tensors.read(self._checkpoint / file, digests[file], keys_by_file[file], progress)
 
         total = sum(digest.size for digest in digests.values())
-        with Progress(self._folder.name, total) if self._rank == 0 else nullcontext() as progress:
+        with ProgressBar(self._checkpoint.name, total) if self._rank == 0 else nullcontext() as progress:
             return dict(zip(digests, parallel_map(read_file, list(digests), _PARALLEL_FILES), strict=True))
 
 

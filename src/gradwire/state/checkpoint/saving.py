@@ -13,7 +13,8 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.state.checkpoint import background, manifest, parts, sharing, tensors
+from gradwire.state import copies
+from gradwire.state.checkpoint import background, manifest, parts, writers
 from gradwire.state.checkpoint.agreement import (
     Outcome,
     attempt,
@@ -23,15 +24,14 @@ from gradwire.state.checkpoint.agreement import (
     require_same,
     together,
 )
-from gradwire.state.checkpoint.catalog import History, Visit
-from gradwire.storage import tensor_file
-from gradwire.storage.progress import Progress
+from gradwire.state.checkpoint.folder import History, Visit
+from gradwire.storage import tensor_file, tensors
+from gradwire.storage.progress import ProgressBar
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tensor_file import Digest
 from gradwire.storage.urls import Url, locate
 
 _OPERATION = "state.save"
-_TENSOR_FILE_METADATA = {"format": "pt"}  # what other readers of safetensors look for
 
 
 def save(
@@ -49,7 +49,7 @@ def save(
     saving.capture(named_parts, history, url, client)
     history.visit(Visit(locate(url, client).absolute().url, client, True, True, keep, steps))
     if in_background:
-        background.start(saving.finish, [store.checkpoint for store in saving.stores])
+        background.start(saving.finish)
     else:
         saving.finish()
 
@@ -72,29 +72,29 @@ class _Save:
         require_one_folder([reply["folder"] for reply in replies])
         for what in ("background setting", "list of stores"):
             require_same(what, [reply[what] for reply in replies])
-        original = sharing.Original(*replies[0]["original"])
+        reference = writers.Reference(*replies[0]["reference"])
 
         def compare_and_begin() -> Any:
-            differing = sharing.differences(original.fingerprints, self._fingerprints)
-            return differing, self._catalog.begin() if self._rank == 0 else None
+            differing = writers.differences(reference.fingerprints, self._fingerprints)
+            return differing, self._folder.begin() if self._rank == 0 else None
 
         differences, names = zip(*together(_OPERATION, compare_and_begin), strict=True)
         self._name = names[0]
-        self._catalog.witness(self._name)
-        self._folder = self._catalog.place / self._name
+        self._folder.note_begun(self._name)
+        self._checkpoint = self._folder.place / self._name
         try:
-            writers = sharing.choose_writers(self._encoded, original, list(differences), self._rank)
-            together(_OPERATION, lambda: self._hold_still(writers))
+            chosen = writers.choose_writers(self._encoded, reference, list(differences), self._rank)
+            together(_OPERATION, lambda: self._hold_still(chosen))
         except Error:
             if self._rank == 0:
                 self._await_shards()
-                self._catalog.abandon(self._name)
+                self._folder.abandon(self._name)
             raise
 
     def _encode(self, named_parts: Mapping[str, Any], history: History, url: Url, client: Any) -> Any:
         if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
             raise UsageError(f"keep must be at least 1, or None to keep all; it is {self._keep!r}")
-        self._catalog = history.catalog(locate(url, client).absolute())
+        self._folder = history.folder(locate(url, client).absolute())
         self.stores = parts.find_stores(named_parts)
         for store in self.stores:
             store.checkpoint.settle()
@@ -103,35 +103,37 @@ class _Save:
             captured[manifest.store_name(index)] = parts.Captured(
                 parts.STORE, store.checkpoint.worker_state()
             )
-        self._encoded = {name: sharing.Encoded(name, part) for name, part in captured.items()}
-        self._fingerprints = sharing.fingerprints(self._encoded) if self._workers > 1 else {}
+        self._encoded = {name: writers.Encoded(name, part) for name, part in captured.items()}
+        self._fingerprints = writers.fingerprints(self._encoded) if self._workers > 1 else {}
         modules = [name for name, part in captured.items() if part.kind == parts.MODULE]
         return {
-            "folder": folder_of(self._catalog.place),
+            "folder": folder_of(self._folder.place),
             "background setting": bool(self._in_background),
             "list of stores": [store.names for store in self.stores],
-            "original": sharing.Original(self._fingerprints, modules) if self._rank == 0 else None,
+            "reference": writers.Reference(self._fingerprints, modules) if self._rank == 0 else None,
         }
 
-    def _hold_still(self, writers: sharing.Writers) -> None:
+    def _hold_still(self, chosen: writers.Writers) -> None:
         """Gather what this worker is to write, in a form that later steps cannot change."""
         self._record = {
             name: part.fields
-            | {"files": {key: manifest.tensors_name(name, rank) for key, rank in writers[name].items()}}
+            | {"files": {key: manifest.tensors_name(name, rank) for key, rank in chosen[name].items()}}
             for name, part in self._encoded.items()
         }
         own = {
             (name, key): tensor
             for name, part in self._encoded.items()
             for key, tensor in part.tensors.items()
-            if writers[name][key] == self._rank
+            if chosen[name][key] == self._rank
         }
         del self._encoded
         self._tensors_by_file: dict[str, dict[str, torch.Tensor]] = {}
-        for (name, key), tensor in (background.snapshots.take(own) if self._in_background else own).items():
+        for (name, key), tensor in (
+            copies.snapshot(own, background.buffer()) if self._in_background else own
+        ).items():
             self._tensors_by_file.setdefault(manifest.tensors_name(name, self._rank), {})[key] = tensor
         for index, store in enumerate(self.stores if self._rank == 0 else ()):
-            prefix = (self._folder / manifest.store_name(index)).url
+            prefix = (self._checkpoint / manifest.store_name(index)).url
             self._shard_writes.append(store.checkpoint.save_shards(prefix, background=self._in_background))
 
     def finish(self) -> None:
@@ -145,7 +147,7 @@ class _Save:
             self._member.put(self._key("written", self._rank), written.message)
             kept = self._receive(self._key("verdict", self._rank), 0).result(written)
             if kept is not None and self._member.settings.local_rank == 0:
-                self._catalog.follow(kept)
+                self._folder.prune_to(kept)
             return
         others = range(1, self._workers)
         by_worker = [written, *(self._receive(self._key("written", rank), rank) for rank in others)]
@@ -153,8 +155,8 @@ class _Save:
         failures = (outcome for outcome in by_worker + by_store if outcome.failure)
         verdict = next(failures, None) or attempt(_OPERATION, lambda: self._publish(by_worker, by_store))
         if not verdict.failure:
-            verdict = attempt(_OPERATION, lambda: self._catalog.tidy(self._name, self._keep))
-        elif intrusion := self._catalog.abandon(self._name):
+            verdict = attempt(_OPERATION, lambda: self._folder.tidy(self._name, self._keep))
+        elif intrusion := self._folder.abandon(self._name):
             verdict = failed(_OPERATION, intrusion)
         for rank in others:
             self._member.put(self._key("verdict", rank), verdict.message)
@@ -176,14 +178,11 @@ class _Save:
         total = sum(tensor.nbytes for named in self._tensors_by_file.values() for tensor in named.values())
         quiet = self._in_background or self._rank != 0
         digests = {}
-        with nullcontext() if quiet else Progress(self._name, total) as progress:
+        with nullcontext() if quiet else ProgressBar(self._name, total) as progress:
             for file, named in self._tensors_by_file.items():
-                sources = {key: tensors.source(tensor) for key, tensor in named.items()}
-                digests[file] = tensor_file.write(
-                    self._folder / file, sources, _TENSOR_FILE_METADATA, progress
-                )
+                digests[file] = tensors.write(self._checkpoint / file, named, progress)
         text = json.dumps({"parts": self._record}, allow_nan=False, separators=(",", ":")).encode()
-        (self._folder / manifest.record_name(self._rank)).write_bytes(text)
+        (self._checkpoint / manifest.record_name(self._rank)).write_bytes(text)
         return digests | {manifest.record_name(self._rank): Digest(len(text), tensor_file.checksum(text))}
 
     def _await_shards(self) -> list[Outcome]:
@@ -196,4 +195,4 @@ class _Save:
             shards = {shard.url.rpartition("/")[2]: shard.digest for shard in outcome.value}
             files |= shards
             stores.append({"names": store.names, "shards": list(shards)})
-        self._catalog.publish(self._name, manifest.Manifest(self._workers, files, stores))
+        self._folder.publish(self._name, manifest.Manifest(self._workers, files, stores))

@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gradwire.state.checkpoint import parts, tensors
+from gradwire.state.checkpoint import parts
 from gradwire.state.checkpoint.codec import Encoder, Node
+from gradwire.storage import tensors
 
 # Large shared tensors are dealt out, to shorten the stall. Few writers keep down the files that a load reads.
 _MAX_SHARING_WRITERS = 8
@@ -36,7 +37,7 @@ class Encoded:
         self.tensors = encoder.tensors
 
 
-class Original(NamedTuple):
+class Reference(NamedTuple):
     """What rank 0 announces."""
 
     fingerprints: Fingerprints
@@ -51,28 +52,28 @@ def fingerprints(encoded: Mapping[str, Encoded]) -> Fingerprints:
     }
 
 
-def differences(original: Fingerprints, own: Fingerprints) -> list[tuple[str, str]]:
+def differences(reference: Fingerprints, own: Fingerprints) -> list[tuple[str, str]]:
     """Rank 0's tensors that this worker lacks, or has with other bits."""
     return [
         (name, key)
-        for name, theirs in original.items()
+        for name, theirs in reference.items()
         for key, (fingerprint, _) in theirs.items()
         if own.get(name, {}).get(key, ("",))[0] != fingerprint
     ]
 
 
 def choose_writers(
-    encoded: Mapping[str, Encoded], original: Original, differing: list[list[tuple[str, str]]], rank: int
+    encoded: Mapping[str, Encoded], reference: Reference, differing: list[list[tuple[str, str]]], rank: int
 ) -> Writers:
     """For each tensor of this worker, whose file it is in. All workers arrive at the same plan."""
     disputed = {(name, key) for pairs in differing for name, key in pairs}
     loads = [0] * min(len(differing), _MAX_SHARING_WRITERS)
     shared: dict[tuple[str, str], int] = {}
     dealt = []
-    for name, entries in original.fingerprints.items():
+    for name, entries in reference.fingerprints.items():
         for key, (_, size) in entries.items():
             # A module stays in one file, which anybody can load without gradwire.
-            if name in original.modules or (name, key) in disputed or size < _MIN_DEALT_BYTES:
+            if name in reference.modules or (name, key) in disputed or size < _MIN_DEALT_BYTES:
                 shared[name, key] = 0
                 loads[0] += size
             else:

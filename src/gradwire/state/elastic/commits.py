@@ -22,8 +22,9 @@ from gradwire.collectives import operations, world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport, only
+from gradwire.state import copies
 from gradwire.state.checkpoint import parts
-from gradwire.state.elastic import contents, copies
+from gradwire.state.elastic import contents
 
 _NAME = "state.commit"
 # Up to this total, every worker keeps every parcel, and one survivor is enough.

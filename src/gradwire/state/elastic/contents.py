@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from gradwire.errors import UsageError
 from gradwire.optim import optimizer_state
 from gradwire.optim.optimizer import DistributedOptimizer
+from gradwire.state import copies
 from gradwire.state.checkpoint import codec, manifest, parts
-from gradwire.state.elastic import copies, progress
+from gradwire.state.elastic import progress
 from gradwire.trace.meter import meter
 
 Common = dict[Hashable, Tensor]

@@ -18,7 +18,7 @@ from gradwire.job import Role
 from gradwire.membership.records import list_ranks
 from gradwire.optim import replication
 from gradwire.state.checkpoint import background, loading, parts
-from gradwire.state.checkpoint.catalog import History
+from gradwire.state.checkpoint.folder import History
 from gradwire.state.elastic import contents
 from gradwire.state.elastic.commits import Commit, Commits
 from gradwire.trace.meter import meter
