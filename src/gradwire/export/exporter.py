@@ -21,7 +21,7 @@ from gradwire.export.errors import ExportError
 from gradwire.export.formats import FORMATS, Format, Tensors
 from gradwire.job import Settings
 from gradwire.runtime.participant import participants_of
-from gradwire.state.checkpoint.modules import unwrapped
+from gradwire.state.parts import unwrapped
 from gradwire.storage.urls import Url, locate
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
@@ -98,7 +98,7 @@ def _check_name(name: object) -> None:
 
 def _samples(wrapper: signature.Positional, example: Any) -> Tensors:
     for path, module in wrapper.model.named_modules():
-        if participants_of(module) or hasattr(module, "_checkpoint_stores"):
+        if participants_of(module):
             raise UsageError(
                 f"the table of {path or 'the model'} lives in a KVStore, which Triton cannot reach: "
                 "replace it with the result of its to_embedding() or to_embedding_bag()"

@@ -19,6 +19,7 @@ from gradwire.errors import UsageError
 from gradwire.optim import optimizer_state, replication
 from gradwire.optim.batch_norm import share_step
 from gradwire.optim.group import OptimizerGroup
+from gradwire.optim.participant import DistributedParticipant
 from gradwire.optim.reducer import Reducer
 from gradwire.optim.shards import Shards
 from gradwire.optim.slicing import choose_split, sparse_weights
@@ -203,11 +204,8 @@ class DistributedOptimizer(Optimizer):
             groups.append({**group, "params": list(range(first, first := first + len(group["params"])))})
         optimizer_state.load_pieces(self, groups, pieces)
 
-    def _leave_generation(self) -> None:
-        self._gradwire.leave_generation()
-
-    def _enter_generation(self) -> None:
-        self._gradwire.enter_generation()
+    def __participants__(self) -> list[DistributedParticipant]:
+        return [DistributedParticipant(self._gradwire)]
 
 
 def _stand_in(group: Communicator, name: str | None, signature: Mapping[str, Any]) -> Operation:

@@ -31,10 +31,6 @@ def shards_of(optimizer: Optimizer) -> Shards | None:
     return None if (updater := updater_of(optimizer)) is None else updater.shards
 
 
-def is_sharded(optimizer: Optimizer) -> bool:
-    return shards_of(optimizer) is not None
-
-
 def parameters_by_group(optimizer: Optimizer) -> list[list[Tensor]]:
     """The model's own parameters, even where the optimizer holds their slices."""
     if (shards := shards_of(optimizer)) is None:
@@ -51,9 +47,9 @@ def packed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     return packed
 
 
-def owned_ranges(optimizer: Optimizer) -> list[tuple[int, int, int]]:
-    """(index, start, stop) for each parameter of which this rank updates a part."""
-    return [(piece.index, piece.start, piece.stop) for piece in _owned(optimizer)]
+def owned_ranges(optimizer: Optimizer) -> list[list[int]]:
+    """[index, start, stop] for each parameter of which this rank updates a part."""
+    return [[piece.index, piece.start, piece.stop] for piece in _owned(optimizer)]
 
 
 def state_pieces(optimizer: Optimizer) -> list[StatePiece]:
@@ -84,7 +80,7 @@ def load_pieces(
         optimizer.load_state_dict(saved)
     else:
         updater.load_slices(saved)
-        match_layouts(optimizer)
+    match_layouts(optimizer)
 
 
 def pieces_of_whole(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> list[StatePiece]:
@@ -124,22 +120,14 @@ def _is_dense(value: Any) -> bool:
 
 
 def _owned(optimizer: Optimizer) -> list[StatePiece]:
+    def piece(index: int, parameter: Tensor, start: int, stop: int, held: Tensor) -> StatePiece:
+        return StatePiece(index, tuple(parameter.shape), start, stop, optimizer.state.get(held, {}))
+
     if (shards := shards_of(optimizer)) is None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return [
-            StatePiece(
-                index, tuple(parameter.shape), 0, parameter.numel(), optimizer.state.get(parameter, {})
-            )
-            for index, parameter in enumerate(parameters)
-        ]
+        return [piece(index, whole, 0, whole.numel(), whole) for index, whole in enumerate(parameters)]
     return [
-        StatePiece(
-            index,
-            tuple(shard.parameter.shape),
-            shard.start,
-            shard.stop,
-            optimizer.state.get(shard.tensor, {}),
-        )
+        piece(index, shard.parameter, shard.start, shard.stop, shard.tensor)
         for index, shard in enumerate(shards.all)
         if shard.start < shard.stop
     ]

@@ -1,50 +1,142 @@
-"""What a DistributedOptimizer knows beyond its `state_dict()`: gradients that wait for a step, and counts."""
+"""An optimizer's part in checkpoints, commits and recoveries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from gradwire.optim.optimizer import DistributedOptimizer
+from gradwire.optim import optimizer_state
+from gradwire.optim.slicing import has_state_per_element
+from gradwire.optim.update import Updater
+from gradwire.runtime.participant import SLICE, Participant
+
+OPTIMIZER = "optimizer"
 
 
-def capture(optimizer: DistributedOptimizer) -> dict[str, Any]:
-    """Gradients are included only between a backward pass and its step, as when they are accumulated."""
-    step, shards = optimizer._gradwire.step, optimizer._gradwire.shards
-    gradients: dict[str, Any] | None = None
-    if step.is_pending:
-        gradients = {
-            "stage": (step.has_local, step.has_reduced),
-            "own": [p.grad for p in optimizer._gradwire.parameters()],
+class OptimizerParticipant(Participant):
+    """For any torch optimizer."""
+
+    kind = OPTIMIZER
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def worker_state(self) -> Any:
+        return self._optimizer.state_dict()
+
+    def misfit(self, kind: str, state: Any) -> str | None:
+        """Torch pairs state with parameters by their order, and takes any shape."""
+        if "param_groups" not in state:
+            return None
+        groups = optimizer_state.parameters_by_group(self._optimizer)
+        before = [len(group["params"]) for group in state["param_groups"]]
+        if before != (now := list(map(len, groups))):
+            return f"its groups have {now} parameters, not {before}"
+        parameters = [parameter for group in groups for parameter in group]
+        for index, shape in self._saved_shapes(kind, state):
+            if not is_lazy(parameter := parameters[index]) and parameter.shape != shape:
+                return f"its parameter {index} was saved with the shape {shape}, not {tuple(parameter.shape)}"
+        return None
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        self._optimizer.load_state_dict(state)
+        optimizer_state.match_layouts(self._optimizer)
+
+    def load_slice(self, state: Any) -> None:
+        pieces = [optimizer_state.StatePiece(**piece) for piece in state["pieces"]]
+        optimizer_state.load_pieces(self._optimizer, state["param_groups"], pieces)
+
+    def forget_step(self) -> None:
+        for group in optimizer_state.parameters_by_group(self._optimizer):
+            for parameter in group:
+                parameter.grad = None
+        for lent_by_scaler in ("grad_scale", "found_inf"):
+            vars(self._optimizer).pop(lent_by_scaler, None)
+
+    def _saved_shapes(self, kind: str, state: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """The parameters' numbers and shapes, as far as their saved state shows them."""
+        if kind == SLICE:
+            yield from ((piece["index"], tuple(piece["shape"])) for piece in state["pieces"])
+        elif has_state_per_element(self._optimizer):
+            keys = (key for group in state["param_groups"] for key in group["params"])
+            for index, key in enumerate(keys):
+                values = state["state"].get(key, {}).values()
+                if shapes := [value.shape for value in values if isinstance(value, Tensor) and value.dim()]:
+                    yield index, tuple(shapes[0])
+
+
+class DistributedParticipant(OptimizerParticipant):
+    """For a `gw.DistributedOptimizer`, which also has counts, and gradients that wait for a step."""
+
+    def __init__(self, updater: Updater) -> None:
+        super().__init__(updater.optimizer)
+        self._updater, self._step, self._shards = updater, updater.step, updater.shards
+        self.kind = OPTIMIZER if updater.shards is None else SLICE
+
+    def leave_generation(self) -> None:
+        self._updater.leave_generation()
+
+    def enter_generation(self) -> None:
+        self._updater.enter_generation()
+
+    def worker_state(self) -> Any:
+        if self._shards is None:
+            return super().worker_state()
+        return {
+            "param_groups": optimizer_state.packed_groups(self._optimizer),
+            "ranges": self.owned_ranges(),
+            "pieces": [piece._asdict() for piece in optimizer_state.state_pieces(self._optimizer)],
         }
-        if shards is not None:
-            gradients["slices"] = [(shard.is_pending, shard.tensor.grad) for shard in shards.all]
-            gradients["probe"] = shards.probe.grad
-    return {"own_steps": step.count, "may_be_uneven": step.may_be_uneven, "gradients": gradients}
 
+    def owned_ranges(self) -> list[list[int]] | None:
+        return None if self._shards is None else optimizer_state.owned_ranges(self._optimizer)
 
-def restore(
-    optimizer: DistributedOptimizer, state: Mapping[str, Any], before_resize: Sequence[Mapping[str, Any]]
-) -> None:
-    """`before_resize` has every earlier worker's state if their number has changed, or else none."""
-    step, shards = optimizer._gradwire.step, optimizer._gradwire.shards
-    step.count, step.may_be_uneven = state["own_steps"], state["may_be_uneven"]
-    parameters, gradients = optimizer._gradwire.parameters(), state["gradients"]
-    if waiting := [theirs["gradients"] for theirs in before_resize if theirs["gradients"] is not None]:
-        # The next reduction averages these equal gradients, which leaves them as they are.
-        for index, parameter in enumerate(parameters):
-            parameter.grad = _mean_so_far(parameter, index, waiting, len(before_resize))
-        step.is_pending, step.has_local, step.has_reduced = True, True, False
-    elif gradients is not None:
-        for parameter, gradient in zip(parameters, gradients["own"], strict=True):
-            parameter.grad = gradient
-        if shards is not None:
-            for shard, (is_pending, gradient) in zip(shards.all, gradients["slices"], strict=True):
-                shard.is_pending = shard.had_gradient = is_pending
-                shard.tensor.grad = gradient
-            shards.probe.grad = gradients["probe"]
-        step.is_pending, (step.has_local, step.has_reduced) = True, gradients["stage"]
+    def common_tensors(self) -> Iterator[tuple[Hashable, Tensor]]:
+        for index, parameter in enumerate(self._updater.parameters() if self._updater.is_whole_job else ()):
+            # A sharded optimizer keeps its state under its slices, so none is found here.
+            for key, value in {None: parameter, **self._optimizer.state.get(parameter, {})}.items():
+                if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
+                    yield (index, key), value
+
+    def is_divided(self) -> bool:
+        return self._shards is not None or self._step.is_pending
+
+    def steps(self) -> tuple[int, bool]:
+        return self._step.count, self._step.is_pending
+
+    def progress(self) -> dict[str, Any]:
+        """Gradients are included only between a backward pass and its step, as when they are accumulated."""
+        step, shards = self._step, self._shards
+        gradients: dict[str, Any] | None = None
+        if step.is_pending:
+            own = [parameter.grad for parameter in self._updater.parameters()]
+            gradients = {"kinds": (step.has_local, step.has_reduced), "own": own}
+            if shards is not None:
+                gradients["slices"] = [(shard.is_pending, shard.tensor.grad) for shard in shards.all]
+                gradients["probe"] = shards.probe.grad
+        return {"count": step.count, "may_be_uneven": step.may_be_uneven, "gradients": gradients}
+
+    def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
+        step, shards = self._step, self._shards
+        step.count, step.may_be_uneven = progress["count"], progress["may_be_uneven"]
+        parameters, gradients = self._updater.parameters(), progress["gradients"]
+        if waiting := [theirs["gradients"] for theirs in everyones if theirs["gradients"] is not None]:
+            # The next reduction averages these equal gradients, which leaves them as they are.
+            for index, parameter in enumerate(parameters):
+                parameter.grad = _mean_so_far(parameter, index, waiting, len(everyones))
+            step.is_pending, step.has_local, step.has_reduced = True, True, False
+        elif gradients is not None:
+            for parameter, gradient in zip(parameters, gradients["own"], strict=True):
+                parameter.grad = gradient
+            if shards is not None:
+                for shard, (is_pending, gradient) in zip(shards.all, gradients["slices"], strict=True):
+                    shard.is_pending = shard.had_gradient = is_pending
+                    shard.tensor.grad = gradient
+                shards.probe.grad = gradients["probe"]
+            step.is_pending, (step.has_local, step.has_reduced) = True, gradients["kinds"]
 
 
 def _mean_so_far(

@@ -25,14 +25,18 @@ if TYPE_CHECKING:
     from gradwire.storage.shards import ShardFile
 
 STORE = "store"
+SLICE = "optimizer_slice"
 
 
 class Participant:
     """Every method has a default that does nothing. Every worker calls each, unless it says otherwise.
 
-    `kind` names the form of `worker_state` in a checkpoint. None means that there is no such state, apart
-    from the owner's `state_dict`, if it has one. A `STORE` may have shards, and several owners: they give
-    equal participants, which count as one. Its place among its owner's stores is part of the stored format.
+    `kind` names the form of `worker_state` in a checkpoint. A participant of no kind only follows
+    generations, and its owner is saved through `state_dict`, if it has one. Two kinds are special:
+
+    - A `STORE` may have shards, and several owners, which give equal participants. Its place among its
+      owner's stores is part of the stored format.
+    - A `SLICE` is one worker's share of a state. It has "pieces", each with an "index", "start" and "stop".
     """
 
     kind: str | None = None
@@ -47,15 +51,8 @@ class Participant:
 
     # What one worker holds
 
-    def settle(self) -> None:
-        """Returns once everything that this worker has sent is applied."""
-
     def worker_state(self) -> Any:
         """A nest of plain values, tensors and arrays. It needs no copies."""
-
-    def owned_ranges(self) -> list[list[int]] | None:
-        """[tensor, start, stop] for each run of elements, if `worker_state` is only this worker's slice."""
-        return None
 
     def misfit(self, kind: str, state: Any) -> str | None:
         """Why `load_worker_state` would fail half way, if it would. Changes nothing."""
@@ -64,7 +61,19 @@ class Participant:
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
         """May keep the tensors. `resized` means another number of workers; new ranks get rank 0's state."""
 
-    # What shards hold. Only rank 0 calls these, while all workers wait.
+    # A SLICE
+
+    def owned_ranges(self) -> list[list[int]] | None:
+        """[index, start, stop] for each piece that this worker needs today, or None if it needs all."""
+        return None
+
+    def load_slice(self, state: Any) -> None:
+        """In place of `load_worker_state`, if a slice was saved. Its pieces cover `owned_ranges`."""
+
+    # A STORE. Only rank 0 calls the methods for shards, while all workers wait.
+
+    def settle(self) -> None:
+        """Returns once everything that this worker has sent is applied."""
 
     def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
         """Has shard i write `{prefix}.shard-{i}.safetensors`, from a copy if `background`.
@@ -80,10 +89,20 @@ class Participant:
     def load_shards(self, files: list[ShardFile]) -> None:
         """Replaces the contents with those of any number of saved shards."""
 
-    # Commits, which stay in memory
-
     def commit(self, number: int) -> None:
         """Has the shards mark a commit. They keep the last two. A barrier follows."""
+
+    def suspend(self) -> Any:
+        """Precedes `leave_generation`. Returns plain facts that a new worker lacks."""
+
+    def roll_back(self, facts: Any, number: int | None) -> bool:
+        """Reconnects with a survivor's facts, and takes the shards back to a commit. A barrier follows.
+
+        False, on all workers alike, means that a shard lacks it. The owner is then unusable until a load.
+        """
+        return True
+
+    # Commits, which stay in memory
 
     def progress(self) -> Any:
         """What a commit holds and a checkpoint does not, such as gradients that wait for a step."""
@@ -100,18 +119,6 @@ class Participant:
         """How many updates it has made, and whether gradients wait for the next."""
         return 0, False
 
-    # Rollback
-
-    def suspend(self) -> Any:
-        """Precedes `leave_generation`. Returns plain facts that a new worker lacks."""
-
-    def roll_back(self, facts: Any, number: int | None) -> bool:
-        """Reconnects with a survivor's facts, and takes the shards back to a commit. A barrier follows.
-
-        False, on all workers alike, means that a shard lacks it. The owner is then unusable until a load.
-        """
-        return True
-
     def forget_step(self) -> None:
         """Clears what a step that was cut short leaves behind, and no load touches."""
 
@@ -127,8 +134,27 @@ def participants_of(owner: object) -> Sequence[Participant]:
 
 def _by_earlier_names(owner: Any) -> list[Participant]:
     """For owners that have no `__participants__` yet."""
-    if not hasattr(type(owner), "_leave_generation"):
-        return []
-    follower = Participant()
-    vars(follower).update(leave_generation=owner._leave_generation, enter_generation=owner._enter_generation)
-    return [follower]
+    found: list[Participant] = []
+    if hasattr(type(owner), "_checkpoint_stores"):
+        found += map(_EarlierStore, owner._checkpoint_stores())
+    if hasattr(type(owner), "_leave_generation"):
+        found.append(Participant())
+        vars(found[-1]).update(
+            leave_generation=owner._leave_generation, enter_generation=owner._enter_generation
+        )
+    return found
+
+
+class _EarlierStore(Participant):
+    kind = STORE
+
+    def __init__(self, store: Any) -> None:
+        self.store = store
+        vars(self).update({name: getattr(store, name) for name in vars(type(store)) if name[0] != "_"})
+        vars(self)["roll_back"] = store.resume
+
+    def __eq__(self, other: Any) -> bool:
+        return self.store is other.store
+
+    def __hash__(self) -> int:
+        return id(self.store)

@@ -1,0 +1,4 @@
+"""`gw.State`, with its checkpoints and its recovery inside a running job. Runs in workers.
+
+`parts` turns a State's objects into participants, which is all that `checkpoint` and `elastic` know of them.
+"""

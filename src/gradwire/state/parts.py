@@ -1,9 +1,14 @@
-"""Capturing and restoring the parts of a State on one worker. Nothing here communicates or touches a file."""
+"""The parts of a State as participants, on one worker. Nothing here communicates or touches a file.
+
+gradwire's own objects bring their participants. Those for torch's and Python's objects are here.
+"""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import Container, Mapping, MutableMapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +16,17 @@ import torch
 from torch import nn
 
 from gradwire.errors import UsageError
-from gradwire.optim import optimizer_state, slicing
-from gradwire.runtime.participant import participants_of
-from gradwire.state.checkpoint import modules
+from gradwire.optim.participant import OPTIMIZER, OptimizerParticipant
+from gradwire.runtime import torch_compat
+from gradwire.runtime.participant import SLICE, STORE, Participant, participants_of
 
 MODULE = "module"
-OPTIMIZER = "optimizer"
-OPTIMIZER_SLICE = "optimizer_slice"
 OBJECT = "object"
 GENERATOR = "generator"
 VALUE = "value"
-STORE = "store"
 RANDOM = "random"
+
+_NAMES_IN_A_MESSAGE = 5
 
 
 class Captured(NamedTuple):
@@ -33,148 +37,213 @@ class Captured(NamedTuple):
     versions: Any = None  # of a module's layers
 
 
-class Store(NamedTuple):
-    """A key-value store, with every path by which the State reaches it."""
+class Parts:
+    """A State's parts as they are now, for one operation. `named` is the State's own dictionary.
 
-    names: list[str]
-    checkpoint: Any
+    `participants` has them by name, but for the stores. A store may have several owners, deep in a module,
+    so it goes by `store_name`. Without `with_stores`, the stores are left as they are.
+    """
 
+    def __init__(self, named: MutableMapping[str, Any], *, with_stores: bool = True) -> None:
+        self.named, self._with_stores = named, with_stores
+        self.participants = {name: found for name, part in named.items() if (found := _participant(part))}
 
-def kind_of(part: Any) -> str:
-    if isinstance(part, nn.Module):
-        return MODULE
-    if hasattr(part, "_checkpoint_stores"):
-        return STORE
-    if isinstance(part, torch.optim.Optimizer):
-        return OPTIMIZER
-    if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
-        return OBJECT
-    if isinstance(part, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-        return GENERATOR
-    return STORE if participants_of(part) else VALUE
-
-
-def stores_of(owner: Any) -> list[Any]:
-    stores = [each for each in participants_of(owner) if each.kind == STORE]
-    return stores or getattr(owner, "_checkpoint_stores", list)()
-
-
-def find_stores(parts: Mapping[str, Any]) -> list[Store]:
-    """Each store once, in an order that is the same on all workers."""
-    stores: dict[Any, Store] = {}
-    for name, part in sorted(parts.items()):
-        holders = (
-            modules.unwrapped(part).named_modules(prefix=name) if kind_of(part) == MODULE else [(name, part)]
-        )
-        for path, holder in holders:
-            for index, checkpoint in enumerate(stores_of(holder)):
-                stores.setdefault(checkpoint, Store([], checkpoint)).names.append(f"{path}:{index}")
-    return list(stores.values())
-
-
-def capture(parts: Mapping[str, Any]) -> dict[str, Captured]:
-    """Every part but the stores, which `find_stores` gives."""
-    return {name: _capture(part) for name, part in parts.items() if kind_of(part) != STORE}
-
-
-def _capture(part: Any) -> Captured:
-    kind = kind_of(part)
-    if kind == MODULE:
-        return Captured(kind, *modules.capture(part))
-    if kind == OPTIMIZER and optimizer_state.is_sharded(part):
-        pieces = [piece._asdict() for piece in optimizer_state.state_pieces(part)]
-        groups = optimizer_state.packed_groups(part)
-        return Captured(
-            OPTIMIZER_SLICE, {"param_groups": groups, "ranges": ranges_of(part), "pieces": pieces}
-        )
-    if kind in (OPTIMIZER, OBJECT):
-        return Captured(kind, part.state_dict())
-    return Captured(kind, _generator_state(part) if kind == GENERATOR else part)
-
-
-def ranges_of(optimizer: Any) -> list[list[int]] | None:
-    """[parameter, start, stop] for the elements whose state this worker keeps, or None if it keeps all."""
-    if not isinstance(optimizer, torch.optim.Optimizer) or not optimizer_state.is_sharded(optimizer):
-        return None
-    return [list(owned) for owned in optimizer_state.owned_ranges(optimizer)]
-
-
-def check_fit(parts: Mapping[str, Any], captured: Mapping[str, Captured], origin: str) -> None:
-    """Raise if `restore` would fail half way or leave a part as it is."""
-    for name, part in parts.items():
-        if kind_of(part) != STORE and (problem := _misfit(part, captured.get(name))):
-            raise UsageError(
-                f"the part {name!r} does not fit {origin}: {problem}. "
-                "Build it as it was when saved, or leave it out of the State while loading"
+    @cached_property
+    def stores(self) -> dict[Participant, list[str]]:
+        """Each store with every path by which the State reaches it, in the same order on all workers."""
+        stores: dict[Participant, list[str]] = {}
+        for name, part in sorted(self.named.items()) if self._with_stores else ():
+            owners = (
+                unwrapped(part).named_modules(prefix=name) if isinstance(part, nn.Module) else [(name, part)]
             )
+            for path, owner in owners:
+                if own := participants_of(owner):
+                    for index, store in enumerate(each for each in own if each.kind == STORE):
+                        stores.setdefault(store, []).append(f"{path}:{index}")
+        return stores
+
+    def settle(self) -> None:
+        for store in self.stores:
+            store.settle()
+
+    def capture(self) -> dict[str, Captured]:
+        captured = {}
+        for name, participant in (self.participants | self._named_stores()).items():
+            kind, state = str(participant.kind), participant.worker_state()
+            if kind == MODULE:
+                captured[name] = Captured(kind, dict(state), dict(torch_compat.layer_versions(state) or {}))
+            else:
+                captured[name] = Captured(kind, state)
+        return captured
+
+    def check_fit(self, captured: Mapping[str, Captured], origin: str) -> None:
+        """Raise if `restore` would fail half way or leave a part as it is."""
+        for name, participant in self.participants.items():
+            if problem := _misfit(participant, captured.get(name)):
+                raise UsageError(
+                    f"the part {name!r} does not fit {origin}: {problem}. "
+                    "Build it as it was when saved, or leave it out of the State while loading"
+                )
+
+    def restore(self, captured: Mapping[str, Captured], *, resized: bool) -> None:
+        """Restore all but the stores, and add the plain values that are lacking. Tensors may be kept."""
+        refilled: set[int] = (
+            set()
+        )  # two parts may start out as one tensor, and have been saved with two values
+        for name, (kind, state, versions) in captured.items():
+            part: Any = self.named.get(name)
+            if kind == VALUE and _can_refill(part, state) and part.data_ptr() not in refilled:
+                refilled.add(part.data_ptr())
+                part.detach().copy_(state)
+            elif kind == VALUE:
+                self.named[name] = _restored_value(part, state)
+            elif name not in self.participants:
+                continue
+            elif kind == SLICE:
+                self.participants[name].load_slice(state)
+            else:
+                if kind == MODULE:
+                    state = OrderedDict(state)
+                    torch_compat.set_layer_versions(state, versions)
+                self.participants[name].load_worker_state(state, resized=resized)
+
+    def restore_stores(self, captured: Mapping[str, Captured], *, resized: bool) -> None:
+        """After all else, so that a store can tell the restored weights from an edit."""
+        for name, store in self._named_stores().items():
+            store.load_worker_state(captured[name].state, resized=resized)
+
+    def drop_values(self, *, but: Container[str]) -> None:
+        for name, participant in list(self.participants.items()):
+            if participant.kind == VALUE and name not in but:
+                del self.named[name], self.participants[name]
+
+    def _named_stores(self) -> dict[str, Participant]:
+        return {store_name(index): store for index, store in enumerate(self.stores)}
 
 
-def _misfit(part: Any, saved: Captured | None) -> str | None:
+def store_name(index: int) -> str:
+    return f"store-{index}"  # no part can be called this
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside DDP's and `torch.compile`'s wrappers, whose prefixes are no part of its names."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    return module if (inner := torch_compat.uncompiled(module)) is None else unwrapped(inner)
+
+
+def _participant(part: Any) -> Participant | None:
+    """None for an object that holds nothing but stores."""
+    if isinstance(part, nn.Module):
+        return _Module(part)
+    own = participants_of(part)
+    if saving := next((each for each in own if each.kind), None):
+        return None if saving.kind == STORE else saving
+    if isinstance(part, torch.optim.Optimizer):
+        return OptimizerParticipant(part)
+    if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+        return _Object(part)
+    if isinstance(part, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        return _Generator(part)
+    return None if own else _Value(part)
+
+
+def _misfit(participant: Participant, saved: Captured | None) -> str | None:
     if saved is None:
         return "nothing was saved under that name"
-    kind = kind_of(part)
-    if kind != (OPTIMIZER if saved.kind == OPTIMIZER_SLICE else saved.kind):
+    kind, saved_kind = (OPTIMIZER if each == SLICE else each for each in (participant.kind, saved.kind))
+    if kind != saved_kind:
         return f"it is of the kind {kind}, and what was saved is of the kind {saved.kind}"
-    if kind == MODULE:
-        return modules.misfit(part, saved.state)
-    if kind == OPTIMIZER and "param_groups" in saved.state:
-        return _optimizer_misfit(part, saved)
-    if isinstance(part, nn.Parameter) and part.shape != getattr(saved.state, "shape", None):
-        return f"no tensor of the shape {tuple(part.shape)} was saved"
-    return None
+    return participant.misfit(saved.kind, saved.state)
 
 
-def _optimizer_misfit(optimizer: torch.optim.Optimizer, saved: Captured) -> str | None:
-    """Torch pairs state with parameters by their order, and takes any shape."""
-    groups = optimizer_state.parameters_by_group(optimizer)
-    before = [len(group["params"]) for group in saved.state["param_groups"]]
-    if before != (now := list(map(len, groups))):
-        return f"its groups have {now} parameters, not {before}"
-    parameters = [parameter for group in groups for parameter in group]
-    for index, shape in _saved_shapes(optimizer, saved):
-        if not nn.parameter.is_lazy(parameter := parameters[index]) and parameter.shape != shape:
-            return f"its parameter {index} was saved with the shape {shape}, not {tuple(parameter.shape)}"
-    return None
+class _Adapter(Participant):
+    def __init__(self, part: Any) -> None:
+        self._part = part
 
 
-def _saved_shapes(optimizer: torch.optim.Optimizer, saved: Captured) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The parameters' numbers and shapes, as far as their saved state shows them."""
-    if saved.kind == OPTIMIZER_SLICE:
-        yield from ((piece["index"], tuple(piece["shape"])) for piece in saved.state["pieces"])
-    elif slicing.has_state_per_element(optimizer):
-        keys = (key for group in saved.state["param_groups"] for key in group["params"])
-        for index, key in enumerate(keys):
-            values = saved.state["state"].get(key, {}).values()
-            if shapes := [value.shape for value in values if isinstance(value, torch.Tensor) and value.dim()]:
-                yield index, tuple(shapes[0])
+class _Object(_Adapter):
+    kind = OBJECT
+
+    def worker_state(self) -> Any:
+        return self._part.state_dict()
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        self._part.load_state_dict(state)
+
+    def forget_step(self) -> None:
+        if isinstance(self._part, torch.amp.GradScaler) and self._part.is_enabled():
+            torch_compat.forget_scaled_step(self._part)
 
 
-def restore(parts: MutableMapping[str, Any], captured: Mapping[str, Captured]) -> None:
-    """Restore each part, and add captured plain values that `parts` lacks. Tensors may be kept, not copied.
+class _Module(_Adapter):
+    kind = MODULE
 
-    An optimizer's slice must have pieces that cover this worker's ranges.
-    """
-    refilled: set[int] = set()  # two parts may start out as one tensor, and have been saved with two values
-    for name, (kind, state, versions) in captured.items():
-        part: Any = parts.get(name)
-        if kind == VALUE and _can_refill(part, state) and part.data_ptr() not in refilled:
-            refilled.add(part.data_ptr())
-            part.detach().copy_(state)
-        elif kind == VALUE:
-            parts[name] = _restored_value(part, state)
-        elif part is None:
-            continue
-        elif kind == MODULE:
-            modules.restore(part, state, versions)
-        elif kind == OPTIMIZER_SLICE:
-            pieces = [optimizer_state.StatePiece(**piece) for piece in state["pieces"]]
-            optimizer_state.load_pieces(part, state["param_groups"], pieces)
-        elif kind == GENERATOR:
-            _restore_generator(part, state)
+    def worker_state(self) -> Any:
+        return unwrapped(self._part).state_dict()
+
+    def misfit(self, kind: str, state: Any) -> str | None:
+        """Buffers may resize themselves as they load."""
+        present = unwrapped(self._part).state_dict(keep_vars=True)
+        problems = [f"{key} was not saved" for key in present if key not in state]
+        problems += [f"{key} is not in the module" for key in state if key not in present]
+        problems += [
+            f"{key} was saved with the shape {tuple(state[key].shape)}, not {tuple(value.shape)}"
+            for key, value in present.items()
+            if key in state and type(value) is nn.Parameter and state[key].shape != value.shape
+        ]
+        more = len(problems) - _NAMES_IN_A_MESSAGE
+        return "; ".join(problems[:_NAMES_IN_A_MESSAGE]) + (f", and {more} more" if more > 0 else "") or None
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        unwrapped(self._part).load_state_dict(state)
+
+    def progress(self) -> list[bytes]:
+        """Which layers train, and which parameters are frozen: a loss may strike during an evaluation."""
+        training = bytes(bool(layer.training) for layer in self._part.modules())
+        return [training, bytes(parameter.requires_grad for parameter in self._part.parameters())]
+
+    def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
+        training, trainable = progress
+        for layer, is_training in zip(self._part.modules(), training, strict=True):
+            layer.training = bool(is_training)
+        for parameter, is_trainable in zip(self._part.parameters(), trainable, strict=True):
+            parameter.requires_grad_(bool(is_trainable))
+
+    def forget_step(self) -> None:
+        for parameter in self._part.parameters():
+            parameter.grad = None
+
+
+class _Generator(_Adapter):
+    kind = GENERATOR
+
+    def worker_state(self) -> Any:
+        if isinstance(self._part, np.random.Generator):
+            return self._part.bit_generator.state
+        return self._part.getstate() if isinstance(self._part, random.Random) else self._part.get_state()
+
+    def load_worker_state(self, state: Any, *, resized: bool) -> None:
+        if isinstance(self._part, np.random.Generator):
+            self._part.bit_generator.state = state
+        elif isinstance(self._part, random.Random):
+            self._part.setstate(state)
         else:
-            part.load_state_dict(state)
-        if kind in (OPTIMIZER, OPTIMIZER_SLICE):
-            optimizer_state.match_layouts(part)
+            self._part.set_state(state)
+
+
+class _Value(_Adapter):
+    """`Parts.restore` loads these itself, since most are replaced in the State."""
+
+    kind = VALUE
+
+    def worker_state(self) -> Any:
+        return self._part
+
+    def misfit(self, kind: str, state: Any) -> str | None:
+        if isinstance(self._part, nn.Parameter) and self._part.shape != getattr(state, "shape", None):
+            return f"no tensor of the shape {tuple(self._part.shape)} was saved"
+        return None
 
 
 def _restored_value(present: Any, saved: Any) -> Any:
@@ -201,21 +270,6 @@ def _can_refill(present: Any, saved: Any) -> bool:
         and not present.is_inference()
         and 0 not in present.stride()
     )
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _restore_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def capture_random() -> Captured:

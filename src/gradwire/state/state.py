@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from gradwire.errors import UsageError
+from gradwire.runtime.context import context
 from gradwire.state.checkpoint import background as background_saves
-from gradwire.state.checkpoint import folder, loading, saving
+from gradwire.state.checkpoint import loading, saving
+from gradwire.state.checkpoint.folder import History, Visit
 from gradwire.storage.urls import Url, locate
 from gradwire.trace.meter import meter, timed
 
 if TYPE_CHECKING:
-    from gradwire.state.elastic.loop import Loop
+    from gradwire.state.elastic.loop import ElasticLoop
 
 _RESERVED_NAMES = ("commit", "load", "save", "wait")
+
+
+class ElasticCalls:
+    """A process's calls of elastic functions. At most one runs at a time."""
+
+    count = 0
+    running: ElasticLoop | None = None
 
 
 class State:
@@ -23,13 +34,11 @@ class State:
     Trainer, a random generator, or a plain value. Each worker's global random state is always included.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_history", "_loop")
-    _history: folder.History
-    _loop: Loop | None  # while an elastic function has this State
+    __slots__ = ("__dict__", "__weakref__", "_history")
+    _history: History
 
     def __init__(self, /, **parts: Any) -> None:
-        object.__setattr__(self, "_history", folder.History())
-        object.__setattr__(self, "_loop", None)
+        object.__setattr__(self, "_history", History())
         for name, part in parts.items():
             setattr(self, name, part)
 
@@ -68,7 +77,9 @@ class State:
         copied; a failure is then raised by the next `save`, `load` or `wait`, or else fails the process at
         exit. Whatever fails, earlier checkpoints stay whole.
         """
-        self._save(url, keep, background, client)
+        saving.save(
+            vars(self), self._history, url, client, keep=keep, in_background=background, steps=self._steps
+        )
         if self._loop is not None:  # afterwards, so that a save which a loss cuts short is made again
             self._loop.commit(is_saved=True)
 
@@ -80,10 +91,9 @@ class State:
         read them from the State afterwards. If all checkpoints are damaged, a part was not saved, or a
         parameter has another shape, it raises and changes nothing.
         """
-        self.wait()
         found = loading.load(vars(self), self._history, url, client)
         place = locate(url, client).absolute()
-        self._history.visit(folder.Visit(place.url, client, False, found, None, self._steps))
+        self._history.visit(Visit(place.url, client, False, found, None, self._steps))
         if self._loop is not None:
             self._loop.commit()
         return found
@@ -94,11 +104,14 @@ class State:
         background_saves.wait()
 
     @property
+    def _loop(self) -> ElasticLoop | None:
+        """While an elastic function has this State."""
+        loop = context.part(ElasticCalls).running
+        return loop if loop is not None and loop.state is self else None
+
+    @property
     def _steps(self) -> tuple[int, int]:
         return 0 if self._loop is None else self._loop.step, meter.step
 
-    def _save(self, url: Url, keep: int | None, background: bool, client: Any) -> None:
-        self.wait()
-        saving.save(
-            vars(self), self._history, url, client, keep=keep, in_background=background, steps=self._steps
-        )
+
+history_of: Callable[[State], History] = attrgetter("_history")  # for the elastic loop, and not for scripts

@@ -74,7 +74,7 @@ def test_recoveries_over_gloo_leave_nothing_open(pool, tmp_path):
     assert all(after["files"] <= before["files"] for before, after in zip(expected, results, strict=True))
 
 
-def train_with_a_parcel_lost(*args, **options):
+def train_with_a_snapshot_lost(*args, **options):
     with mock.patch.object(recovery._Plan, "lost", return_value=[1]):
         return train(*args, **options)
 
@@ -82,14 +82,14 @@ def train_with_a_parcel_lost(*args, **options):
 def test_without_a_whole_commit_all_return_to_the_checkpoint(pool, tmp_path):
     expected = pool.run(train, tmp_path / "calm", shard=True)
     faults = [("error", 0, 9, "unscaled")]
-    results = pool.run(train_with_a_parcel_lost, tmp_path / "rough", faults, shard=True, saves=True)
+    results = pool.run(train_with_a_snapshot_lost, tmp_path / "rough", faults, shard=True, saves=True)
     assert_identical(results, expected)
     assert results[0]["starts"] == [0, 6]
 
 
 def test_without_a_checkpoint_either_all_say_why(pool, tmp_path):
     faults = [("error", 0, 3, "backward")]
-    for error in pool.outcomes(train_with_a_parcel_lost, tmp_path, faults, saves=True):
+    for error in pool.outcomes(train_with_a_snapshot_lost, tmp_path, faults, saves=True):
         assert type(error) is gw.Error
         assert "private state of worker 1 is gone" in str(error)
         assert "no checkpoint" in str(error)
@@ -103,7 +103,7 @@ def test_misuse_is_refused():
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=2, max_size=12))
-def test_a_parcel_goes_to_another_host_where_there_is_one(hosts):
+def test_a_snapshot_goes_to_another_host_where_there_is_one(hosts):
     for rank, keeper in enumerate(commits.choose_keepers(hosts)):
         assert keeper != rank
         assert hosts[keeper] != hosts[rank] or len(set(hosts)) == 1
@@ -120,9 +120,9 @@ def test_copies_are_exact_and_reuse_their_memory():
     buffer, first = copies.Buffer(), copies.mirror(tensors, {})
     address = copies.pack("first", tensors, buffer).data_ptr()
     tensors["plain"] += 1
-    parcel, second = copies.pack("second", tensors, buffer), copies.mirror(tensors, first)
-    outline, take = copies.unpack(parcel)
-    assert (outline, parcel.data_ptr()) == ("second", address)
+    snapshot, second = copies.pack("second", tensors, buffer), copies.mirror(tensors, first)
+    outline, take = copies.unpack(snapshot)
+    assert (outline, snapshot.data_ptr()) == ("second", address)
     for key, tensor in tensors.items():
         assert second[key] is first[key]
         assert torch.equal(second[key], tensor) and torch.equal(take(key), tensor)

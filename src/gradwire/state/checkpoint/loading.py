@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,12 +14,9 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.state.checkpoint import agreement, background, codec, manifest, parts
-from gradwire.state.checkpoint.agreement import (
-    folder_of,
-    require_one_folder,
-    require_same,
-)
+from gradwire.runtime.participant import SLICE
+from gradwire.state import parts
+from gradwire.state.checkpoint import agreement, background, codec, manifest
 from gradwire.state.checkpoint.folder import CHECKPOINT_NAME, CheckpointFolder, History
 from gradwire.storage import DamagedError, tensor_file, tensors
 from gradwire.storage.location import Location
@@ -36,15 +33,16 @@ logger = logging.getLogger("gradwire")
 
 
 def load(named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> bool:
+    background.wait()
+    live = parts.Parts(named_parts, with_stores=not world.current().is_newcomer)
+
     def prepare() -> Any:
-        for store in _stores_to_load(named_parts):
-            store.checkpoint.settle()
-        names = [store.names for store in _stores_to_load(named_parts)]
-        return folder_of(locate(url, client).absolute()), names
+        live.settle()
+        return agreement.folder_of(locate(url, client).absolute()), list(live.stores.values())
 
     folders, stores = zip(*_together(prepare), strict=True)
-    require_one_folder(list(folders))
-    require_same("list of stores", list(stores))
+    agreement.require_one_folder(list(folders))
+    agreement.require_same("list of stores", list(stores))
     background.buffer().release()  # so that the two never add up to more than one copy
 
     place = locate(url, client).absolute()
@@ -55,7 +53,7 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
     present: set[str] = set()
     damage: dict[str, str] = {}
     for checkpoint in _candidates(place, folder, present):
-        attempt = _Load(named_parts, checkpoint)
+        attempt = _Load(live, checkpoint)
         try:
             _together(attempt.read)
         except DamagedError as error:
@@ -85,10 +83,6 @@ def _on_rank_0(action: Callable[[], Any]) -> Any:
     return _together(action if world.rank() == 0 or world.current().is_newcomer else lambda: None)[0]
 
 
-def _stores_to_load(named_parts: Mapping[str, Any]) -> list[parts.Store]:
-    return [] if world.current().is_newcomer else parts.find_stores(named_parts)
-
-
 def _candidates(place: Location, folder: CheckpointFolder, present: set[str]) -> Iterator[Location]:
     """The checkpoints to try, newest first. All that are seen are added to `present`.
 
@@ -112,8 +106,8 @@ def _candidates(place: Location, folder: CheckpointFolder, present: set[str]) ->
 
 
 class _Load:
-    def __init__(self, named_parts: MutableMapping[str, Any], checkpoint: Location) -> None:
-        self._parts = named_parts
+    def __init__(self, live: parts.Parts, checkpoint: Location) -> None:
+        self._parts = live
         self._checkpoint = checkpoint
         self._rank = world.rank()
         self._records: dict[int, dict[str, Any]] = {}
@@ -122,34 +116,33 @@ class _Load:
         self._manifest = manifest.Manifest.read(self._checkpoint)
         is_new = self._rank >= self._manifest.workers
         record = self._record(0 if is_new else self._rank)
-        self._stores = [(store, self._saved_index(store)) for store in _stores_to_load(self._parts)]
+        saved_stores = {store: self._saved_index(names) for store, names in self._parts.stores.items()}
+        self._shards = {store: self._shard_files(index) for store, index in saved_stores.items()}
         # A new rank keeps its own random state: a copy of rank 0's would repeat that rank's dropout.
-        wanted = {*self._parts, *(manifest.store_name(index) for _, index in self._stores)}
-        wanted |= set() if is_new else {manifest.RANDOM_STATE}
+        wanted = {*self._parts.named, *(() if is_new else [manifest.RANDOM_STATE])}
         fragments = {
-            name: self._slices(name, entry) if entry["kind"] == parts.OPTIMIZER_SLICE else [entry]
+            name: self._slices(name, entry) if entry["kind"] == SLICE else [entry]
             for name, entry in record.items()
             if name in wanted or entry["kind"] == parts.VALUE
         }
+        for index, saved_index in enumerate(saved_stores.values()):
+            fragments[parts.store_name(index)] = [record[parts.store_name(saved_index)]]
         loaded = self._read_tensors([entry for entries in fragments.values() for entry in entries])
         self._captured = {name: _decode(entries, loaded) for name, entries in fragments.items()}
-        parts.check_fit(self._parts, self._captured, self._checkpoint.url)
-        for store, index in self._stores if self._rank == 0 else ():
-            store.checkpoint.check_shards(self._shard_files(index))
+        self._parts.check_fit(self._captured, self._checkpoint.url)
+        for store, files in self._shards.items() if self._rank == 0 else ():
+            store.check_shards(files)
 
     def restore_shards(self) -> None:
-        for store, index in self._stores:
-            store.checkpoint.load_shards(self._shard_files(index))
+        for store, files in self._shards.items():
+            store.load_shards(files)
 
     def restore(self) -> None:
         resized = world.size() != self._manifest.workers
-        random_state = self._captured.pop(manifest.RANDOM_STATE, None)
-        parts.restore(self._parts, self._captured)
-        for store, index in self._stores:
-            store.checkpoint.load_worker_state(
-                self._captured[manifest.store_name(index)].state, resized=resized
-            )
-        if random_state:  # last, because restoring a part may draw random numbers
+        self._parts.restore(self._captured, resized=resized)
+        self._parts.restore_stores(self._captured, resized=resized)
+        # Last, because restoring a part may draw random numbers.
+        if random_state := self._captured.get(manifest.RANDOM_STATE):
             parts.restore_random(random_state)
 
     def _record(self, rank: int) -> dict[str, Any]:
@@ -159,12 +152,12 @@ class _Load:
             self._records[rank] = json.loads(content)["parts"]
         return self._records[rank]
 
-    def _saved_index(self, store: parts.Store) -> int:
+    def _saved_index(self, names: list[str]) -> int:
         for index, saved in enumerate(self._manifest.stores):
-            if set(saved["names"]) & set(store.names):
+            if set(saved["names"]) & set(names):
                 return index
         raise UsageError(
-            f"{self._checkpoint} holds no KVStore contents for {store.names[0].rpartition(':')[0]!r}: "
+            f"{self._checkpoint} holds no KVStore contents for {names[0].rpartition(':')[0]!r}: "
             "give the part the name that it had when saved, or leave it out of the State while loading"
         )
 
@@ -174,7 +167,8 @@ class _Load:
 
     def _slices(self, name: str, own: dict[str, Any]) -> list[dict[str, Any]]:
         """The saved slices of an optimizer, cut down to the pieces that this worker keeps today."""
-        ranges = parts.ranges_of(self._parts[name])
+        participant = self._parts.participants.get(name)
+        ranges = None if participant is None else participant.owned_ranges()
         if ranges == own["state"]["ranges"]:
             return [own]
         spans = defaultdict(list)

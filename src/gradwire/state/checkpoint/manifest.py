@@ -30,10 +30,6 @@ def tensors_name(part: str, rank: int) -> str:
     return f"{part}.worker-{rank}.safetensors"
 
 
-def store_name(index: int) -> str:
-    return f"store-{index}"
-
-
 class Manifest(NamedTuple):
     workers: int
     files: dict[str, Digest]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, MutableMapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -13,17 +13,9 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.state import copies
-from gradwire.state.checkpoint import background, manifest, parts, writers
-from gradwire.state.checkpoint.agreement import (
-    Outcome,
-    attempt,
-    failed,
-    folder_of,
-    require_one_folder,
-    require_same,
-    together,
-)
+from gradwire.state import copies, parts
+from gradwire.state.checkpoint import agreement, background, manifest, writers
+from gradwire.state.checkpoint.agreement import Outcome, attempt, failed, together
 from gradwire.state.checkpoint.folder import History, Visit
 from gradwire.storage import tensor_file, tensors
 from gradwire.storage.progress import ProgressBar
@@ -35,7 +27,7 @@ _OPERATION = "state.save"
 
 
 def save(
-    named_parts: Mapping[str, Any],
+    named_parts: MutableMapping[str, Any],
     history: History,
     url: Url,
     client: Any,
@@ -44,6 +36,7 @@ def save(
     in_background: bool,
     steps: tuple[int, int],
 ) -> None:
+    background.wait()
     await_gpu_results()
     saving = _Save(keep, in_background)
     saving.capture(named_parts, history, url, client)
@@ -57,21 +50,18 @@ def save(
 class _Save:
     def __init__(self, keep: int | None, in_background: bool) -> None:
         current = world.current()
-        self._member, self._rank, self._workers = (
-            current.member,
-            current.settings.rank,
-            current.settings.workers,
-        )
+        self._member = current.member
+        self._rank, self._workers = current.settings.rank, current.settings.workers
         self._keep = keep
         self._in_background = in_background
         self._shard_writes: list[Callable[[], list[ShardFile]]] = []
 
-    def capture(self, named_parts: Mapping[str, Any], history: History, url: Url, client: Any) -> None:
+    def capture(self, named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> None:
         """The three steps are barriers: no worker pushes between the first and the last."""
         replies = together(_OPERATION, lambda: self._encode(named_parts, history, url, client))
-        require_one_folder([reply["folder"] for reply in replies])
+        agreement.require_one_folder([reply["folder"] for reply in replies])
         for what in ("background setting", "list of stores"):
-            require_same(what, [reply[what] for reply in replies])
+            agreement.require_same(what, [reply[what] for reply in replies])
         reference = writers.Reference(*replies[0]["reference"])
 
         def compare_and_begin() -> Any:
@@ -91,25 +81,21 @@ class _Save:
                 self._folder.abandon(self._name)
             raise
 
-    def _encode(self, named_parts: Mapping[str, Any], history: History, url: Url, client: Any) -> Any:
+    def _encode(self, named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> Any:
         if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
             raise UsageError(f"keep must be at least 1, or None to keep all; it is {self._keep!r}")
         self._folder = history.folder(locate(url, client).absolute())
-        self.stores = parts.find_stores(named_parts)
-        for store in self.stores:
-            store.checkpoint.settle()
-        captured = parts.capture(named_parts) | {manifest.RANDOM_STATE: parts.capture_random()}
-        for index, store in enumerate(self.stores):
-            captured[manifest.store_name(index)] = parts.Captured(
-                parts.STORE, store.checkpoint.worker_state()
-            )
+        live = parts.Parts(named_parts)
+        live.settle()
+        self._stores = live.stores
+        captured = live.capture() | {manifest.RANDOM_STATE: parts.capture_random()}
         self._encoded = {name: writers.Encoded(name, part) for name, part in captured.items()}
         self._fingerprints = writers.fingerprints(self._encoded) if self._workers > 1 else {}
         modules = [name for name, part in captured.items() if part.kind == parts.MODULE]
         return {
-            "folder": folder_of(self._folder.place),
+            "folder": agreement.folder_of(self._folder.place),
             "background setting": bool(self._in_background),
-            "list of stores": [store.names for store in self.stores],
+            "list of stores": list(self._stores.values()),
             "reference": writers.Reference(self._fingerprints, modules) if self._rank == 0 else None,
         }
 
@@ -132,9 +118,9 @@ class _Save:
             copies.snapshot(own, background.buffer()) if self._in_background else own
         ).items():
             self._tensors_by_file.setdefault(manifest.tensors_name(name, self._rank), {})[key] = tensor
-        for index, store in enumerate(self.stores if self._rank == 0 else ()):
-            prefix = (self._checkpoint / manifest.store_name(index)).url
-            self._shard_writes.append(store.checkpoint.save_shards(prefix, background=self._in_background))
+        for index, store in enumerate(self._stores if self._rank == 0 else ()):
+            prefix = (self._checkpoint / parts.store_name(index)).url
+            self._shard_writes.append(store.save_shards(prefix, background=self._in_background))
 
     def finish(self) -> None:
         """Write, and return on each worker when rank 0 has published the checkpoint or given it up.
@@ -191,8 +177,8 @@ class _Save:
     def _publish(self, by_worker: list[Outcome], by_store: list[Outcome]) -> None:
         files = {name: Digest(*digest) for outcome in by_worker for name, digest in outcome.value.items()}
         stores = []
-        for store, outcome in zip(self.stores, by_store, strict=True):
+        for names, outcome in zip(self._stores.values(), by_store, strict=True):
             shards = {shard.url.rpartition("/")[2]: shard.digest for shard in outcome.value}
             files |= shards
-            stores.append({"names": store.names, "shards": list(shards)})
+            stores.append({"names": names, "shards": list(shards)})
         self._folder.publish(self._name, manifest.Manifest(self._workers, files, stores))

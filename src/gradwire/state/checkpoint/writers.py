@@ -10,14 +10,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gradwire.state.checkpoint import parts
+from gradwire.runtime.participant import SLICE
+from gradwire.state import parts
 from gradwire.state.checkpoint.codec import Encoder, Node
 from gradwire.storage import tensors
 
 # Large shared tensors are dealt out, to shorten the stall. Few writers keep down the files that a load reads.
 _MAX_SHARING_WRITERS = 8
 _MIN_DEALT_BYTES = 1 << 20
-_KINDS_THAT_ALWAYS_DIFFER = (parts.OPTIMIZER_SLICE, parts.RANDOM)
+_KINDS_THAT_ALWAYS_DIFFER = (SLICE, parts.RANDOM)
 
 Fingerprints = dict[str, dict[str, tuple[str, int]]]  # part, then key, to fingerprint and size
 Writers = dict[str, dict[str, int]]  # part, then key, to rank

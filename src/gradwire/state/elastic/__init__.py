@@ -1,5 +1,5 @@
-"""Recovery inside a running job. `docs/elastic.md` says what scripts can rely on.
+"""Recovery inside a running job. Runs in workers. `docs/elastic.md` says what scripts can rely on.
 
-`contents` captures and restores one worker's share of a commit, and `copies` holds it in memory; `commits`
-makes a commit whole on all workers; `recovery` takes a new generation back to one; `loop` is `gw.elastic`.
+`contents` captures and restores one worker's share of a commit; `commits` makes a commit whole on all
+workers; `recovery` takes a new generation back to one; `loop` is `gw.elastic`.
 """

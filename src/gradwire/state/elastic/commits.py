@@ -2,8 +2,8 @@
 
 A commit has three stages on each worker:
 
-1. `_exchange`: pack what is private, and trade parcels. These go to spare buffers, so the last commit stays
-   whole. A worker that gets through is *ready*.
+1. `_exchange`: pack what is private, and trade snapshots. These go to spare buffers, so the last commit
+   stays whole. A worker that gets through is *ready*.
 2. `_confirm`: a barrier. Whoever passes it knows that all workers are ready.
 3. `_keep`: copy the common tensors over those of the last commit. No peer's death can interrupt this.
 
@@ -12,9 +12,9 @@ So if any survivor has given up commit n - 1, all survivors hold commit n; other
 way, they all hold the lowest of their newest commits, and the common tensors need only one copy.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,12 +22,11 @@ from gradwire.collectives import operations, world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport, only
-from gradwire.state import copies
-from gradwire.state.checkpoint import parts
+from gradwire.state import copies, parts
 from gradwire.state.elastic import contents
 
 _NAME = "state.commit"
-# Up to this total, every worker keeps every parcel, and one survivor is enough.
+# Up to this total, every worker keeps every snapshot, and one survivor is enough.
 _EVERYWHERE_BYTES = 1 << 20
 
 
@@ -38,18 +37,18 @@ class Commit:
     workers: int
     rank: int | None  # ours when it was made; None in a worker that joined later
     is_divided: bool
-    parcels: dict[int, Tensor]  # by the rank that packed them
+    snapshots: dict[int, Tensor]  # by the rank that packed them
     common: contents.Common
 
 
-class Wishes(NamedTuple):
+class Requests(NamedTuple):
     """What a worker has heard that the job should do after this commit."""
 
     stop: bool
     resize: bool
 
 
-class _Note(NamedTuple):
+class _Announcement(NamedTuple):
     stop: bool
     resize: bool
     nbytes: int
@@ -65,20 +64,18 @@ class Commits:
         self.next_number = first_number
         self._renew_buffers()
 
-    def make(self, named_parts: Mapping[str, Any], step: int, wishes: Wishes) -> Wishes:
-        """Every worker calls this, and gets all workers' wishes. No exception leaves `held` half changed."""
+    def make(self, state: parts.Parts, step: int, requests: Requests) -> Requests:
+        """Every worker calls this, and gets all workers' requests. No error leaves `held` half changed."""
         await_gpu_results()
-        stores = parts.find_stores(named_parts)
-        for store in stores:
-            store.checkpoint.settle()
-        for store in stores:
-            store.checkpoint.commit(self.next_number)
+        state.settle()
+        for store in state.stores:
+            store.commit(self.next_number)
         own, received = self._buffers[0]
-        live = contents.capture(named_parts, stores, own)
-        notes, parcels = self._exchange(live, wishes, received)
+        live = contents.capture(state, own)
+        notes, snapshots = self._exchange(live, requests, received)
         settings = world.current().settings
         is_divided = any(note.is_divided for note in notes)
-        commit = Commit(self.next_number, step, settings.workers, settings.rank, is_divided, parcels, {})
+        commit = Commit(self.next_number, step, settings.workers, settings.rank, is_divided, snapshots, {})
         try:
             self._confirm()
         except Exception:
@@ -86,7 +83,7 @@ class Commits:
             self.held.append(commit)
             raise
         self._keep(commit, live.common)
-        return _wishes(notes)
+        return _combined(notes)
 
     def settle_on(self, commit: Commit | None, next_number: int) -> None:
         """In a new generation: forgets all other commits."""
@@ -97,13 +94,13 @@ class Commits:
         self._buffers = [(copies.Buffer(), copies.Buffer()) for _ in range(2)]
 
     def _exchange(
-        self, live: contents.Contents, wishes: Wishes, buffer: copies.Buffer
-    ) -> tuple[list[_Note], dict[int, Tensor]]:
-        def run(transport: Transport, match: Match) -> tuple[list[_Note], dict[int, Tensor]]:
-            notes = [_Note(*note) for note in match.notes]
-            return notes, _trade(transport, notes, live.parcel, buffer)
+        self, live: contents.Contents, requests: Requests, buffer: copies.Buffer
+    ) -> tuple[list[_Announcement], dict[int, Tensor]]:
+        def run(transport: Transport, match: Match) -> tuple[list[_Announcement], dict[int, Tensor]]:
+            notes = [_Announcement(*note) for note in match.notes]
+            return notes, _trade(transport, notes, live.snapshot, buffer)
 
-        note = _Note(*wishes, len(live.parcel), live.is_divided, world.current().settings.host)
+        note = _Announcement(*requests, len(live.snapshot), live.is_divided, world.current().settings.host)
         return world.resolve(None).run(Operation(_NAME, {"kind": "commit"}, run, note=note))
 
     def _confirm(self) -> None:
@@ -115,45 +112,47 @@ class Commits:
         self._buffers.reverse()
 
 
-def share_wishes(wishes: Wishes) -> Wishes:
+def share_requests(requests: Requests) -> Requests:
     """All there is to a commit in a job that cannot recover, and so has no use for a copy."""
-    operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=wishes)
-    return _wishes([Wishes(*note) for note in world.resolve(None).run(operation)])
+    operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=requests)
+    return _combined([Requests(*note) for note in world.resolve(None).run(operation)])
 
 
 def choose_keepers(hosts: Sequence[str]) -> list[int]:
-    """For each rank, the one that keeps its parcel: on the next host, or else the next rank."""
+    """For each rank, the one that keeps its snapshot: on the next host, or else the next rank."""
     by_host: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         by_host.setdefault(host, []).append(rank)
-    teams = list(by_host.values())
+    groups = list(by_host.values())
     keepers = [0] * len(hosts)
-    for team, following in zip(teams, teams[1:] + teams[:1], strict=True):
-        for index, rank in enumerate(team):
-            keepers[rank] = following[(index + (following is team)) % len(following)]
+    for ranks, following in zip(groups, groups[1:] + groups[:1], strict=True):
+        for index, rank in enumerate(ranks):
+            keepers[rank] = following[(index + (following is ranks)) % len(following)]
     return keepers
 
 
-def _wishes(notes: Sequence[_Note | Wishes]) -> Wishes:
-    return Wishes(any(note.stop for note in notes), any(note.resize for note in notes))
+def _combined(notes: Sequence[_Announcement | Requests]) -> Requests:
+    return Requests(any(note.stop for note in notes), any(note.resize for note in notes))
 
 
-def _trade(transport: Transport, notes: list[_Note], own: Tensor, buffer: copies.Buffer) -> dict[int, Tensor]:
-    """The parcels that this worker is to keep, its own included."""
+def _trade(
+    transport: Transport, notes: list[_Announcement], own: Tensor, buffer: copies.Buffer
+) -> dict[int, Tensor]:
+    """The snapshots that this worker is to keep, its own included."""
     rank, sizes = transport.index, [note.nbytes for note in notes]
     if transport.size == 1:
         return {rank: own}
     # A resize may take away a worker and its keeper together.
-    if sum(sizes) <= _EVERYWHERE_BYTES or _wishes(notes).resize:
+    if sum(sizes) <= _EVERYWHERE_BYTES or _combined(notes).resize:
         received = buffer.first(sum(sizes))
-        parcels = received.split(sizes)
-        parcels[rank].copy_(own)
+        snapshots = received.split(sizes)
+        snapshots[rank].copy_(own)
         transport.allgather(received, sizes)
-        return dict(enumerate(parcels))
+        return dict(enumerate(snapshots))
     keepers = choose_keepers([note.host for note in notes])
-    wards = {ward: sizes[ward] for ward, keeper in enumerate(keepers) if keeper == rank}
-    received = buffer.first(sum(wards.values()))
+    kept = {owner: sizes[owner] for owner, keeper in enumerate(keepers) if keeper == rank}
+    received = buffer.first(sum(kept.values()))
     counts = [only(keeper, size, transport.size) for keeper, size in zip(keepers, sizes, strict=True)]
     transport.alltoall(own, counts, received)
-    parcels = received.split(list(wards.values())) if wards else ()
-    return {rank: own, **dict(zip(wards, parcels, strict=True))}
+    snapshots = received.split(list(kept.values())) if kept else ()
+    return {rank: own, **dict(zip(kept, snapshots, strict=True))}

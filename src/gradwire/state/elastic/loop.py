@@ -4,15 +4,16 @@ import logging
 import traceback
 from collections.abc import Callable
 from functools import partial, wraps
-from itertools import count
 from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
 from gradwire.collectives import world
 from gradwire.errors import PeerError, UsageError
-from gradwire.optim.optimizer import DistributedOptimizer
+from gradwire.runtime.context import context
+from gradwire.state import parts
+from gradwire.state.checkpoint import background, saving
 from gradwire.state.elastic import commits
-from gradwire.state.elastic.recovery import Recovery
-from gradwire.state.state import State
+from gradwire.state.elastic.recovery import WorkerRecovery
+from gradwire.state.state import ElasticCalls, State, history_of
 from gradwire.trace.meter import meter
 
 Arguments = ParamSpec("Arguments")
@@ -20,7 +21,6 @@ Result = TypeVar("Result")
 
 logger = logging.getLogger("gradwire")
 
-_calls = count()
 _COMMITS_PER_CALL = 1 << 40  # stores want numbers that only grow
 
 
@@ -43,49 +43,48 @@ def elastic(
     def run(state: State, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not isinstance(state, State):
             raise UsageError(f"an elastic function takes a gw.State first, not a {type(state).__name__}")
-        return Loop(state).run(partial(function, state, *args, **kwargs))
+        return ElasticLoop(state).run(partial(function, state, *args, **kwargs))
 
     return run
 
 
-class Loop:
+class ElasticLoop:
     """One call of an elastic function."""
 
-    _is_running = False
-
     def __init__(self, state: State) -> None:
-        if Loop._is_running:
+        self._calls = context.part(ElasticCalls)
+        if self._calls.running is not None:
             raise UsageError("one elastic function called another: decorate only the outer one")
-        self._state, self._parts = state, vars(state)
+        self.state, self._history = state, history_of(state)
         self._member = world.current().member
-        call = next(_calls)
+        call, self._calls.count = self._calls.count, self._calls.count + 1
         self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1)
-        self._recovery = Recovery(self._parts, state._history, self._commits, call)
+        self._recovery = WorkerRecovery(vars(state), self._history, self._commits, call)
         self._updates = 0
         self.step = self._member.step or 0
 
     def run(self, function: Callable[[], Result]) -> Result:
         self._member.step = self.step
         self._member.enter_elastic()
-        self._attach(self)
+        self._calls.running = self
         try:
             return self._repeat(function)
         finally:
-            self._attach(None)
+            self._calls.running = None
 
     def commit(self, *, is_step: bool = False, is_saved: bool = False) -> None:
-        step = self.step + is_step
+        step, live = self.step + is_step, parts.Parts(vars(self.state))
         # A checkpoint holds no gradients, so a stop waits for the end of an accumulation.
-        may_stop = not self._is_accumulating()
-        wishes = commits.Wishes(self._member.stop_requested and may_stop, self._member.resize_wanted)
+        may_stop = not self._is_accumulating(live)
+        requests = commits.Requests(self._member.stop_requested and may_stop, self._member.resize_wanted)
         if self._member.settings.elastic:
-            wishes = self._commits.make(self._parts, step, wishes)
+            requests = self._commits.make(live, step, requests)
         else:
-            wishes = commits.share_wishes(wishes)
+            requests = commits.share_requests(requests)
         self.step = self._member.step = step
-        if wishes.stop:
+        if requests.stop:
             self._stop(is_saved)
-        if wishes.resize:
+        if requests.resize:
             raise _Resize
 
     def _repeat(self, function: Callable[[], Result]) -> Result:
@@ -107,10 +106,10 @@ class Loop:
     def _recover(self, loss: PeerError | None) -> None:
         with meter.recovering(loss or "the job changed") as record:
             while True:
-                census = self._recovery.regroup(loss)  # its PeerError means that the job is over
-                record.cause = census.cause
+                regrouped = self._recovery.regroup(loss)  # its PeerError means that the job is over
+                record.cause = regrouped.cause
                 try:
-                    self.step = self._member.step = self._recovery.restore(census)
+                    self.step = self._member.step = self._recovery.restore(regrouped)
                     return
                 except Exception as error:
                     if (loss := self._recoverable_loss(error)) is None:
@@ -122,22 +121,26 @@ class Loop:
             traceback.clear_frames(error.__traceback__)  # they hold the activations of the lost step
         return loss
 
-    def _is_accumulating(self) -> bool:
+    def _is_accumulating(self, live: parts.Parts) -> bool:
         """Whether backward has run since the last commit, but no step. Call it once per commit."""
-        optimizers = [part for part in self._parts.values() if isinstance(part, DistributedOptimizer)]
-        before, self._updates = self._updates, sum(part._gradwire.step.count for part in optimizers)
-        return before == self._updates and any(part._gradwire.step.is_pending for part in optimizers)
+        steps = [participant.steps() for participant in live.participants.values()]
+        before, self._updates = self._updates, sum(count for count, _ in steps)
+        return before == self._updates and any(is_pending for _, is_pending in steps)
 
     def _stop(self, is_saved: bool) -> NoReturn:
-        state = self._state
-        place = state._history.place_to_resume_from()
+        place = self._history.place_to_resume_from()
         if place is not None and not is_saved:
-            state._save(place.url, place.keep, False, place.client)
-        state.wait()
+            named, steps = vars(self.state), (self.step, meter.step)
+            saving.save(
+                named,
+                self._history,
+                place.url,
+                place.client,
+                keep=place.keep,
+                in_background=False,
+                steps=steps,
+            )
+        background.wait()
         if place is None and world.rank() == 0:
             logger.warning("gradwire: stopping with no checkpoint: the script has neither loaded nor saved.")
         self._member.exit_stopped(place is not None)
-
-    def _attach(self, loop: "Loop | None") -> None:
-        Loop._is_running = loop is not None
-        object.__setattr__(self._state, "_loop", loop)

@@ -17,7 +17,8 @@ from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job import Role
 from gradwire.membership.records import list_ranks
 from gradwire.optim import replication
-from gradwire.state.checkpoint import background, loading, parts
+from gradwire.state import parts
+from gradwire.state.checkpoint import background, loading
 from gradwire.state.checkpoint.folder import History
 from gradwire.state.elastic import contents
 from gradwire.state.elastic.commits import Commit, Commits
@@ -36,18 +37,24 @@ class _Held(NamedTuple):
     workers: int
     rank: int | None
     is_divided: bool
-    parcels: list[int]
+    snapshots: list[int]
+
+    @classmethod
+    def of(cls, commit: Commit) -> "_Held":
+        return cls(
+            commit.number, commit.step, commit.workers, commit.rank, commit.is_divided, [*commit.snapshots]
+        )
 
 
 class _Report(NamedTuple):
-    is_veteran: bool
+    knows_job: bool
     call: int
     next_number: int
     held: list[_Held]
     store_facts: list[Any]
 
 
-class Census(NamedTuple):
+class Regrouped(NamedTuple):
     reports: list[_Report]  # by new rank
     cause: str
 
@@ -57,21 +64,21 @@ class _Plan(NamedTuple):
 
     commit: _Held
     holdings: list[_Held | None]
-    heirs_of: list[int]  # the earlier rank whose private state each worker takes
+    sources: list[int]  # the earlier rank whose private state each worker takes
     needs_all: bool
 
     def wanted(self, rank: int) -> set[int]:
-        return set(range(self.commit.workers)) if self.needs_all else {self.heirs_of[rank]}
+        return set(range(self.commit.workers)) if self.needs_all else {self.sources[rank]}
 
     def holders_of(self, earlier: int) -> list[int]:
-        return [rank for rank, held in enumerate(self.holdings) if held and earlier in held.parcels]
+        return [rank for rank, held in enumerate(self.holdings) if held and earlier in held.snapshots]
 
     def lost(self) -> list[int]:
         wanted = set().union(*map(self.wanted, range(len(self.holdings))))
         return [earlier for earlier in sorted(wanted) if not self.holders_of(earlier)]
 
 
-class Recovery:
+class WorkerRecovery:
     """Made on entering `gw.elastic`. It notes how things stand then, as they do in a script that is rerun.
 
     `call` counts this process's calls of elastic functions.
@@ -81,50 +88,51 @@ class Recovery:
         self, named_parts: MutableMapping[str, Any], history: History, commits: Commits, call: int
     ) -> None:
         self._parts, self._history, self._commits, self._call = named_parts, history, commits, call
-        self._runtime = world.current()
-        self._first_mark = self._runtime.mark()
+        self._world = world.current()
+        self._first_mark = self._world.mark()
         self._first_names = frozenset(named_parts)
-        self._first_modes = contents.capture_modes(named_parts)
+        self._first_modes = {
+            name: participant.progress()
+            for name, participant in parts.Parts(named_parts).participants.items()
+            if participant.kind == parts.MODULE
+        }
         # Whether this worker knows the job's stores and checkpoints.
-        self._is_veteran = not self._runtime.is_newcomer
+        self._knows_job = not self._world.is_newcomer
 
-    def regroup(self, loss: PeerError | None) -> Census:
+    def regroup(self, loss: PeerError | None) -> Regrouped:
         """Leaves this generation, and waits for the next."""
         if loss is None:
             background.wait()
-        facts = [store.checkpoint.suspend() for store in parts.find_stores(self._parts)]
-        self._runtime.leave_generation()
+        facts = [store.suspend() for store in parts.Parts(self._parts).stores]
+        self._world.leave_generation()
         try:
             background.wait()
         except Error as error:  # a save that the loss cut short has been logged, and harms no earlier one
             if world.find_loss(error) is None:
                 raise
         gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
-        held = [
-            _Held(
-                commit.number, commit.step, commit.workers, commit.rank, commit.is_divided, [*commit.parcels]
-            )
-            for commit in self._commits.held
-        ]
-        own = _Report(self._is_veteran, self._call, self._commits.next_number, held, facts)
-        generation = self._runtime.member.regroup(own, loss)
+        held = [_Held.of(commit) for commit in self._commits.held]
+        own = _Report(self._knows_job, self._call, self._commits.next_number, held, facts)
+        generation = self._world.member.regroup(own, loss)
         reports = [_Report(*peer.report) for peer in generation.workers]
         reports = [report._replace(held=[_Held(*fields) for fields in report.held]) for report in reports]
-        return Census(reports, generation.cause)
+        return Regrouped(reports, generation.cause)
 
-    def restore(self, census: Census) -> int:
+    def restore(self, regrouped: Regrouped) -> int:
         """Enters the new generation and restores the parts. Gives the step that they are at."""
-        reports = census.reports
+        reports = regrouped.reports
         plan = _agree(reports, self._commits)
-        self._runtime.enter_generation(self._first_mark)
+        self._world.enter_generation(self._first_mark)
         if len({report.call for report in reports}) > 1:
             _give_up(
                 UsageError,
-                f"{census.cause}. A new worker reruns the script, so it can join only the first call of an "
-                "elastic function: put all training in one call",
+                f"{regrouped.cause}. A new worker reruns the script, so it can join only the first call of "
+                "an elastic function: put all training in one call",
             )
-        shards_are_intact = self._rejoin(reports, None if plan is None else plan.commit.number)
-        contents.forget_step(self._parts)
+        live = parts.Parts(self._parts)
+        shards_are_intact = self._rejoin(live, reports, None if plan is None else plan.commit.number)
+        for participant in live.participants.values():
+            participant.forget_step()
         if plan is None:
             obstacle = "No worker holds a commit"
         elif not shards_are_intact:
@@ -132,26 +140,25 @@ class Recovery:
         elif lost := plan.lost():
             obstacle = f"The private state of {list_ranks(Role.WORKER, lost)} is gone, and so is its copy"
         else:
-            _restore(self._parts, _hand_over(plan, self._commits), plan)
+            _restore(live, _hand_over(plan, self._commits), plan)
             return plan.commit.step
         self._commits.settle_on(None, self._commits.next_number)
-        return self._return_to_checkpoint(f"{census.cause}. {obstacle}")
+        return self._return_to_checkpoint(live, f"{regrouped.cause}. {obstacle}")
 
-    def _rejoin(self, reports: Sequence[_Report], number: int | None) -> bool:
+    def _rejoin(self, live: parts.Parts, reports: Sequence[_Report], number: int | None) -> bool:
         """Rolls the stores back, and tells new workers of the checkpoints. False if a shard is gone."""
-        witness = next((rank for rank, report in enumerate(reports) if report.is_veteran), 0)
-        stores = zip(parts.find_stores(self._parts), reports[witness].store_facts, strict=True)
-        intact = [_roll_back(store.checkpoint)(facts, number) for store, facts in stores]
-        self._history.adopt(broadcast_object(self._history.summary(), witness, name=_NAME))
-        self._is_veteran = True
+        informant = next((rank for rank, report in enumerate(reports) if report.knows_job), 0)
+        stores = zip(live.stores, reports[informant].store_facts, strict=True)
+        intact = [store.roll_back(facts, number) for store, facts in stores]
+        self._history.adopt(broadcast_object(self._history.summary(), informant, name=_NAME))
+        self._knows_job = True
         # This is also the barrier that lets every worker resume a store before anybody uses it.
         return all(allgather_object(all(intact), name=_NAME))
 
-    def _return_to_checkpoint(self, reason: str) -> int:
-        for name in self._parts.keys() - self._first_names:
-            if parts.kind_of(self._parts[name]) == parts.VALUE:
-                del self._parts[name]  # the load brings back those that were saved
-        contents.restore_modes(self._parts, self._first_modes)
+    def _return_to_checkpoint(self, live: parts.Parts, reason: str) -> int:
+        live.drop_values(but=self._first_names)  # the load brings back those that were saved
+        for name in self._first_modes.keys() & live.participants.keys():
+            live.participants[name].load_progress(self._first_modes[name], ())
         for visit in reversed(self._history.visits):
             if visit.has_checkpoint and loading.load(self._parts, self._history, visit.url, visit.client):
                 if world.rank() == 0:
@@ -159,10 +166,6 @@ class Recovery:
                 step, meter.step = visit.steps
                 return step
         _give_up(Error, f"{reason}, and there is no checkpoint to return to. Call state.save() regularly")
-
-
-def _roll_back(store: Any) -> Any:
-    return store.resume if hasattr(store, "resume") else store.roll_back
 
 
 def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
@@ -176,20 +179,20 @@ def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
     commit = next(held for held in holdings if held)
     if commit.workers == len(reports):
         return _Plan(commit, holdings, list(range(len(reports))), needs_all=False)
-    heirs_of = [min(commit.parcels) if held is None or held.rank is None else held.rank for held in holdings]
-    return _Plan(commit, holdings, heirs_of, commit.is_divided)
+    sources = [min(commit.snapshots) if held is None or held.rank is None else held.rank for held in holdings]
+    return _Plan(commit, holdings, sources, commit.is_divided)
 
 
 def _hand_over(plan: _Plan, commits: Commits) -> Commit:
-    """Sends each worker what it lacks of the commit. Parcels go to all, in case of another loss."""
+    """Sends each worker what it lacks of the commit. Snapshots go to all, in case of another loss."""
     rank, everyone = world.rank(), range(len(plan.holdings))
-    parcels = commits.held[0].parcels if commits.held else {}
+    snapshots = commits.held[0].snapshots if commits.held else {}
     for earlier in range(plan.commit.workers):
         holders = plan.holders_of(earlier)
         if any(earlier in plan.wanted(other) for other in everyone if other not in holders):
-            nbytes = broadcast_object(len(parcels.get(earlier, ())), holders[0], name=_NAME)
-            parcel = parcels[earlier] if rank == holders[0] else torch.empty(nbytes, dtype=torch.uint8)
-            parcels.setdefault(earlier, api.broadcast_(parcel, holders[0], name=_NAME))
+            nbytes = broadcast_object(len(snapshots.get(earlier, ())), holders[0], name=_NAME)
+            snapshot = snapshots[earlier] if rank == holders[0] else torch.empty(nbytes, dtype=torch.uint8)
+            snapshots.setdefault(earlier, api.broadcast_(snapshot, holders[0], name=_NAME))
     lacking = [other for other in everyone if plan.holdings[other] is None]
     source = next(other for other in everyone if other not in lacking)
     if lacking and rank in (source, *lacking):
@@ -197,17 +200,17 @@ def _hand_over(plan: _Plan, commits: Commits) -> Commit:
         common = replication.copy_nest(common, source, world.resolve([source, *lacking]))
         if rank != source:
             number, step, workers, _, is_divided, _ = plan.commit
-            commits.settle_on(Commit(number, step, workers, None, is_divided, parcels, common), number + 1)
+            commits.settle_on(Commit(number, step, workers, None, is_divided, snapshots, common), number + 1)
     return commits.held[0]
 
 
-def _restore(named_parts: MutableMapping[str, Any], commit: Commit, plan: _Plan) -> None:
+def _restore(live: parts.Parts, commit: Commit, plan: _Plan) -> None:
     resized = commit.workers != world.size()
     contents.restore(
-        named_parts,
+        live,
         commit.common,
-        commit.parcels[plan.heirs_of[world.rank()]],
-        [commit.parcels[earlier] for earlier in range(commit.workers)] if plan.needs_all else (),
+        commit.snapshots[plan.sources[world.rank()]],
+        [commit.snapshots[earlier] for earlier in range(commit.workers)] if plan.needs_all else (),
         resized=resized,
         # A copy of another worker's random state would repeat that worker's dropout.
         keeps_own_random=resized and commit.rank is None,
