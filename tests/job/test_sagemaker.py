@@ -6,8 +6,8 @@ import pytest
 from gradwire import DeadlineError, UsageError, sagemaker
 from gradwire.job import Settings
 from gradwire.job.hosts import Host, parse_hosts
+from gradwire.launch.sagemaker.host import assign_roles, run_host
 from gradwire.launch.spec import JobSpec
-from gradwire.sagemaker.host import assign_roles, run_host
 
 RESOURCES = {
     "current_host": "algo-2",

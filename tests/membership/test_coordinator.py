@@ -12,7 +12,7 @@ from gradwire.job.hosts import number
 from gradwire.membership import Coordinator, Member
 from gradwire.membership.client import channels
 from gradwire.membership.client import member as member_module
-from gradwire.membership.generations import Plan
+from gradwire.membership.protocol import Plan
 from gradwire.wire import connect
 from tests.support.jobs import wait_until
 

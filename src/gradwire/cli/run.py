@@ -121,7 +121,7 @@ def run(
         **options,
     )
     if spec.on == "sagemaker":
-        from gradwire.sagemaker.host import run_host
+        from gradwire.launch.sagemaker.host import run_host
 
         run_host(spec)
     elif spec.on == "sagemaker-local":
@@ -131,7 +131,7 @@ def run(
 
 
 def _rehearse(spec: JobSpec, output_dir: Path, options: dict[str, dict[str, str]]) -> None:
-    from gradwire.sagemaker.rehearsal import Rehearsal, rehearse
+    from gradwire.launch.sagemaker.rehearsal import Rehearsal, rehearse
 
     if not all(count.isdecimal() for count in options["group"].values()):
         raise UsageError("--group takes NAME=COUNT, where COUNT is the number of hosts")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradwire._version import __version__
-from gradwire.launch.agent.host import Message, decode, encode
+from gradwire.launch.agent.main import Message, decode, encode
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import Link, PipeLink, agent_command
 from gradwire.launch.failure import JobError

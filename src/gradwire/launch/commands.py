@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
 from gradwire.job.roles import ROLE_MODULES
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.agents import HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.output import terminal_size

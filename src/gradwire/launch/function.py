@@ -13,7 +13,7 @@ import cloudpickle
 
 from gradwire.errors import Error, UsageError
 from gradwire.job.hosts import parse_hosts
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.failure import JobError
 from gradwire.launch.function_worker import receive_bytes, send_bytes
 from gradwire.launch.spec import JobSpec

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.commands import is_foreground, start_order

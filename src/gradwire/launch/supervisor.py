@@ -12,7 +12,7 @@ from dataclasses import replace
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.settings import LOOPBACK
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.selection import choose_cluster
@@ -24,9 +24,9 @@ from gradwire.launch.progress import Monitor
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.watchdog import Watchdog
 from gradwire.membership import Coordinator
-from gradwire.membership.generations import CHECKPOINTED_STATUS
 from gradwire.membership.network import ALL_INTERFACES
-from gradwire.membership.rendezvous.companions import FAREWELL_S
+from gradwire.membership.protocol import CHECKPOINTED_STATUS
+from gradwire.membership.rendezvous.servers_and_feeders import FAREWELL_S
 from gradwire.membership.status import advertised
 from gradwire.wire import Connection
 

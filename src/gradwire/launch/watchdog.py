@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.failure import Process
 from gradwire.launch.processes import Crew
 from gradwire.membership import Coordinator

@@ -2,8 +2,8 @@
 
 from gradwire.membership.client.member import Member
 from gradwire.membership.coordinator.server import Coordinator
-from gradwire.membership.generations import Generation
-from gradwire.membership.process import join
+from gradwire.membership.joining import join
+from gradwire.membership.protocol import Generation
 from gradwire.membership.records import MemberRecord
 
 __all__ = ["Coordinator", "Generation", "Member", "MemberRecord", "join"]

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradwire.errors import Error, PeerError, UsageError
-from gradwire.membership.coordinator.connection import Message
+from gradwire.membership.coordinator.clients import Message
 from gradwire.membership.network import ALL_INTERFACES
 from gradwire.wire import Endpoint, connect
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.launch.clusters.checks import ALL_ROLES, check_all_roles
 from tests.launch.clusters.conftest import make_network
-from tests.launch.elastic import counting, ranks_before, results
+from tests.launch.elastic.jobs import counting, ranks_before, results
 from tests.launch.scripts import LINGERING, read_reports, worker_script
 from tests.support.jobs import is_running, run_command, started, wait_until, write_script
 from tests.support.requirements import missing

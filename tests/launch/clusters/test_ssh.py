@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.launch.clusters.checks import ALL_ROLES, ONE_AND_TWO, PLACE, check_all_roles, places
-from tests.launch.elastic import counting, ranks_before, results
+from tests.launch.elastic.jobs import counting, ranks_before, results
 from tests.launch.scripts import AWKWARD, LINGERING, read_reports, reports, worker_script
 from tests.support.jobs import finish, is_running, run_command, started, wait_until, write_script
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from gradwire.errors import Error
-from gradwire.launch.agent.host import BOOTSTRAP
+from gradwire.launch.agent.main import BOOTSTRAP
 
 _CLOSE_TIMEOUT_S = 10.0
 

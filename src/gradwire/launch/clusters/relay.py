@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from gradwire.errors import Error
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.clusters.links import PipeLink, agent_command
 from gradwire.wire import Connection
 

@@ -19,7 +19,7 @@ from gradwire.launch.failure import Process
 from gradwire.launch.processes import Crew
 from gradwire.launch.spec import JobSpec
 from gradwire.membership import Coordinator
-from gradwire.membership.generations import Plan
+from gradwire.membership.protocol import Plan
 from gradwire.membership.records import list_ranks
 
 # Workers that fail together are not all reported together, and losing all of them costs one restart.

@@ -10,7 +10,7 @@ import msgpack
 
 from gradwire.errors import DeadlineError, Error
 from gradwire.job import Settings
-from gradwire.membership.coordinator.connection import Message, Session
+from gradwire.membership.coordinator.clients import Message, Session
 from gradwire.membership.coordinator.regrouping import ElasticRegistry
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.wire import Endpoint, connect

@@ -13,11 +13,11 @@ from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.membership.client.channels import Channel, DirectChannel, WireChannel
-from gradwire.membership.client.notifier import Notifier
-from gradwire.membership.client.requests import CANCEL_TIMEOUT_S, Requests, check_value
+from gradwire.membership.client.connection import CANCEL_TIMEOUT_S, Requests, check_value
+from gradwire.membership.client.subscriptions import Notifier
 from gradwire.membership.client.termination import Termination
-from gradwire.membership.coordinator.connection import Identity, Message
-from gradwire.membership.generations import CHECKPOINTED_STATUS, Generation
+from gradwire.membership.coordinator.clients import Identity, Message
+from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
 
 _MAX_REPORT_BYTES = 64 << 10

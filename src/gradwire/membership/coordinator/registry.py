@@ -17,7 +17,7 @@ from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, label
 from gradwire.job.hosts import Slot, number
-from gradwire.membership.coordinator.connection import LATER, Identity, Message, Session
+from gradwire.membership.coordinator.clients import LATER, Identity, Message, Session
 from gradwire.membership.coordinator.store import Store
 from gradwire.membership.records import Crash, MemberRecord
 

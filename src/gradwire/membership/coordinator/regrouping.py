@@ -15,9 +15,9 @@ from typing import Any
 
 from gradwire.errors import Error, PeerError
 from gradwire.job import Role, label
-from gradwire.membership.coordinator.connection import LATER, Identity, Message, Session
+from gradwire.membership.coordinator.clients import LATER, Identity, Message, Session
 from gradwire.membership.coordinator.registry import ORDERLY, Registry, neighbourhood
-from gradwire.membership.generations import Plan
+from gradwire.membership.protocol import Plan
 from gradwire.membership.records import Crash
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from gradwire.errors import Error
 from gradwire.job import Role
-from gradwire.membership.coordinator.connection import Identity, Message, Session
+from gradwire.membership.coordinator.clients import Identity, Message, Session
 from gradwire.membership.coordinator.regrouping import ElasticRegistry
-from gradwire.membership.generations import Plan
 from gradwire.membership.network import limit_unacknowledged_time
+from gradwire.membership.protocol import Plan
 from gradwire.wire import Connection, Listener
 from gradwire.wire.forks import close_in_children
 from gradwire.wire.frames import encode_head

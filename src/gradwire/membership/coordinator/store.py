@@ -6,7 +6,7 @@ from typing import Any
 
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.membership.coordinator.connection import LATER, Identity, Session
+from gradwire.membership.coordinator.clients import LATER, Identity, Session
 
 # Why a session's wait for a key from an owner can never be answered, if that is so.
 Doom = Callable[[Session, str, Identity | None], Error | None]

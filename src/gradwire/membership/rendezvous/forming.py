@@ -26,7 +26,7 @@ from gradwire.membership.client.termination import Termination
 from gradwire.membership.coordinator.process import Keeper
 from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
-from gradwire.membership.rendezvous.companions import Companions, child_environment
+from gradwire.membership.rendezvous.servers_and_feeders import Companions, child_environment
 from gradwire.membership.rendezvous.stores import Board, choose_board
 from gradwire.wire import Endpoint
 

@@ -20,7 +20,7 @@ from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role
 from gradwire.job.hosts import Host, Slot, is_loopback, parse_hosts, place
 from gradwire.job.sagemaker import Environment, LaunchOptions, read_environment, read_launch_options
-from gradwire.launch.agent.host import Message
+from gradwire.launch.agent.main import Message
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import Link
 from gradwire.launch.clusters.relay import RelayLink, serve_launcher

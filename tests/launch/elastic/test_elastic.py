@@ -18,7 +18,7 @@ from gradwire.launch.failure import Process
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
-from tests.launch.elastic import COUNTING, counting, ranks_before, results
+from tests.launch.elastic.jobs import COUNTING, counting, ranks_before, results
 from tests.support.jobs import GRADWIRE, finish, is_running, run_command, started, wait_until, write_script
 
 

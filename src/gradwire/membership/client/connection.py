@@ -11,7 +11,7 @@ import msgpack
 
 from gradwire import errors
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
-from gradwire.membership.coordinator.connection import Message
+from gradwire.membership.coordinator.clients import Message
 
 MAX_VALUE_BYTES = 8 << 20
 CANCEL_TIMEOUT_S = 10.0

@@ -30,7 +30,7 @@ from gradwire.job import usable_cores
 MARK = b"@gradwire "
 # The working folder is taken off the path: a user's `signal.py` must not break the agent.
 BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent.host import main; main()"
+    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent.main import main; main()"
 )
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36

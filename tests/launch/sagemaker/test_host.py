@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gradwire.sagemaker.rehearsal import _arguments, toolkit_variables
+from gradwire.launch.sagemaker.rehearsal import _arguments, toolkit_variables
 from tests.launch.clusters.checks import ALL_ROLES, check_all_roles, run_together
 from tests.launch.clusters.conftest import make_network
 from tests.launch.scripts import worker_script

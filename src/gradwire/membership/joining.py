@@ -30,7 +30,7 @@ def join(settings: Settings, info: Any = None) -> Member:
         if settings.engine is None:
             member, farewell = Member(settings, info), None
         else:
-            from gradwire.membership.rendezvous.meeting import meet
+            from gradwire.membership.rendezvous.forming import meet
 
             member, farewell = meet(settings, info)
         context.member = member

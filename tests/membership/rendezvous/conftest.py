@@ -1,0 +1,1 @@
+from tests.launch.clusters.conftest import network  # noqa: F401
