@@ -17,8 +17,8 @@ from multiprocessing.connection import Connection as Pipe
 
 from gradwire import __version__
 from gradwire.job import Settings
-from gradwire.membership import Coordinator
-from gradwire.membership.client.channels import HEARTBEAT_INTERVAL_S
+from gradwire.membership.coordinator.server import Coordinator
+from gradwire.membership.protocol import HEARTBEAT_INTERVAL_S
 from gradwire.wire import Connection, Endpoint, connect
 
 TIMEOUT_S = 60

@@ -6,7 +6,8 @@ import pytest
 from gradwire import DeadlineError, UsageError, sagemaker
 from gradwire.job import Settings
 from gradwire.job.hosts import Host, parse_hosts
-from gradwire.launch.sagemaker.host import assign_roles, run_host
+from gradwire.launch.clusters.sagemaker import assign_roles
+from gradwire.launch.sagemaker.host import run_host
 from gradwire.launch.spec import JobSpec
 
 RESOURCES = {

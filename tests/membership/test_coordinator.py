@@ -9,10 +9,11 @@ from gradwire import DeadlineError, PeerError, UsageError
 from gradwire.errors import AuthenticationError, ProtocolError
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import number
-from gradwire.membership import Coordinator, Member
-from gradwire.membership.client import channels
+from gradwire.membership import Member
+from gradwire.membership.client import connection as connection_module
 from gradwire.membership.client import member as member_module
-from gradwire.membership.protocol import Plan
+from gradwire.membership.coordinator.registry import GenerationPlan
+from gradwire.membership.coordinator.server import Coordinator
 from gradwire.wire import connect
 from tests.support.jobs import wait_until
 
@@ -31,7 +32,7 @@ class Job:
         self.members.append(Member(settings, info))
         return self.members[-1]
 
-    def sessions(self):
+    def clients(self):
         return self.coordinator._registry.connected.copy()
 
     def join_raw(self, rank):
@@ -184,8 +185,10 @@ def test_a_generation_has_new_ranks_and_keys_and_refuses_those_it_left_behind(jo
     assert (newcomer.get("k"), workers[2].get("k"), newcomer.disruption) == ("private", "old", None)
 
     calls = [threads.submit(m.regroup, name) for m, name in zip([*workers[1:], newcomer], "bcn", strict=True)]
-    wait_until(lambda: sum(s.regroup_id is not None for s in job.sessions()) == 3, "all to arrive")
-    job.coordinator.form(Plan(workers=dict(zip([2, 4], number(WORKER, "aa"), strict=True)), retired=[1]))
+    wait_until(lambda: sum(s.regroup_id is not None for s in job.clients()) == 3, "all to arrive")
+    job.coordinator.form(
+        GenerationPlan(workers=dict(zip([2, 4], number(WORKER, "aa"), strict=True)), retired=[1])
+    )
     with pytest.raises(SystemExit):
         calls[0].result(60)
     wait_until(lambda: server.generation == 1, "the server to hear")
@@ -235,7 +238,7 @@ def test_a_frozen_member_delays_nobody_and_is_not_evicted(job):
 
 
 def test_heartbeats_are_recorded(job, monkeypatch):
-    monkeypatch.setattr(channels, "HEARTBEAT_INTERVAL_S", 0.01)
+    monkeypatch.setattr(connection_module, "HEARTBEAT_INTERVAL_S", 0.01)
     with job.join_raw(1):
         job.join(0)
         threading.Event().wait(0.3)

@@ -10,7 +10,7 @@ import pytest
 from gradwire import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.membership import join
-from gradwire.membership.rendezvous.stores import FolderBoard, SocketBoard
+from gradwire.membership.rendezvous.stores import FolderStore, SocketStore
 from tests.support.pool import Pool, WorkerDied
 
 
@@ -53,30 +53,30 @@ def test_joining_again_gives_the_same_member_with_the_new_options():
 
 
 def test_an_invitation_in_a_folder_is_private_and_temporary(tmp_path):
-    board = FolderBoard(tmp_path / "new", "job")
-    assert board.read() is None
-    board.post(b"invitation")
+    store = FolderStore(tmp_path / "new", "job")
+    assert store.read() is None
+    store.post(b"invitation")
     (file,) = (tmp_path / "new").iterdir()
-    assert (board.read(), file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (
+    assert (store.read(), file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (
         b"invitation",
         0o600,
         0o700,
     )
-    board.withdraw()
+    store.withdraw()
     assert not file.exists()
 
 
-def test_boards_serve_and_believe_their_own_user_only(tmp_path, monkeypatch):
-    socket_board, folder_board = SocketBoard(f"test-{os.getpid()}"), FolderBoard(tmp_path, "job")
-    for board in (socket_board, folder_board):
-        board.post(b"invitation")
-        assert board.read() == b"invitation"
+def test_rendezvous_stores_serve_and_believe_their_own_user_only(tmp_path, monkeypatch):
+    socket_store, folder_store = SocketStore(f"test-{os.getpid()}"), FolderStore(tmp_path, "job")
+    for store in (socket_store, folder_store):
+        store.post(b"invitation")
+        assert store.read() == b"invitation"
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)  # now the other end is somebody else
-    for board in (socket_board, folder_board):
+    for store in (socket_store, folder_store):
         with pytest.raises(PeerError, match="another user"):
-            board.read()
+            store.read()
     with socket.socket(socket.AF_UNIX) as caller:
-        caller.connect(socket_board._address)
+        caller.connect(socket_store._address)
         assert caller.recv(100) == b""
-    socket_board.withdraw()
-    assert socket_board.read() is None
+    socket_store.withdraw()
+    assert socket_store.read() is None

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from gradwire._version import __version__
-from gradwire.errors import Error, UsageError
+from gradwire.errors import Error
+from gradwire.launch.errors import exit_status
 
 # Each lives in the module of the same name, which loads only when it is needed.
 _COMMANDS = ("run", "status", "report", "feed", "bench", "doctor")
@@ -27,7 +28,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except Error as error:
             click.echo(f"gradwire: {error}", err=True)
-            ctx.exit(2 if isinstance(error, UsageError) else getattr(error, "exit_status", 1))
+            ctx.exit(exit_status(error))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

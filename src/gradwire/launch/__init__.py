@@ -1,5 +1,5 @@
-"""Start, watch and stop a job's processes. Needs no torch.
+"""Start, watch and stop a job's processes. Runs in the launcher, but for `agent` and `function_worker`.
 
-`supervisor.run_job` runs a `spec.JobSpec`. On each host it talks to one `agent`, over a `links.Link`
-that a `cluster.Cluster` opens. This file imports nothing, so that an agent starts quickly.
+`supervisor.run_job` runs a `spec.JobSpec`. It talks `protocol` to one agent on each host, over a link that
+one of `clusters` opens. Nothing here needs torch. This file imports nothing, so that agents start quickly.
 """

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gradwire._version import __version__
-from gradwire.launch.agent.main import Message, decode, encode
+from gradwire.job import LOOPBACK, Settings
 from gradwire.launch.clusters.base import Cluster
-from gradwire.launch.clusters.links import Link, PipeLink, agent_command
-from gradwire.launch.failure import JobError
+from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
+from gradwire.launch.errors import JobError
+from gradwire.launch.protocol import Message, decode, encode
+from gradwire.runtime.threads import Background
 
 _PING_INTERVAL_S = 2.0
 # An agent on another host that hears nothing for this long takes the launcher for lost.
@@ -20,22 +22,23 @@ _ROUTE_TIMEOUT_S = 10.0
 
 
 class HostAgent:
-    def __init__(self, name: str, link: Link, is_here: bool) -> None:
+    def __init__(self, name: str, link: AgentLink, is_here: bool) -> None:
         self.name, self.link, self.is_here = name, link, is_here
         self.hello: Message = {}
         # The coordinator's address as seen from this host, and the host's own.
-        self.dialled = self.address = "127.0.0.1"
+        self.dialled = self.address = LOOPBACK
         self.is_ready = False
         self.lost_at: float | None = None
         self.last_heard = time.monotonic()
         # Whether its reports are held up, because the launcher's own output is.
         self.is_blocked = False
+        self.threads: list[Background[None]] = []
         # A few for each process. None ends the link.
-        self.orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
-    def order(self, kind: str, **fields: Any) -> None:
+    def request(self, kind: str, **fields: Any) -> None:
         """Never blocks, so a host that is cut off delays nobody."""
-        self.orders.put(encode({"kind": kind, **fields}))
+        self.requests.put(encode(kind, **fields))
 
 
 class Agents:
@@ -53,8 +56,7 @@ class Agents:
         self._silence_limit_s = max(SILENCE_LIMIT_S, patience_s or 0)
         self._stdin: int | None = None
         self._route: Message | None = None
-        self._outward = "127.0.0.1"
-        self._threads: list[tuple[HostAgent, threading.Thread]] = []
+        self._outward = LOOPBACK
         self._complaints: dict[str, str] = {}  # by host
         self._closed = threading.Event()
 
@@ -64,34 +66,38 @@ class Agents:
     def is_ready(self, host: str) -> bool:
         return host in self.by_host and self.by_host[host].is_ready
 
-    def open(self, stdin: int | None) -> None:
+    def start(self, stdin: int | None, settings: Settings, addresses: list[str], port: int) -> None:
+        """Returns once every host has answered, has our version, and knows its route to the coordinator.
+
+        Nothing starts anywhere before that, so a bad host costs no clean-up. `addresses` are those of the
+        coordinator that other hosts may try: a job on this machine alone has none.
+        """
+        deadline = time.monotonic() + settings.start_timeout_s
         self._stdin = stdin
+        if addresses:
+            secret, interface = settings.secret.hex(), settings.interface
+            self._route = {"addresses": addresses, "port": port, "interface": interface, "secret": secret}
         for name in dict.fromkeys(slot.host for slot in self._cluster.slots):
             self._open(name)
-
-    def greet(self, deadline: float) -> None:
-        """Wait for every agent, and check its version."""
-        for agent, hello in self._gather(list(self), "hello", deadline):
-            _accept(agent, hello)
-            agent.is_ready = True
-
-    def find_routes(
-        self, addresses: list[str], port: int, secret: bytes, interface: str | None, deadline: float
-    ) -> None:
-        """Have each other host find the coordinator, and so learn which of its own addresses to use."""
-        self._route = {"addresses": addresses, "port": port, "interface": interface, "secret": secret.hex()}
-        remote = [agent for agent in self if not agent.is_here]
-        timeout_s = min(max(deadline - time.monotonic(), 0) / 2, _ROUTE_TIMEOUT_S)
-        for agent in remote:
-            agent.order("reach", timeout_s=timeout_s, **self._route)
-        for agent, reached in self._gather(remote, "reached", deadline):
-            agent.dialled, agent.address = reached["dialled"], reached["address"]
-        # On the coordinator's own machine every address answers. Only the others know which is right.
-        outward = next((agent.dialled for agent in remote if agent.dialled != agent.address), None)
-        self._outward = outward or (remote[0].dialled if remote else addresses[0])
+        silent = dict(self.by_host)
+        while silent:
+            try:
+                agent, report = self.reports.get(timeout=max(deadline - time.monotonic(), 0))
+            except queue.Empty:
+                raise JobError(
+                    f"no answer from {', '.join(silent)} in time; check the host, or raise --start-timeout"
+                ) from None
+            if agent is None:
+                raise JobError("stopped before the job had started", 128 + report["number"])
+            if self._advance(agent, report, min(max(deadline - time.monotonic(), 0) / 2, _ROUTE_TIMEOUT_S)):
+                del silent[agent.name]
+        if addresses:
+            # On the coordinator's own machine every address answers. Only the others know which is right.
+            remote = [agent for agent in self if not agent.is_here]
+            outward = next((agent.dialled for agent in remote if agent.dialled != agent.address), None)
+            self._outward = outward or (remote[0].dialled if remote else addresses[0])
         for agent in self:
-            if agent.dialled == agent.address:
-                agent.dialled = agent.address = self._outward
+            self._admit(agent)
 
     def dial(self, host: str) -> bool:
         """Starts an agent for a running job, unless the host has one. Its reports go to `bring_up`.
@@ -108,23 +114,34 @@ class Agents:
     def bring_up(self, agent: HostAgent, report: Message, note: Callable[[str], None]) -> None:
         """Takes one step with an agent that is not ready. If it never will be, hangs up and says why once."""
         try:
-            self._advance(agent, report)
+            if self._advance(agent, report, _ROUTE_TIMEOUT_S):
+                self._admit(agent)
         except JobError as error:
             self.hang_up(agent)
             if self._complaints.get(agent.name) != str(error):
                 note(f"{error}; it will be tried again")
             self._complaints[agent.name] = str(error)
 
-    def _advance(self, agent: HostAgent, report: Message) -> None:
+    def _advance(self, agent: HostAgent, report: Message, route_timeout_s: float) -> bool:
+        """Takes a starting agent's report. True if it was the last that is needed."""
         if report["kind"] in ("lost", "error"):
             raise JobError(f"cannot start on the host {agent.name}: {report['message']}")
-        if report["kind"] == "hello":
-            _accept(agent, report)
-            if not agent.is_here and self._route is not None:
-                agent.order("reach", timeout_s=_ROUTE_TIMEOUT_S, **self._route)
-                return
-        else:
+        if report["kind"] == "reached":
             agent.dialled, agent.address = report["dialled"], report["address"]
+            return True
+        if report["version"] != __version__:
+            raise JobError(
+                f"the host {agent.name} has gradwire {report['version']}, but this one has {__version__}: "
+                "install the same version on every host"
+            )
+        agent.hello = report
+        if agent.is_here or self._route is None:
+            return True
+        # By finding the coordinator, the host learns which of its own addresses to use.
+        agent.request("reach", timeout_s=route_timeout_s, **self._route)
+        return False
+
+    def _admit(self, agent: HostAgent) -> None:
         if agent.dialled == agent.address:
             agent.dialled = agent.address = self._outward
         agent.is_ready = True
@@ -134,20 +151,20 @@ class Agents:
         if agent.lost_at is None:
             agent.is_ready, agent.lost_at = False, time.monotonic()
             agent.link.abort()
-            agent.orders.put(None)
+            agent.requests.put(None)
 
     def close(self) -> None:
         """Returns when the agents have killed whatever still ran, and their last output has been read."""
         self._closed.set()
         for agent in self:
-            if not agent.is_ready and not agent.hello:  # it may still be trying to connect
+            if not agent.hello:  # it may still be trying to connect
                 self.hang_up(agent)
             # The end of input would do, but a fork of this process may hold the pipe open.
-            agent.order("quit")
-            agent.orders.put(None)
+            agent.request("quit")
+            agent.requests.put(None)
         deadline = time.monotonic() + 20
-        for agent, thread in self._threads:
-            if agent.lost_at is None:
+        for agent in self:
+            for thread in agent.threads if agent.lost_at is None else ():
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _open(self, name: str) -> None:
@@ -155,31 +172,10 @@ class Agents:
         shared = [] if self._stdin is None else [self._stdin]
         link = PipeLink(agent_command(), pass_fds=shared) if here else self._cluster.open(name)
         agent = self.by_host[name] = HostAgent(name, link, here)
-        self._threads = [(other, thread) for other, thread in self._threads if thread.is_alive()]
-        for target in (self._write, self._read):
-            thread = threading.Thread(target=target, args=[agent], daemon=True)
-            thread.start()
-            self._threads.append((agent, thread))
-
-    def _gather(
-        self, agents: list[HostAgent], kind: str, deadline: float
-    ) -> Iterator[tuple[HostAgent, Message]]:
-        silent = list(agents)
-        while silent:
-            try:
-                agent, report = self.reports.get(timeout=max(deadline - time.monotonic(), 0))
-            except queue.Empty:
-                names = ", ".join(agent.name for agent in silent)
-                raise JobError(
-                    f"no answer from {names} in time; check the host, or raise --start-timeout"
-                ) from None
-            if agent is None:
-                raise JobError("stopped before the job had started", 128 + report["number"])
-            if report["kind"] in ("lost", "error"):
-                raise JobError(f"cannot start on the host {agent.name}: {report['message']}")
-            if report["kind"] == kind:
-                silent.remove(agent)
-                yield agent, report
+        agent.threads = [
+            Background("agent-write", self._write, agent),
+            Background("agent-read", self._read, agent),
+        ]
 
     def _read(self, agent: HostAgent) -> None:
         try:
@@ -196,21 +192,12 @@ class Agents:
         self.reports.put((agent, {"kind": "lost", "message": message}))
 
     def _write(self, agent: HostAgent) -> None:
-        ping = encode({"kind": "ping", "silence_limit_s": None if agent.is_here else self._silence_limit_s})
+        ping = encode("ping", silence_limit_s=None if agent.is_here else self._silence_limit_s)
         line: bytes | None = ping
         while line is not None:
             agent.link.send(line)
             try:
-                line = agent.orders.get(timeout=None if agent.is_here else _PING_INTERVAL_S)
+                line = agent.requests.get(timeout=None if agent.is_here else _PING_INTERVAL_S)
             except queue.Empty:
                 line = ping
         agent.link.close()
-
-
-def _accept(agent: HostAgent, hello: Message) -> None:
-    if hello["version"] != __version__:
-        raise JobError(
-            f"the host {agent.name} has gradwire {hello['version']}, but this one has {__version__}: "
-            "install the same version on every host"
-        )
-    agent.hello = hello

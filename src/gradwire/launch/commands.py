@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
 from gradwire.job.roles import ROLE_MODULES
-from gradwire.launch.agent.main import Message
 from gradwire.launch.agents import HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.output import terminal_size
+from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
 
 
@@ -27,7 +27,7 @@ def thread_share(role: Role, cores: int, on_host: Counter[Role]) -> int:
     return 1 if on_host[Role.WORKER] else max(1, cores // on_host.total())
 
 
-def start_order(
+def start_request(
     spec: JobSpec,
     cluster: Cluster,
     job: Settings,

@@ -3,90 +3,15 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from gradwire.errors import Error
 from gradwire.job import Role
-from gradwire.job.hosts import Slot
-from gradwire.launch.output import Source
-from gradwire.membership.records import Crash, describe_exit
-
-if TYPE_CHECKING:
-    from gradwire.launch.agents import HostAgent
+from gradwire.launch.errors import JobError
+from gradwire.launch.processes import Process
 
 # Gloo and NCCL abort when a peer goes, so these two signals prove nothing about who was first.
 _FOLLOW_ON_SIGNALS = (-signal.SIGABRT, -signal.SIGPIPE)
 _TRACE_OPENINGS = ("Traceback (most recent call last)", "Fatal Python error")
 _LAST_WORDS_LINES = 10
-
-
-class JobError(Error, RuntimeError):
-    """A launched job failed or was stopped. The message ends with the first cause."""
-
-    def __init__(self, message: str, exit_status: int = 1, slot: Slot | None = None) -> None:
-        super().__init__(message)
-        self.exit_status = exit_status
-        self.slot = slot
-
-
-@dataclass(eq=False)
-class Process:
-    """What the launcher knows about one process."""
-
-    id: int
-    # Changes with the generation.
-    slot: Slot
-    seat: int = 0
-    agent: "HostAgent | None" = None
-    sources: dict[str, Source] = field(default_factory=dict)
-    pid: int | None = None
-    # Of the process that joined the job, which may be a descendant.
-    joined_pid: int | None = None
-    step: int | None = None
-    # When it said that it was leaving, or else when it exited.
-    ended_at: float | None = None
-    crash: Crash | None = None
-    returncode: int | None = None
-    # An account that a return code cannot give, such as "could not be started".
-    how: str | None = None
-    # Whether the launcher signalled it while it still ran. What it does afterwards is no cause.
-    stopped: bool = False
-
-    # Started into a running job, and in no generation yet.
-    is_newcomer: bool = False
-    # A newcomer in a lost worker's place, for which the survivors wait.
-    is_replacement: bool = False
-    # Placed on a host that had no slot for it.
-    is_crowding: bool = False
-    is_in_loop: bool = False
-    # Whether its loop answers SIGTERM with a checkpoint.
-    stops_at_commit: bool = False
-    # Whether its connection to the coordinator ended while it still ran.
-    has_vanished: bool = False
-    # Whether it has left the elastic loop, and not entered another.
-    has_finished: bool = False
-    # Since when it waits for the next generation, and the error that made it.
-    arrived_at: float | None = None
-    error: Crash | None = None
-    # Lost or retired: the job expects nothing more of it.
-    is_dismissed: bool = False
-    # The job has recovered from its loss, so it is the cause of nothing.
-    is_forgiven: bool = False
-
-    @property
-    def has_failed(self) -> bool:
-        return not self.stopped and (self.crash is not None or bool(self.returncode))
-
-    @property
-    def is_follow_on(self) -> bool:
-        return self.crash is not None and self.crash.follow_on
-
-    @property
-    def account(self) -> str:
-        if self.crash is not None:
-            return f"raised {self.crash.summary}"
-        return self.how or describe_exit(self.returncode or 0)
 
 
 def first_cause(processes: Sequence[Process]) -> Process | None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,11 +12,12 @@ import cloudpickle
 
 from gradwire.errors import Error, UsageError
 from gradwire.job.hosts import parse_hosts
-from gradwire.launch.agent.main import Message
-from gradwire.launch.failure import JobError
+from gradwire.launch.errors import JobError
 from gradwire.launch.function_worker import receive_bytes, send_bytes
+from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job
+from gradwire.runtime.threads import Background
 from gradwire.wire import Connection
 
 Result = TypeVar("Result")
@@ -99,7 +99,7 @@ def run_function(
             connection.send("received")
 
     def on_guest(connection: Connection, greeting: Message) -> None:
-        threading.Thread(target=serve, args=[connection, greeting["process_id"]], daemon=True).start()
+        Background("function", serve, connection, greeting["process_id"])
 
     job = Job(replace(spec, command=command, import_path=import_path), on_guest=on_guest)
     job.run()

@@ -3,22 +3,82 @@
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Slot
-from gradwire.launch.agent.main import Message
-from gradwire.launch.agents import Agents
+from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
-from gradwire.launch.commands import is_foreground, start_order
-from gradwire.launch.failure import Process
+from gradwire.launch.commands import is_foreground, start_request
 from gradwire.launch.output import Console, Source
+from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
+from gradwire.membership.records import Crash, describe_exit
 
 
-class Crew:
+@dataclass(eq=False)
+class Process:
+    """What the launcher knows about one process."""
+
+    id: int
+    # Changes with the generation.
+    slot: Slot
+    # Picks its GPU. Unique among the host's live processes of its role, and fixed for life.
+    device_index: int = 0
+    agent: HostAgent | None = None
+    sources: dict[str, Source] = field(default_factory=dict)
+    pid: int | None = None
+    # Of the process that joined the job, which may be a descendant.
+    joined_pid: int | None = None
+    step: int | None = None
+    # When it said that it was leaving, or else when it exited.
+    ended_at: float | None = None
+    crash: Crash | None = None
+    returncode: int | None = None
+    # An account that a return code cannot give, such as "could not be started".
+    how: str | None = None
+    # Whether the launcher signalled it while it still ran. What it does afterwards is no cause.
+    stopped: bool = False
+
+    # Started into a running job, and in no generation yet.
+    is_newcomer: bool = False
+    # A newcomer in a lost worker's place, for which the survivors wait.
+    is_replacement: bool = False
+    # Placed on a host that had no slot for it.
+    is_crowding: bool = False
+    is_in_loop: bool = False
+    # Whether its loop answers SIGTERM with a checkpoint.
+    stops_at_commit: bool = False
+    # Whether its connection to the coordinator ended while it still ran.
+    has_vanished: bool = False
+    # Whether it has left the elastic loop, and not entered another.
+    has_finished: bool = False
+    # Since when it waits for the next generation, and the error that made it.
+    arrived_at: float | None = None
+    error: Crash | None = None
+    # Lost or retired: the job expects nothing more of it.
+    is_dismissed: bool = False
+    # The job has recovered from its loss, so it is the cause of nothing.
+    is_forgiven: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.stopped and (self.crash is not None or bool(self.returncode))
+
+    @property
+    def is_follow_on(self) -> bool:
+        return self.crash is not None and self.crash.follow_on
+
+    @property
+    def account(self) -> str:
+        if self.crash is not None:
+            return f"raised {self.crash.summary}"
+        return self.how or describe_exit(self.returncode or 0)
+
+
+class ProcessTable:
     """A process's id is its index in `processes`. `settings` holds what all of them share."""
 
     def __init__(self, spec: JobSpec, cluster: Cluster, settings: Settings, console: Console) -> None:
@@ -33,13 +93,17 @@ class Crew:
     def all_running(self) -> list[Process]:
         return [process for role in Role for process in self.running[role].values()]
 
+    def newcomers(self, role: Role) -> list[Process]:
+        return [process for process in self.running[role].values() if process.is_newcomer]
+
     def add(self, slot: Slot, *, is_newcomer: bool = False) -> Process:
-        process = Process(len(self.processes), slot, is_newcomer=is_newcomer)
-        process.seat = slot.local_rank
+        process = Process(len(self.processes), slot, slot.local_rank, is_newcomer=is_newcomer)
         if is_newcomer:
             peers = self.running[slot.role].values()
-            taken = {peer.seat for peer in peers if peer.slot.host == slot.host and not peer.is_dismissed}
-            process.seat = min(set(range(len(taken) + 1)) - taken)
+            taken = {
+                peer.device_index for peer in peers if peer.slot.host == slot.host and not peer.is_dismissed
+            }
+            process.device_index = min(set(range(len(taken) + 1)) - taken)
         self.processes.append(process)
         self.running[slot.role][process.id] = process
         return process
@@ -83,11 +147,13 @@ class Crew:
                 workers=workers,
                 process_id=process.id,
                 is_newcomer=process.is_newcomer,
-                seat=process.seat,
+                seat=process.device_index,
             )
-            order = start_order(self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin)
+            request = start_request(
+                self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin
+            )
             process.agent = agent
-            agent.order("start", id=process.id, **order)
+            agent.request("start", id=process.id, **request)
 
     def signal(self, number: int, processes: Iterable[Process]) -> None:
         ids = defaultdict(list)
@@ -96,7 +162,7 @@ class Crew:
             ids[process.agent].append(process.id)
         for agent, on_host in ids.items():
             if agent is not None:
-                agent.order("signal", ids=on_host, number=int(number))
+                agent.request("signal", ids=on_host, number=int(number))
 
     def drop(self, process: Process) -> None:
         """Kill a process, if it is still there and within reach, and do not wait for it."""

@@ -16,6 +16,7 @@ from rich.cells import set_cell_size
 
 from gradwire.job.recording import RecordingOptions
 from gradwire.launch.output import Console, Source, terminal_size
+from gradwire.runtime.threads import Background
 from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.trace.records import Window
 from gradwire.trace.runs import new_run_name
@@ -45,7 +46,7 @@ class Monitor:
         self._console = console
         self._line = _StatusLine(console) if _has_terminal(console) else None
         self._peek: Peek = lambda prefix: ()
-        self._thread = threading.Thread(target=self._run, name="gradwire-progress", daemon=True)
+        self._thread: Background[None] | None = None
         self._ended = threading.Event()
         # The latest few reports of each process that there has been, and which of them hold a rank now.
         self._reports: dict[str, deque[Progress]] = {}
@@ -57,11 +58,11 @@ class Monitor:
     def watch(self, peek: Peek) -> None:
         if self._options.record and self._options.progress:
             self._peek = peek
-            self._thread.start()
+            self._thread = Background("progress", self._run)
 
     def __exit__(self, *exception: object) -> None:
         self._ended.set()
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(5)
         self._poll()
         if self._line is not None:

@@ -11,22 +11,21 @@ from dataclasses import replace
 
 from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
-from gradwire.job.settings import LOOPBACK
-from gradwire.launch.agent.main import Message
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.selection import choose_cluster
-from gradwire.launch.elastic.recovery import Recovery
-from gradwire.launch.failure import JobError, Process, explain, first_cause
+from gradwire.launch.elastic.recovery import RecoveryController
+from gradwire.launch.errors import JobError
+from gradwire.launch.failure import explain, first_cause
 from gradwire.launch.output import Console
-from gradwire.launch.processes import Crew
+from gradwire.launch.processes import Process, ProcessTable
 from gradwire.launch.progress import Monitor
+from gradwire.launch.protocol import Message
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.watchdog import Watchdog
-from gradwire.membership import Coordinator
-from gradwire.membership.network import ALL_INTERFACES
-from gradwire.membership.protocol import CHECKPOINTED_STATUS
-from gradwire.membership.rendezvous.servers_and_feeders import FAREWELL_S
+from gradwire.membership.coordinator.server import Coordinator
+from gradwire.membership.network import listen_address
+from gradwire.membership.protocol import CHECKPOINTED_STATUS, EXIT_GRACE_S
 from gradwire.membership.status import advertised
 from gradwire.wire import Connection
 
@@ -37,19 +36,19 @@ _INQUIRY_S = 5.0
 _STOPPED_STATUSES = (CHECKPOINTED_STATUS, 128 + signal.SIGTERM)
 
 
-def run_job(spec: JobSpec, *, handle_signals: bool = False) -> None:
+def run_job(spec: JobSpec, *, cluster: Cluster | None = None, handle_signals: bool = False) -> None:
     """Blocks until the job has ended and no process is left. Raises `JobError` unless it succeeded.
 
     A command line program passes `handle_signals`, so that SIGTERM and SIGHUP reach the workers as
     Ctrl-C does. Without it they end this process, and the agents kill the job.
     """
-    job = Job(spec)
-    with forward_signals(job) if handle_signals else contextlib.nullcontext():
+    job = Job(spec, cluster=cluster)
+    with _forward_signals(job) if handle_signals else contextlib.nullcontext():
         job.run()
 
 
 @contextlib.contextmanager
-def forward_signals(job: "Job") -> Iterator[None]:
+def _forward_signals(job: "Job") -> Iterator[None]:
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -87,13 +86,13 @@ class Job:
         )
         self._cluster = cluster or choose_cluster(spec)
         self._on_guest = on_guest
-        self._crew = Crew(spec, self._cluster, settings, self._console)
-        self.processes = self._crew.processes
+        self._table = ProcessTable(spec, self._cluster, settings, self._console)
+        self.processes = self._table.processes
         for slot in self._cluster.slots:
-            self._crew.add(slot)
-        self._first_workers = list(self._crew.running[Role.WORKER].values())
+            self._table.add(slot)
+        self._first_workers = list(self._table.running[Role.WORKER].values())
         self._agents = Agents(self._cluster, self._relay_output, settings.evict_after_s)
-        self._recovery: Recovery | None = None
+        self._recovery: RecoveryController | None = None
         self._watchdog: Watchdog | None = None
         self._signals: list[int] = []
         # Whether the workers know that they are to stop at their next commit.
@@ -118,14 +117,16 @@ class Job:
         with contextlib.ExitStack() as stack:
             stack.callback(self._cluster.close)
             stack.enter_context(self._monitor)
-            stack.callback(lambda: list(map(self._crew.close_output, self.processes)))
+            stack.callback(lambda: list(map(self._table.close_output, self.processes)))
             for process in self.processes:
-                self._crew.open_output(process)
+                self._table.open_output(process)
             addresses = self._open_coordinator(stack)
             stack.callback(self._agents.close)
             self._share_stdin(stack)
-            self._bring_up_agents(addresses)
-            self._crew.start(self.processes, self._agents, generation=0, workers=len(self.workers))
+            self._agents.start(
+                self._table.stdin, self._table.settings, addresses, self._coordinator.endpoint.port
+            )
+            self._table.start(self.processes, self._agents, generation=0, workers=len(self.workers))
             self._open_guards(stack)
             self._supervise()
         self._conclude()
@@ -148,15 +149,14 @@ class Job:
 
     def _open_coordinator(self, stack: contextlib.ExitStack) -> list[str]:
         """Returns the addresses that other hosts may try. A job on this machine alone has none."""
-        settings = self._crew.settings
+        settings = self._table.settings
         addresses = self._cluster.coordinator_addresses(settings.interface, is_elastic=settings.elastic)
-        address = ALL_INTERFACES if len(addresses) > 1 else addresses[0] if addresses else LOOPBACK
-        counts = {role: len(self._crew.running[role]) for role in Role}
+        counts = {role: len(self._table.running[role]) for role in Role}
         self._coordinator = stack.enter_context(
             Coordinator(
                 settings.secret,
                 counts,
-                address=address,
+                address=listen_address(addresses),
                 supervised=True,
                 evict_after_s=settings.evict_after_s,
                 on_news=lambda news: self._agents.reports.put((None, news)),
@@ -165,7 +165,7 @@ class Job:
         )
         stack.enter_context(advertised(self._coordinator.endpoint, settings.secret, self._spec.command))
         self._monitor.watch(self._coordinator.peek)
-        self._crew.settings = replace(
+        self._table.settings = replace(
             settings,
             first_size=counts[Role.WORKER],
             servers=counts[Role.SERVER],
@@ -177,39 +177,29 @@ class Job:
     def _share_stdin(self, stack: contextlib.ExitStack) -> None:
         if self._spec.share_stdin:
             with contextlib.suppress(OSError):
-                self._crew.stdin = os.dup(0)
-                stack.callback(os.close, self._crew.stdin)
-
-    def _bring_up_agents(self, addresses: list[str]) -> None:
-        """Nothing starts anywhere until every host has answered, so a bad host costs no clean-up."""
-        settings = self._crew.settings
-        deadline = time.monotonic() + settings.start_timeout_s
-        self._agents.open(self._crew.stdin)
-        self._agents.greet(deadline)
-        if addresses:
-            port = self._coordinator.endpoint.port
-            self._agents.find_routes(addresses, port, settings.secret, settings.interface, deadline)
+                self._table.stdin = os.dup(0)
+                stack.callback(os.close, self._table.stdin)
 
     def _open_guards(self, stack: contextlib.ExitStack) -> None:
-        spec, crew, coordinator = self._spec, self._crew, self._coordinator
+        spec, table, coordinator = self._spec, self._table, self._coordinator
         if spec.is_elastic:
-            self._recovery = Recovery(
-                spec, self._cluster, crew, self._agents, coordinator, self._console.note
+            self._recovery = RecoveryController(
+                spec, self._cluster, table, self._agents, coordinator, self._console.note
             )
             stack.callback(self._recovery.close)
         if spec.eviction_limit_s is not None:
-            self._watchdog = Watchdog(crew, coordinator, spec.eviction_limit_s)
+            self._watchdog = Watchdog(table, coordinator, spec.eviction_limit_s)
 
     def _has_work(self) -> bool:
         """Newcomers and retired workers do not count: the job does not wait for them."""
         is_recovering = self._recovery is not None and self._recovery.is_pending
         return is_recovering or any(
             not worker.is_newcomer and not worker.is_dismissed
-            for worker in self._crew.running[Role.WORKER].values()
+            for worker in self._table.running[Role.WORKER].values()
         )
 
     def _supervise(self) -> None:
-        crew, running = self._crew, self._crew.running
+        table = self._table
         self._wait(
             None,
             lambda: (
@@ -228,22 +218,20 @@ class Job:
         if self._recovery is not None:
             self._recovery.is_stopping = True
             self._coordinator.refuse_recovery(self._recovery.verdict or "the job is ending")
-        crew.signal(
-            signal.SIGKILL, [worker for worker in running[Role.WORKER].values() if worker.is_newcomer]
-        )
+        table.signal(signal.SIGKILL, table.newcomers(Role.WORKER))
         if self._signals:
-            self._stop(self._signals[0], list(running[Role.WORKER].values()))
+            self._stop(self._signals[0], list(table.running[Role.WORKER].values()))
         elif self._has_work():
             self._wait(
                 _INQUIRY_S, lambda: self._signals or first_cause(self.processes) or not self._has_work()
             )
             self._wait(_NOTICE_S, lambda: self._signals or not self._has_work())
         if not self._has_failed and not self._signals:
-            self._let_companions_finish(0)
+            self._let_servers_and_feeders_finish(0)
         if self._has_work() and not self._signals:
             # Those who have said that they are leaving may finish doing so.
-            self._stop(signal.SIGTERM, [p for p in crew.all_running() if p.ended_at is None])
-        crew.signal(signal.SIGKILL, crew.all_running())
+            self._stop(signal.SIGTERM, [p for p in table.all_running() if p.ended_at is None])
+        table.signal(signal.SIGKILL, table.all_running())
 
     def _stop_at_a_commit(self) -> None:
         """The workers are told, not signalled: a signal would also reach their data loaders."""
@@ -255,17 +243,17 @@ class Job:
         self._console.note(f"SIGTERM: the job has {timeout_s:g} s to reach its next commit and stop")
         self._wait(timeout_s, lambda: len(self._signals) > 1 or not self._has_work())
         if not self._has_work():
-            self._let_companions_finish(1)
-        self._crew.signal(signal.SIGKILL, self._crew.all_running())
+            self._let_servers_and_feeders_finish(1)
+        self._table.signal(signal.SIGKILL, self._table.all_running())
 
-    def _let_companions_finish(self, signals: int) -> None:
-        servers, feeders = self._crew.running[Role.SERVER], self._crew.running[Role.FEEDER]
-        self._wait(FAREWELL_S[Role.SERVER], lambda: len(self._signals) > signals or not servers)
-        self._wait(FAREWELL_S[Role.FEEDER], lambda: len(self._signals) > signals or not feeders)
+    def _let_servers_and_feeders_finish(self, signals: int) -> None:
+        servers, feeders = self._table.running[Role.SERVER], self._table.running[Role.FEEDER]
+        self._wait(EXIT_GRACE_S[Role.SERVER], lambda: len(self._signals) > signals or not servers)
+        self._wait(EXIT_GRACE_S[Role.FEEDER], lambda: len(self._signals) > signals or not feeders)
 
     def _stop(self, number: int, processes: list[Process]) -> None:
-        seen, servers = len(self._signals), self._crew.running[Role.SERVER]
-        self._crew.signal(number, processes)
+        seen, servers = len(self._signals), self._table.running[Role.SERVER]
+        self._table.signal(number, processes)
         self._wait(
             self._spec.stop_timeout_s or STOP_TIMEOUT_S,
             lambda: len(self._signals) > seen or not (self._has_work() or servers),
@@ -316,7 +304,7 @@ class Job:
         elif kind == "started":
             self.processes[report["id"]].pid = report["pid"]
         elif kind == "exit":
-            self._crew.close_output(self.processes[report["id"]])
+            self._table.close_output(self.processes[report["id"]])
             self._note_exit(self.processes[report["id"]], report["returncode"], report["how"])
         elif kind == "vitals" and self._watchdog is not None:
             self._watchdog.hear(report)
@@ -345,20 +333,20 @@ class Job:
 
     def _lose_host(self, agent: HostAgent, how: str) -> None:
         self._agents.hang_up(agent)
-        for process in self._crew.all_running():
+        for process in self._table.all_running():
             if process.agent is agent:
                 self._evict(process, how)
 
     def _evict(self, process: Process, how: str) -> None:
-        if process.id in self._crew.running[process.slot.role]:
+        if process.id in self._table.running[process.slot.role]:
             process.step = self._coordinator.last_step(process.id)
             self._note_exit(process, 1, how)
-            self._crew.drop(process)
+            self._table.drop(process)
             self._coordinator.dismiss(process.id, how)
 
     def _note_exit(self, process: Process, returncode: int, how: str | None) -> None:
         slot = process.slot
-        if self._crew.running[slot.role].pop(process.id, None) is None or process.is_dismissed:
+        if self._table.running[slot.role].pop(process.id, None) is None or process.is_dismissed:
             return
         if slot.role is Role.SERVER and not returncode and not self._coordinator.ended.wait(0.5):
             returncode, how = 1, "exited before the workers had finished"
@@ -387,7 +375,7 @@ class Job:
 
     def _relay_output(self, report: Message) -> None:
         was_broken = self._console.is_broken
-        self._crew.relay_output(report)
+        self._table.relay_output(report)
         if self._console.is_broken and not was_broken:  # as in `gradwire run ... | head`
             self._console.note("the pipe that took the job's output has closed, so the job gets SIGTERM")
             self.interrupt(signal.SIGTERM)

@@ -11,7 +11,12 @@ from gradwire.membership.client.member import Member
 from gradwire.membership.records import Crash
 from gradwire.runtime.context import Stage, context
 
-_lock = threading.Lock()
+
+class _Joining:
+    """Threads that call `join` together must end up with one member."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
 
 
 def join(settings: Settings, info: Any = None) -> Member:
@@ -20,7 +25,7 @@ def join(settings: Settings, info: Any = None) -> Member:
     Under gradwire's launcher this returns at once. Under another engine it waits for all workers, and it
     does not return at all in a process that the engine meant for another role.
     """
-    with _lock:
+    with context.part(_Joining).lock:
         member = context.member
         if member is not None and not member.is_inherited:
             member.settings = member.settings.with_options_of(settings)
@@ -28,14 +33,14 @@ def join(settings: Settings, info: Any = None) -> Member:
                 member.describe(info)
             return member
         if settings.engine is None:
-            member, farewell = Member(settings, info), None
+            member, finish = Member(settings, info), None
         else:
-            from gradwire.membership.rendezvous.forming import meet
+            from gradwire.membership.rendezvous.forming import form_job
 
-            member, farewell = meet(settings, info)
+            member, finish = form_job(settings, info)
         context.member = member
         if member.settings.coordinator is not None:
-            _leave_at_exit(member, farewell)
+            _leave_at_exit(member, finish)
         if settings.role is not Role.WORKER:
             # Engines signal every process, and the workers need this one for their last checkpoint.
             member.termination.take_over()
@@ -44,15 +49,15 @@ def join(settings: Settings, info: Any = None) -> Member:
         return member
 
 
-def _leave_at_exit(member: Member, farewell: Callable[[], None] | None) -> None:
+def _leave_at_exit(member: Member, finish: Callable[[], None] | None) -> None:
     """An uncaught exception is reported at once, since other threads or exit handlers may hang."""
 
     def leave() -> None:
         # Python sets this whichever hook a library has put in the place of ours.
         error = None if _is_interactive() else getattr(sys, "last_value", None)
         member.leave(Crash.of(error) if error is not None and _reached_top(error) else None)
-        if farewell is not None:
-            farewell()
+        if finish is not None:
+            finish()
 
     if not _is_interactive():
         context.on_crash(Stage.MEMBERSHIP, lambda error: member.leave(Crash.of(error)))

@@ -4,14 +4,18 @@ import ipaddress
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from gradwire.errors import Error, PeerError, UsageError
+from gradwire.job import LOOPBACK
 from gradwire.wire import Connection, Endpoint, connect
 
 ALL_INTERFACES = "0.0.0.0"
 _UNACKNOWLEDGED_LIMIT_S = 30.0
 _FIRST_ATTEMPT_S = 2.0
+
+Result = TypeVar("Result")
 
 
 def _interfaces() -> dict[str, list[ipaddress.IPv4Interface]]:
@@ -37,7 +41,7 @@ def own_addresses(interface: str | None = None) -> list[str]:
     interfaces = _interfaces()
     if interface is None:
         addresses = [address.ip for addresses in interfaces.values() for address in addresses]
-        return [str(address) for address in addresses if not address.is_loopback] or ["127.0.0.1"]
+        return [str(address) for address in addresses if not address.is_loopback] or [LOOPBACK]
     for name in interface.split(","):
         if interfaces.get(name.strip()):
             return [str(address.ip) for address in interfaces[name.strip()]]
@@ -45,6 +49,15 @@ def own_addresses(interface: str | None = None) -> list[str]:
     raise UsageError(
         f"{socket.gethostname()} has no interface {interface!r} with an IPv4 address; it has {choices}"
     )
+
+
+def listen_address(addresses: Sequence[str]) -> str:
+    """What to bind, given the addresses that other hosts may try. With none, the job stays on this host."""
+    return ALL_INTERFACES if len(addresses) > 1 else addresses[0] if addresses else LOOPBACK
+
+
+def from_this_host(endpoint: Endpoint) -> Endpoint:
+    return endpoint._replace(address=LOOPBACK) if endpoint.address == ALL_INTERFACES else endpoint
 
 
 def is_this_host(name: str) -> bool:
@@ -85,6 +98,21 @@ def reach(
                 "Check the firewall, or name an interface with --interface or GRADWIRE_INTERFACE"
             )
         attempt_s = min(2 * attempt_s, 16)
+
+
+def keep_trying(
+    attempt: Callable[[], Result], deadline: float, give_up: Callable[[Exception], Error]
+) -> Result:
+    """Hosts start minutes apart, and a container's name may enter the DNS later still."""
+    pause_s = 0.02
+    while True:
+        try:
+            return attempt()
+        except (OSError, PeerError) as error:
+            if time.monotonic() > deadline:
+                raise give_up(error) from None
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 0.5)
 
 
 def limit_unacknowledged_time(connection: Connection, at_least_s: float | None = None) -> None:

@@ -1,16 +1,27 @@
-"""One membership of a job: what the launcher plans, and what each process is then told."""
+"""What the coordinator and its clients say to each other.
+
+A request is `{"op", "id", ...}`, and the registry has a `_do_<op>` for each. Its one reply, which may come
+much later, is `{"id", "value"}` or `{"id", "error": [class name, message]}`. A request without an id gets
+no reply. An event is `{"event", ...}`, and the member has an `_on_<event>` for each.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradwire.job.hosts import Slot
+from gradwire.job import Role
 
+Identity = tuple[Role, int]
+Message = dict[str, Any]
+
+HEARTBEAT_INTERVAL_S = 2.0
 # EX_TEMPFAIL: the job stopped at a checkpoint, and the same command resumes it.
 CHECKPOINTED_STATUS = 75
+# How long each may outlive the last worker. A server may still be writing its part of a checkpoint.
+EXIT_GRACE_S = {Role.SERVER: 60.0, Role.FEEDER: 1.0}
 
 
-class Peer(NamedTuple):
+class WorkerReport(NamedTuple):
     # In the generation before. None for a process that was not in it.
     previous_rank: int | None
     # What it passed to `regroup`.
@@ -19,8 +30,10 @@ class Peer(NamedTuple):
 
 @dataclass(frozen=True)
 class Generation:
+    """One membership of a job, as each process is told it."""
+
     number: int
-    workers: tuple[Peer, ...]  # by rank
+    workers: tuple[WorkerReport, ...]  # by rank
     previous_size: int
     # The ranks of servers that are new, and so blank, since the generation before.
     replaced_servers: tuple[int, ...]
@@ -29,14 +42,6 @@ class Generation:
     @classmethod
     def unpack(cls, packed: Sequence[Any]) -> "Generation":
         number, workers, previous_size, replaced_servers, cause = packed
-        return cls(number, tuple(Peer(*w) for w in workers), previous_size, tuple(replaced_servers), cause)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """The launcher's decision. Processes go by their ids, which outlast ranks."""
-
-    workers: dict[int, Slot]  # in order of rank
-    new_servers: Sequence[int] = ()
-    retired: Sequence[int] = ()
-    cause: str = ""
+        return cls(
+            number, tuple(WorkerReport(*w) for w in workers), previous_size, tuple(replaced_servers), cause
+        )

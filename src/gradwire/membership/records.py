@@ -1,4 +1,4 @@
-"""What the coordinator knows about a process."""
+"""What a job's processes are told about one another, and the words for how one ended."""
 
 import signal
 import traceback

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradwire.errors import Error, PeerError, UsageError
-from gradwire.membership.coordinator.clients import Message
-from gradwire.membership.network import ALL_INTERFACES
+from gradwire.membership.network import from_this_host
+from gradwire.membership.protocol import Message
 from gradwire.wire import Endpoint, connect
 
 FORMAT = 1
@@ -23,8 +23,7 @@ _TIMEOUT_S = 10.0
 @contextlib.contextmanager
 def advertised(endpoint: Endpoint, secret: bytes, command: Sequence[str]) -> Iterator[None]:
     """A job whose card cannot be written runs all the same."""
-    if endpoint.address == ALL_INTERFACES:
-        endpoint = endpoint._replace(address="127.0.0.1")
+    endpoint = from_this_host(endpoint)
     card = {"format": FORMAT, "endpoint": endpoint, "secret": secret.hex(), "command": list(command)}
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, Error):

@@ -1,4 +1,4 @@
-"""Training jobs on Amazon SageMaker. `gw.init()` is all that a script needs; these are conveniences."""
+"""Conveniences for a worker's script on Amazon SageMaker, where `gw.init()` is all that it needs."""
 
 from gradwire.job.sagemaker import Channel, Environment, InstanceGroup
 from gradwire.job.sagemaker import read_environment as environment

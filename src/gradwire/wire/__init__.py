@@ -1,4 +1,4 @@
-"""Authenticated frames between processes, and shared memory within a host. Needs no torch."""
+"""Authenticated frames between processes, and shared memory within a host. For every process; no torch."""
 
 from gradwire.wire.connection import Connection
 from gradwire.wire.endpoint import Endpoint, connect

@@ -4,24 +4,22 @@ A peer learns of a death from the end of its connection. A DataLoader's child th
 would keep a dead worker looking alive.
 """
 
-import os
 import socket
 import weakref
-from functools import cache
+
+from gradwire.runtime.context import context
 
 
-@cache
-def _tracked() -> "weakref.WeakSet[socket.socket]":
-    sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-    def close_copies() -> None:
-        for inherited in list(sockets):
-            inherited.close()
-
-    os.register_at_fork(after_in_child=close_copies)
-    return sockets
+class _OpenSockets(weakref.WeakSet[socket.socket]):
+    """The process's own, in `context`."""
 
 
 def close_in_children(sock: socket.socket) -> socket.socket:
-    _tracked().add(sock)
+    context.part(_OpenSockets).add(sock)
+    context.on_fork(_close_inherited)
     return sock
+
+
+def _close_inherited() -> None:
+    for sock in list(context.part(_OpenSockets)):
+        sock.close()

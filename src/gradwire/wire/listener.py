@@ -1,17 +1,16 @@
 """Accepts connections, and hands on only those that prove the secret."""
 
 import contextlib
-import os
 import queue
 import secrets
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradwire.errors import DeadlineError, Error, UsageError
+from gradwire.runtime.threads import Background
 from gradwire.wire import handshake
 from gradwire.wire.connection import Connection
 from gradwire.wire.endpoint import Endpoint
@@ -56,7 +55,6 @@ class Listener:
         self._accepted: queue.Queue[Connection] = queue.Queue(_BACKLOG)
         self._on_connection = on_connection or self._enqueue
         self._callers: dict[socket.socket, _Caller] = {}  # oldest first
-        self._pid = os.getpid()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
             tcp = socket.create_server((address, port), family=family, backlog=_BACKLOG)
@@ -69,8 +67,7 @@ class Listener:
         for sock in (*self._sockets, self._stopped):
             close_in_children(sock).setblocking(False)
             self._selector.register(sock, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="gradwire-listener", daemon=True)
-        self._thread.start()
+        self._thread = Background("listener", self._serve)
 
     def __enter__(self) -> "Listener":
         return self
@@ -87,8 +84,7 @@ class Listener:
     def close(self) -> None:
         """Stops listening. Connections that were handed on stay open."""
         self._stop.close()
-        if self._pid == os.getpid() and threading.current_thread() is not self._thread:
-            self._thread.join(timeout=5)
+        self._thread.join(5)
 
     def _listen_locally(self) -> str:
         name = f"gradwire-{secrets.token_hex(12)}"

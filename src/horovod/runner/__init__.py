@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from gradwire.errors import UsageError
-from gradwire.launch.function import run_function
+from gradwire.launch.api import run_function
 from horovod.runner import flags
 from horovod.runner.job import describe_job
 

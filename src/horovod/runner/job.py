@@ -10,11 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.errors import UsageError
-from gradwire.job import Settings
-from gradwire.job.hosts import Host, Slot, parse_hosts, place, read_hostfile
-from gradwire.job.settings import LOOPBACK
-from gradwire.job.variables import Variables
-from gradwire.launch.spec import JobSpec
+from gradwire.job import LOOPBACK, Host, Settings, Slot, Variables, parse_hosts, place, read_hostfile
+from gradwire.launch.api import JobSpec
 from horovod.common.options import place_variables
 from horovod.runner import flags
 

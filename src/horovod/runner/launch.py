@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import gradwire
 import horovod
 from gradwire.errors import Error, UsageError
-from gradwire.launch.supervisor import run_job
+from gradwire.launch.api import exit_status, run_job
 from horovod.runner import flags
 from horovod.runner.job import describe_job
 
@@ -25,7 +25,7 @@ def run_commandline(arguments: Sequence[str] | None = None) -> int:
             run_job(describe_job(options, options.command), handle_signals=True)
     except Error as error:
         print(f"horovodrun: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else getattr(error, "exit_status", 1)
+        return exit_status(error)
     return 0
 
 

@@ -13,8 +13,8 @@ import gradwire as gw
 from gradwire.job import Role
 from gradwire.job.hosts import number
 from gradwire.launch.clusters.base import Cluster
-from gradwire.launch.elastic.sizing import Staffing
-from gradwire.launch.failure import Process
+from gradwire.launch.elastic.sizing import Sizing
+from gradwire.launch.processes import Process
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 from gradwire.membership.status import read_status
@@ -104,7 +104,7 @@ def test_a_worker_that_crowds_a_host_does_not_displace_the_one_with_the_slot():
     slots = number(Role.WORKER, "aa")
     capacity = SimpleNamespace(slots=lambda: {"a": 1})
     workers = [Process(0, slots[0], is_crowding=True), Process(1, slots[1])]
-    assert Staffing(JobSpec(max_restarts=1), Cluster(slots), capacity, None).select(workers) == (workers, {})
+    assert Sizing(JobSpec(max_restarts=1), Cluster(slots), capacity, None).select(workers) == (workers, {})
 
 
 def test_losing_every_worker_costs_one_restart_of_the_whole_job(run):

@@ -1,0 +1,1 @@
+"""Runs on each host, as the parent of that host's processes."""

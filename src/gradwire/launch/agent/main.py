@@ -1,9 +1,5 @@
 """Runs one host's processes for a launcher, and outlives it only to kill them.
 
-Orders arrive on standard input and reports leave on standard output, as marked lines of ASCII JSON.
-Those pass unharmed through ssh and srun, carry any bytes, and stand out from a login shell's chatter.
-So the job's arguments, variables and secret reach a host without meeting a shell or a command line.
-
 Nothing is left behind: the end of input, which even a SIGKILL of the launcher causes, makes the agent
 kill all its descendants. As a subreaper it inherits those that have left their parents, and the kernel
 kills its children should the agent itself be killed.
@@ -11,10 +7,11 @@ kills its children should the agent itself be killed.
 
 import contextlib
 import ctypes
-import json
+import fcntl
 import os
 import selectors
 import signal
+import struct
 import subprocess
 import sys
 import termios
@@ -26,31 +23,12 @@ from typing import Any
 
 from gradwire._version import __version__
 from gradwire.job import usable_cores
-
-MARK = b"@gradwire "
-# The working folder is taken off the path: a user's `signal.py` must not break the agent.
-BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); from gradwire.launch.agent.main import main; main()"
-)
+from gradwire.launch.protocol import decode, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _READ_BYTES = 64 << 10
 _MAX_UNSENT_BYTES = 1 << 20
-_FAREWELL_S = 5.0
-
-Message = dict[str, Any]
-
-
-def encode(message: Message) -> bytes:
-    return MARK + json.dumps(message).encode() + b"\n"
-
-
-def decode(line: bytes) -> Message | None:
-    """None for a line that is not ours, or was cut short."""
-    try:
-        return json.loads(line.partition(MARK)[2])
-    except ValueError:
-        return None
+_EXIT_TIMEOUT_S = 5.0
 
 
 def _prctl(option: int, value: int) -> None:
@@ -70,12 +48,12 @@ class Agent:
         self._selector = selectors.DefaultSelector()
         self._children: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid
         self._streams: dict[int, tuple[int, str]] = {}  # by descriptor
-        self._orders = bytearray()
+        self._requests = bytearray()
         self._unsent = bytearray()
         self._throttled = False
         self._running = True
         self._parent = os.getppid()
-        self._last_order = time.monotonic()
+        self._last_request = time.monotonic()
         self._silence_limit_s: float | None = None
 
     def run(self) -> None:
@@ -89,7 +67,7 @@ class Agent:
             signal.signal(number, lambda *_: setattr(self, "_running", False))
         # Slurm and systemd signal every process. Ours get theirs too, and deserve time to act on it.
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_running", bool(self._children)))
-        self._watch(0, self._read_orders)
+        self._watch(0, self._read_requests)
         self._watch(woken, partial(os.read, woken, _READ_BYTES))
         self._report(
             "hello",
@@ -106,22 +84,22 @@ class Agent:
                 self._reap()
         finally:
             self._kill_descendants()
-            deadline = time.monotonic() + _FAREWELL_S
+            deadline = time.monotonic() + _EXIT_TIMEOUT_S
             while self._flush() and time.monotonic() < deadline:
                 time.sleep(0.01)
 
     def _launcher_is_silent(self) -> bool:
         limit_s = self._silence_limit_s
-        return limit_s is not None and time.monotonic() - self._last_order > limit_s
+        return limit_s is not None and time.monotonic() - self._last_request > limit_s
 
     def _watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
 
     def _report(self, kind: str, **fields: Any) -> None:
-        self._unsent += encode({"kind": kind, **fields})
+        self._unsent += encode(kind, **fields)
 
     def _flush(self) -> bool:
-        """Never blocks, so orders are obeyed while the launcher's output is stuck. True if some is left."""
+        """Never blocks, so requests are obeyed while the launcher's output is stuck. True if some is left."""
         try:
             while self._unsent:
                 del self._unsent[: os.write(1, self._unsent)]
@@ -139,7 +117,7 @@ class Agent:
                     self._watch(descriptor, partial(self._relay, descriptor))
         return bool(self._unsent)
 
-    def _read_orders(self) -> None:
+    def _read_requests(self) -> None:
         try:
             data = os.read(0, _READ_BYTES)
         except BlockingIOError:  # sshd may give one socket as both input and output
@@ -147,13 +125,13 @@ class Agent:
         except OSError:
             data = b""
         self._running = self._running and bool(data)
-        *lines, self._orders = (self._orders + data).split(b"\n")
-        for order in filter(None, map(decode, map(bytes, lines))):
+        *lines, self._requests = (self._requests + data).split(b"\n")
+        for request in filter(None, map(decode, map(bytes, lines))):
             try:
-                getattr(self, f"_do_{order.pop('kind')}")(**order)
+                getattr(self, f"_do_{request.pop('kind')}")(**request)
             except Exception as error:
                 self._report("error", message=str(error))
-        self._last_order = time.monotonic()
+        self._last_request = time.monotonic()
 
     def _do_ping(self, silence_limit_s: float | None) -> None:
         self._silence_limit_s = silence_limit_s
@@ -227,9 +205,6 @@ class Agent:
         if terminal_size is None:
             ours, theirs = os.pipe()
         else:
-            import fcntl
-            import struct
-
             ours, theirs = os.openpty()
             tty.setraw(theirs)
             fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *terminal_size, 0, 0))
@@ -276,7 +251,7 @@ class Agent:
 
     def _kill_descendants(self) -> None:
         self._do_signal([process_id for process_id, _ in self._children.values()], signal.SIGKILL)
-        deadline = time.monotonic() + _FAREWELL_S
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
         while self._reap() and time.monotonic() < deadline:
             import psutil
 

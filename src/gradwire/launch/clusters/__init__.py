@@ -1,0 +1,1 @@
+"""Where a job runs, and how the launcher starts an agent on each of those hosts."""

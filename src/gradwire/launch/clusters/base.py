@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gradwire.job import Role
 from gradwire.job.hosts import Host, Slot
-from gradwire.launch.clusters.links import Link
+from gradwire.launch.clusters.links import AgentLink
 from gradwire.membership.network import own_addresses
 
 
@@ -48,7 +48,7 @@ class Cluster:
         """Whether the launcher starts this host's agent itself, as its own child."""
         return True
 
-    def open(self, host: str) -> Link:
+    def open(self, host: str) -> AgentLink:
         """Start an agent on a host that is not here. Does not wait for it."""
         raise KeyError(host)
 

@@ -9,7 +9,7 @@ import time
 
 from gradwire.errors import UsageError
 from gradwire.job.hosts import MAX_HOST_LIST_BYTES, Host, parse_host_lines
-from gradwire.launch.failure import JobError
+from gradwire.launch.errors import JobError
 from gradwire.launch.spec import JobSpec
 
 SURVEY_INTERVAL_S = 1.0

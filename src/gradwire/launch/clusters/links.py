@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from gradwire.errors import Error
-from gradwire.launch.agent.main import BOOTSTRAP
+from gradwire.job.roles import main_command
+from gradwire.runtime.threads import Background
 
 _CLOSE_TIMEOUT_S = 10.0
 
 
-class Link(Protocol):
+class AgentLink(Protocol):
     def send(self, line: bytes) -> None:
         """Thread-safe. Does nothing once the link has ended, which `lines` shows."""
 
@@ -33,7 +34,7 @@ class Link(Protocol):
 
 
 def agent_command(python: str = sys.executable) -> list[str]:
-    return [python, "-c", BOOTSTRAP]
+    return main_command("gradwire.launch.agent.main", python)
 
 
 class PipeLink:
@@ -59,8 +60,7 @@ class PipeLink:
             )
         except OSError as error:
             raise Error(f"cannot run {command[0]}: {error.strerror}; check that it is installed") from None
-        self._listener = threading.Thread(target=self._collect_complaints, daemon=True)
-        self._listener.start()
+        self._stderr_reader = Background("agent-stderr", self._collect_complaints)
 
     def _collect_complaints(self) -> None:
         assert self._process.stderr is not None
@@ -79,7 +79,7 @@ class PipeLink:
             yield from stdout
 
     def explain_end(self) -> str:
-        self._listener.join(timeout=2)
+        self._stderr_reader.join(2)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
         said = b"".join(self._complaints).decode(errors="replace").strip()

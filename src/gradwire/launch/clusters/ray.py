@@ -1,8 +1,8 @@
 """A Ray cluster. Ray chooses the hosts; an actor on each runs our agent and relays its lines.
 
 Every process that the job starts with has a bundle in one placement group, and an actor that holds it, so
-the job gets all those resources or none. An elastic job asks for more seats, which Ray fills when it can,
-and Ray moves the seats of a node that dies. It frees everything when the launcher ends or dies.
+the job gets all those resources or none. An elastic job asks for more such reservations, which Ray grants
+when it can, and moves off a node that dies. It frees everything when the launcher ends or dies.
 """
 
 import contextlib
@@ -19,9 +19,10 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.hosts import Host, Slot, number, place
 from gradwire.launch.clusters.base import Cluster
-from gradwire.launch.clusters.links import Link, PipeLink, agent_command
-from gradwire.launch.failure import JobError
+from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
+from gradwire.launch.errors import JobError
 from gradwire.launch.spec import JobSpec
+from gradwire.runtime.threads import Background
 
 try:
     import ray
@@ -38,7 +39,7 @@ _BATCH_LINES = 64
 _CLOSE_TIMEOUT_S = 15.0
 
 
-class _Seat:
+class _Reservation:
     """The actor that holds one process's resources."""
 
     def describe(self) -> tuple[str, str, list[str]]:
@@ -46,14 +47,14 @@ class _Seat:
         return ray.get_runtime_context().get_node_id(), socket.gethostname(), gpus
 
 
-class _Relay:
+class _AgentActor:
     """The actor that runs a node's agent."""
 
     def __init__(self) -> None:
         # Ray kills an actor's children outright. Behind a shell, the agent lives to clean up.
         self._link = PipeLink(["sh", "-c", '"$@"; exit', "sh", *agent_command()])
         self._lines: queue.Queue[bytes] = queue.Queue(_BATCH_LINES)
-        threading.Thread(target=self._read, daemon=True).start()
+        Background("agent-read", self._read)
 
     def _read(self) -> None:
         for line in self._link.lines():
@@ -80,8 +81,8 @@ class _Relay:
 class _ActorLink:
     def __init__(self, node_id: str) -> None:
         on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        relay = ray.remote(_Relay).options(num_cpus=0, max_concurrency=4, scheduling_strategy=on_node)
-        self._relay: Any = relay.remote()
+        actor = ray.remote(_AgentActor).options(num_cpus=0, max_concurrency=4, scheduling_strategy=on_node)
+        self._actor: Any = actor.remote()
         self._lock = threading.Lock()
         self._failure: str | None = None
         self._is_aborted = False
@@ -90,12 +91,12 @@ class _ActorLink:
         # An actor with several threads keeps no order, so each line waits for the one before.
         with self._lock, contextlib.suppress(ray.exceptions.RayError):
             if not self._is_aborted:
-                ray.get(self._relay.send.remote(line))
+                ray.get(self._actor.send.remote(line))
 
     def lines(self) -> Iterator[bytes]:
         try:
             while True:
-                for line in ray.get(self._relay.receive.remote()):
+                for line in ray.get(self._actor.receive.remote()):
                     if not line:
                         return
                     yield line
@@ -103,17 +104,17 @@ class _ActorLink:
             self._failure = f"Ray lost its actor: {str(error).splitlines()[0]}"
 
     def explain_end(self) -> str:
-        return self._failure or ray.get(self._relay.explain_end.remote(), timeout=_CLOSE_TIMEOUT_S)
+        return self._failure or ray.get(self._actor.explain_end.remote(), timeout=_CLOSE_TIMEOUT_S)
 
     def close(self) -> None:
         if not self._is_aborted:
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(self._relay.close.remote(), timeout=_CLOSE_TIMEOUT_S)
+                ray.get(self._actor.close.remote(), timeout=_CLOSE_TIMEOUT_S)
 
     def abort(self) -> None:
         # Nobody waits for this link's threads, and a call after `ray.shutdown` would start Ray again.
         self._is_aborted = True
-        ray.kill(self._relay)
+        ray.kill(self._actor)
 
 
 class RayCluster(Cluster):
@@ -132,8 +133,8 @@ class RayCluster(Cluster):
         self._group: Any = None
         self.can_change = spec.is_elastic
         self._lock = threading.Lock()  # keeps a survey from outliving the connection
-        self._seats: list[Any] = []
-        # Workers' seats: those on a node by host, and the others by the call that will say where they are.
+        self._reservations: list[Any] = []
+        # Workers' reservations: those on a node by host, and the others by the call that will say where.
         self._placed: dict[Any, str] = {}
         self._unplaced: dict[Any, Any] = {}
         self._nodes: dict[str, str] = {}  # by host
@@ -167,38 +168,40 @@ class RayCluster(Cluster):
             raise JobError(
                 f"after {timeout_s:g} s Ray has not placed the job, which needs {needed}; free are {free}"
             )
-        seats = [
-            self._add_seat(bundle, PlacementGroupSchedulingStrategy(self._group, index))
+        reservations = [
+            self._add_reservation(bundle, PlacementGroupSchedulingStrategy(self._group, index))
             for index, bundle in enumerate(bundles)
         ]
         try:
-            places = ray.get([seat.describe.remote() for seat in seats], timeout=timeout_s)
+            places = ray.get(
+                [reservation.describe.remote() for reservation in reservations], timeout=timeout_s
+            )
         except ray.exceptions.RayError as error:
             raise JobError(
                 f"cannot start on Ray; every node needs this version of gradwire: {error}"
             ) from None
         hosts: dict[Role, list[str]] = defaultdict(list)
-        for role, seat, description in zip(roles, seats, places, strict=True):
+        for role, reservation, description in zip(roles, reservations, places, strict=True):
             hosts[role].append(host := self._note_place(*description))
             if role is Role.WORKER:
-                self._placed[seat] = host
+                self._placed[reservation] = host
         for _ in range((spec.max_workers or 0) - len(self._placed)):
-            seat = self._add_seat(worker, "DEFAULT")
-            self._unplaced[seat.describe.remote()] = seat
+            reservation = self._add_reservation(worker, "DEFAULT")
+            self._unplaced[reservation.describe.remote()] = reservation
         # Ranks fill each host in turn, as everywhere else.
         return [slot for role in Role for slot in number(role, sorted(hosts[role], key=hosts[role].index))]
 
-    def _add_seat(self, resources: Mapping[str, float], strategy: Any) -> Any:
+    def _add_reservation(self, resources: Mapping[str, float], strategy: Any) -> Any:
         retries = -1 if self.can_change else 0  # -1: for ever
-        seat = ray.remote(_Seat).options(
+        reservation = ray.remote(_Reservation).options(
             num_cpus=resources["CPU"],
             num_gpus=resources.get("GPU", 0),
             max_restarts=retries,
             max_task_retries=retries,
             scheduling_strategy=strategy,
         )
-        self._seats.append(seat.remote())
-        return self._seats[-1]
+        self._reservations.append(reservation.remote())
+        return self._reservations[-1]
 
     def _note_place(self, node_id: str, hostname: str, gpu_ids: list[str]) -> str:
         host = f"{hostname}-{node_id[:8]}"  # one machine may run several nodes
@@ -209,27 +212,27 @@ class RayCluster(Cluster):
     def survey(self) -> dict[str, int]:
         with self._lock:
             if self._group is not None:
-                self._follow_seats()
+                self._follow_reservations()
         return dict(Counter(self._placed.values()))
 
-    def _follow_seats(self) -> None:
+    def _follow_reservations(self) -> None:
         try:
             alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-            for seat, host in list(self._placed.items()):
+            for reservation, host in list(self._placed.items()):
                 if self._nodes[host] not in alive:
-                    del self._placed[seat]
-                    self._unplaced[seat.describe.remote()] = seat
+                    del self._placed[reservation]
+                    self._unplaced[reservation.describe.remote()] = reservation
             calls = list(self._unplaced)
             for call in ray.wait(calls, num_returns=len(calls), timeout=0.1)[0] if calls else ():
-                seat = self._unplaced.pop(call)
-                self._placed[seat] = self._note_place(*ray.get(call))
+                reservation = self._unplaced.pop(call)
+                self._placed[reservation] = self._note_place(*ray.get(call))
         except ray.exceptions.RayError as error:
             raise PeerError(f"Ray could not place a worker: {error}") from None
 
     def is_here(self, host: str) -> bool:
         return False
 
-    def open(self, host: str) -> Link:
+    def open(self, host: str) -> AgentLink:
         return _ActorLink(self._nodes[host])
 
     def environment(self, slot: Slot) -> Mapping[str, str]:
@@ -242,9 +245,9 @@ class RayCluster(Cluster):
 
     def close(self) -> None:
         with self._lock:
-            for seat in self._seats:
-                ray.kill(seat)
-            self._seats.clear()
+            for reservation in self._reservations:
+                ray.kill(reservation)
+            self._reservations.clear()
             if self._group is not None:
                 ray.util.remove_placement_group(self._group)
                 self._group = None

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterator
 
 from gradwire.errors import Error
-from gradwire.launch.agent.main import Message
 from gradwire.launch.clusters.links import PipeLink, agent_command
+from gradwire.launch.protocol import Message
+from gradwire.runtime.threads import Background
 from gradwire.wire import Connection
 
 _CLOSE_TIMEOUT_S = 15.0
@@ -64,7 +65,7 @@ def serve_launcher(connection: Connection) -> Message:
             message: Message = connection.receive().header
             if message["kind"] == "open":
                 agent = PipeLink(agent_command())
-                threading.Thread(target=relay, args=[agent], daemon=True).start()
+                Background("agent-read", relay, agent)
             elif message["kind"] == "line" and agent is not None:
                 agent.send(message["line"])
             elif message["kind"] == "close" and agent is not None:

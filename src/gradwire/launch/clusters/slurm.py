@@ -7,7 +7,7 @@ from gradwire.errors import UsageError
 from gradwire.job.hosts import Host, place
 from gradwire.job.slurm import Allocation
 from gradwire.launch.clusters.base import Cluster
-from gradwire.launch.clusters.links import Link, PipeLink, agent_command
+from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 
 # srun would apply these to our one task on each node, which stands for all of the job's tasks there.
@@ -35,7 +35,7 @@ class SlurmCluster(Cluster):
     def is_here(self, host: str) -> bool:
         return host == self._here
 
-    def open(self, host: str) -> Link:
+    def open(self, host: str) -> AgentLink:
         options = [
             "--nodes=1",
             "--ntasks=1",

@@ -11,7 +11,7 @@ from gradwire.errors import UsageError
 from gradwire.job.hosts import Host, Slot, is_loopback, place
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.discovery import await_hosts, discover
-from gradwire.launch.clusters.links import Link, PipeLink, agent_command
+from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.network import is_this_host
 
@@ -34,7 +34,7 @@ class SshCluster(Cluster):
     def is_here(self, host: str) -> bool:
         return self._is_this_host(host)
 
-    def open(self, host: str) -> Link:
+    def open(self, host: str) -> AgentLink:
         spec = self._spec
         command = ["ssh", "-T", "-x"]
         patience = f"ServerAliveCountMax={max(4, math.ceil((spec.eviction_limit_s or 0) / 5))}"

@@ -1,0 +1,1 @@
+"""What the launcher does about a loss, or a change of hosts."""

@@ -11,6 +11,7 @@ from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.discovery import SURVEY_INTERVAL_S
 from gradwire.launch.spec import JobSpec
+from gradwire.runtime.threads import Background
 
 
 class Capacity:
@@ -25,9 +26,7 @@ class Capacity:
         self._spoilt_until: dict[str, list[float]] = {}
         self._failures: Counter[str] = Counter()
         self._closed = threading.Event()
-        self._surveyor = threading.Thread(target=self._survey, name="gradwire-survey", daemon=True)
-        if cluster.can_change:
-            self._surveyor.start()
+        self._surveyor = Background("survey", self._survey) if cluster.can_change else None
 
     def slots(self) -> dict[str, int]:
         """Hosts are in the order in which they should be filled."""
@@ -68,8 +67,8 @@ class Capacity:
 
     def close(self) -> None:
         self._closed.set()
-        if self._surveyor.is_alive():
-            self._surveyor.join(timeout=1)
+        if self._surveyor is not None:
+            self._surveyor.join(1)
 
     def _survey(self) -> None:
         complaint = None

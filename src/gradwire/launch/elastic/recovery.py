@@ -13,13 +13,12 @@ from gradwire.job.hosts import Slot, number
 from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.elastic.capacity import Capacity
-from gradwire.launch.elastic.repeated_failures import Repeats
-from gradwire.launch.elastic.sizing import Staffing
-from gradwire.launch.failure import Process
-from gradwire.launch.processes import Crew
+from gradwire.launch.elastic.repeated_failures import RepeatedFailures
+from gradwire.launch.elastic.sizing import Sizing
+from gradwire.launch.processes import Process, ProcessTable
 from gradwire.launch.spec import JobSpec
-from gradwire.membership import Coordinator
-from gradwire.membership.protocol import Plan
+from gradwire.membership.coordinator.registry import GenerationPlan
+from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.records import list_ranks
 
 # Workers that fail together are not all reported together, and losing all of them costs one restart.
@@ -44,14 +43,14 @@ class _Pause:
         return time.monotonic() - self.started
 
 
-class Recovery:
+class RecoveryController:
     """Belongs to the supervisor's thread. Once `verdict` is set the job has failed, for that reason."""
 
     def __init__(
         self,
         spec: JobSpec,
         cluster: Cluster,
-        crew: Crew,
+        table: ProcessTable,
         agents: Agents,
         coordinator: Coordinator,
         note: Callable[[str], None],
@@ -60,12 +59,12 @@ class Recovery:
         # After SIGTERM nobody is started or waited for: the survivors only have to reach a checkpoint.
         self.is_stopping = False
         # The workers of the present generation by rank, lost ones too.
-        self.members = list(crew.running[Role.WORKER].values())
-        self._spec, self._cluster, self._crew, self._agents = spec, cluster, crew, agents
+        self.members = list(table.running[Role.WORKER].values())
+        self._spec, self._cluster, self._table, self._agents = spec, cluster, table, agents
         self._coordinator, self._note = coordinator, note
         self._capacity = Capacity(spec, cluster, agents, note)
-        self._staffing = Staffing(spec, cluster, self._capacity, agents)
-        self._repeats = Repeats()
+        self._sizing = Sizing(spec, cluster, self._capacity, agents)
+        self._failures = RepeatedFailures()
         self._restarts = 0
         self._pause: _Pause | None = None
         self._has_asked_to_resize = False
@@ -105,13 +104,13 @@ class Recovery:
             pause.vacancies.append(process.slot)
         else:
             self._tell(process, "it is not replaced")
-            self._staffing.write_off(process)
+            self._sizing.write_off(process)
         return True
 
     def advance(self) -> None:
         if self.verdict is not None:
             return
-        self._capacity.dial(self._staffing.maximum)
+        self._capacity.dial(self._sizing.maximum)
         survivors = [worker for worker in self.members if not worker.is_dismissed]
         if any(worker.arrived_at is not None for worker in survivors):
             self._begin_pause()
@@ -126,7 +125,7 @@ class Recovery:
             self._regroup(survivors)
 
     def _regroup(self, survivors: list[Process]) -> None:
-        staying, newcomers = self._staff(survivors)
+        staying, newcomers = self._fill_slots(survivors)
         ready = [newcomer for newcomer in newcomers if newcomer.arrived_at is not None]
         pause = self._pause
         if pause is None:
@@ -137,14 +136,14 @@ class Recovery:
                 self._coordinator.request_resize()
             return
         late = [worker for worker in survivors if worker.arrived_at is None]
-        servers = [server for server in self._crew.running[Role.SERVER].values() if server.is_newcomer]
+        servers = self._table.newcomers(Role.SERVER)
         awaited = [server for server in servers if server.joined_pid is None]
         awaited += [worker for worker in newcomers if worker.is_replacement and worker not in ready]
-        needed = 0 if self.is_stopping else self._staffing.minimum
+        needed = 0 if self.is_stopping else self._sizing.minimum
         if not late and self._is_a_bug(pause, survivors):
             return
         is_short = len(staying) + len(newcomers) < needed
-        if is_short and not self._staffing.can_hope(has_vacancy=bool(pause.vacancies)):
+        if is_short and not self._sizing.can_hope(has_vacancy=bool(pause.vacancies)):
             if not late or pause.duration_s > _SIMULTANEOUS_S:
                 self._fail(f"{self._no_restart_left()}, and the job needs {_count(needed)} (--min-workers)")
         elif late or awaited:
@@ -155,29 +154,29 @@ class Recovery:
             # Workers that are all to go stay for one more generation, to hand their state on.
             self._form(pause, survivors, staying or survivors, ready, servers)
 
-    def _staff(self, survivors: list[Process]) -> tuple[list[Process], list[Process]]:
+    def _fill_slots(self, survivors: list[Process]) -> tuple[list[Process], list[Process]]:
         """Fills the free slots. Returns the survivors that stay, and the newcomers."""
-        newcomers = [worker for worker in self._crew.running[Role.WORKER].values() if worker.is_newcomer]
-        wanted, free = self._staffing.select([*survivors, *newcomers])
+        newcomers = self._table.newcomers(Role.WORKER)
+        wanted, free = self._sizing.select([*survivors, *newcomers])
         if self.is_stopping:
             wanted = survivors
         for newcomer in set(newcomers).difference(wanted):
             self._discard(newcomer)
         vacancies = self._pause.vacancies if self._pause else []
         added: list[Process] = []
-        while len(wanted) < self._staffing.maximum and not self.is_stopping:
+        while len(wanted) < self._sizing.maximum and not self.is_stopping:
             vacancy = vacancies[0] if vacancies else None
-            host = self._staffing.find_host(free, vacancy.host if vacancy else None)
-            is_crowding = host is None and vacancy is not None and len(wanted) < self._staffing.minimum
+            host = self._sizing.find_host(free, vacancy.host if vacancy else None)
+            is_crowding = host is None and vacancy is not None and len(wanted) < self._sizing.minimum
             if is_crowding:
-                host = self._staffing.crowd([worker.slot.host for worker in wanted])
+                host = self._sizing.crowd([worker.slot.host for worker in wanted])
             if host is None:
                 break
             slot = number(Role.WORKER, [*(worker.slot.host for worker in wanted), host])[-1]
             if vacancy is not None:
                 vacancies.pop(0)
                 slot = vacancy if vacancy.host == host else replace(slot, rank=vacancy.rank)
-            newcomer = self._crew.add(slot, is_newcomer=True)
+            newcomer = self._table.add(slot, is_newcomer=True)
             newcomer.is_replacement, newcomer.is_crowding = vacancy is not None, is_crowding
             wanted = [*wanted, newcomer]
             added.append(newcomer)
@@ -196,17 +195,17 @@ class Recovery:
             return
         retired = [worker for worker in survivors if worker not in staying]
         error = next((worker.error for worker in survivors if worker.error), None)
-        slots = self._staffing.line_up(staying, newcomers)
+        slots = self._sizing.line_up(staying, newcomers)
         change = f"{_count(len(newcomers))} joined and {len(retired)} left"
         cause = _describe(pause.losses) or (f"a worker raised {error.summary}" if error else change)
-        plan = Plan(
+        plan = GenerationPlan(
             workers=slots,
             new_servers=[server.id for server in servers],
             retired=[worker.id for worker in retired],
             cause=cause,
         )
         step = _latest_step(survivors)
-        self.members = [self._crew.processes[process_id] for process_id in slots]
+        self.members = [self._table.processes[process_id] for process_id in slots]
         for worker in self.members:
             worker.slot, worker.is_in_loop = slots[worker.id], True
         for process in (*self.members, *servers):
@@ -224,33 +223,33 @@ class Recovery:
         if self.is_stopping or pause.restarts_before >= self._spec.max_restarts:
             self._fail(f"every worker is lost, and {self._no_restart_left()}")
             return
-        for process in self._crew.all_running():
+        for process in self._table.all_running():
             self._discard(process)
-        staffing = self._staffing
-        staffing.start_over(len(self.members))
-        _, free = staffing.select([])
-        hosts = list(free.elements())[: staffing.maximum]
+        sizing = self._sizing
+        sizing.start_over(len(self.members))
+        _, free = sizing.select([])
+        hosts = list(free.elements())[: sizing.maximum]
         roomy = len(hosts)
-        while len(hosts) < staffing.minimum and (host := staffing.crowd(hosts)):
+        while len(hosts) < sizing.minimum and (host := sizing.crowd(hosts)):
             hosts.append(host)
-        others = [staffing.rehouse(slot, []) for slot in self._cluster.slots if slot.role is not Role.WORKER]
-        if len(hosts) < staffing.minimum:
-            self._keep_waiting(pause, f"hosts for {_count(staffing.minimum)}", quietly=False)
+        others = [sizing.rehouse(slot, []) for slot in self._cluster.slots if slot.role is not Role.WORKER]
+        if len(hosts) < sizing.minimum:
+            self._keep_waiting(pause, f"hosts for {_count(sizing.minimum)}", quietly=False)
             return
         self._restarts = pause.restarts_before + 1
         self._note(f"every worker is lost; starting the job again ({self._budget()})")
-        self.members = [self._crew.add(slot) for slot in number(Role.WORKER, hosts)]
+        self.members = [self._table.add(slot) for slot in number(Role.WORKER, hosts)]
         for worker in self.members[roomy:]:
             worker.is_crowding = True
-        processes = [*self.members, *(self._crew.add(slot) for slot in others if slot is not None)]
-        generation = self._coordinator.start_afresh({**self._crew.settings.counts, Role.WORKER: len(hosts)})
+        processes = [*self.members, *(self._table.add(slot) for slot in others if slot is not None)]
+        generation = self._coordinator.start_afresh({**self._table.settings.counts, Role.WORKER: len(hosts)})
         self._start(processes, len(hosts))
         self._end_pause(pause, generation, _describe(pause.losses), _latest_step(pause.losses))
 
     def _is_a_bug(self, pause: _Pause, survivors: list[Process]) -> bool:
         generation, step = self._coordinator.generation, _latest_step(survivors)
         for process in pause.losses:
-            if self._repeats.is_repeat(process, generation, step):
+            if self._failures.is_repeat(process, generation, step):
                 when = "while starting" if process.is_newcomer else f"at step {process.step}"
                 for other in pause.losses:
                     other.is_forgiven = other is not process
@@ -260,7 +259,7 @@ class Recovery:
         if pause.losses or erring is None or erring.error is None:
             return False
         # The report of a server's death can trail the errors that it causes.
-        if self._repeats.is_repeated_error(erring.error, generation, step):
+        if self._failures.is_repeated_error(erring.error, generation, step):
             if pause.duration_s > _SIMULTANEOUS_S:
                 erring.crash, erring.ended_at = erring.error._replace(follow_on=False), pause.started
                 self._fail(f"the same error happened twice at step {step}, with no worker or server lost")
@@ -287,14 +286,14 @@ class Recovery:
         worker.is_forgiven = True
         if not self._spend_restart(worker):
             self._tell(worker, "the job goes on without it")
-            self._staffing.write_off(worker)
+            self._sizing.write_off(worker)
 
     def _restart(self, process: Process) -> bool:
         """For a server or a feeder."""
-        slot = self._staffing.rehouse(process.slot, self._crew.all_running())
+        slot = self._sizing.rehouse(process.slot, self._table.all_running())
         if slot is None or not self._spend_restart(process):
             return False
-        self._start([self._crew.add(slot, is_newcomer=True)], len(self.members))
+        self._start([self._table.add(slot, is_newcomer=True)], len(self.members))
         return True
 
     def _spend_restart(self, process: Process) -> bool:
@@ -306,13 +305,13 @@ class Recovery:
 
     def _start(self, processes: list[Process], workers: int) -> None:
         if processes:
-            self._crew.start(
+            self._table.start(
                 processes, self._agents, generation=self._coordinator.generation, workers=workers
             )
 
     def _dismiss(self, process: Process) -> None:
         process.is_dismissed = True
-        self._crew.drop(process)
+        self._table.drop(process)
         if not process.is_newcomer:
             self._coordinator.report_exit(process.slot.role, process.slot.rank, process.account)
         self._coordinator.dismiss(process.id, process.account)

@@ -3,14 +3,14 @@
 import signal
 from collections.abc import Hashable
 
-from gradwire.launch.failure import Process
+from gradwire.launch.processes import Process
 from gradwire.membership.records import Crash
 
 # A process does these to itself. Any other signal, and any eviction, came from outside.
 _OWN_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 
 
-class Repeats:
+class RepeatedFailures:
     """Workers that fail alike in one generation met the bug together, which counts once."""
 
     def __init__(self) -> None:

@@ -8,11 +8,11 @@ from gradwire.job.hosts import MAX_PROCESSES, Slot, number
 from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.elastic.capacity import Capacity
-from gradwire.launch.failure import Process
+from gradwire.launch.processes import Process
 from gradwire.launch.spec import JobSpec
 
 
-class Staffing:
+class Sizing:
     """Arithmetic only. The caller starts and stops the processes."""
 
     def __init__(self, spec: JobSpec, cluster: Cluster, capacity: Capacity, agents: Agents) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.job.hosts import Slot
 from gradwire.job.sagemaker import DEFAULT_GROUP, decode_hyperparameters, read_environment
-from gradwire.launch.failure import JobError
+from gradwire.launch.errors import JobError
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, JobSpec
 from gradwire.launch.supervisor import run_job
 

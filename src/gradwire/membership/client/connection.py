@@ -4,80 +4,118 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
-import msgpack
+from gradwire.errors import DeadlineError, Error, PeerError
+from gradwire.job import Settings
+from gradwire.membership.network import limit_unacknowledged_time
+from gradwire.membership.protocol import HEARTBEAT_INTERVAL_S, Message
+from gradwire.runtime.threads import Background
+from gradwire.wire import Endpoint, connect
 
-from gradwire import errors
-from gradwire.errors import DeadlineError, Error, PeerError, UsageError
-from gradwire.membership.coordinator.clients import Message
-
-MAX_VALUE_BYTES = 8 << 20
 CANCEL_TIMEOUT_S = 10.0
+_HEARTBEATS_PER_EVICTION = 6
 
 
-class Requests:
-    """Thread-safe. `name` gives the label of the asker, and `lost` the error for a broken line."""
+class CoordinatorConnection(ABC):
+    """Thread-safe. `on_event` takes each event, and then None once, when the coordinator is gone."""
 
-    def __init__(
-        self, send: Callable[[Message], None], name: Callable[[], str], lost: Callable[[], PeerError]
-    ) -> None:
-        self._send, self._name, self._lost = send, name, lost
+    def __init__(self, on_event: Callable[[Message | None], None]) -> None:
+        self._on_event = on_event
         self._lock = threading.Lock()
         self._ids = itertools.count()
         self._pending: dict[int, queue.SimpleQueue[Message | None]] = {}
-        self._disconnected = False
+        self._is_gone = False
 
-    def ask(self, request: Message, timeout_s: float | None) -> Any:
+    @abstractmethod
+    def start(self) -> None:
+        """No event comes before this."""
+
+    @abstractmethod
+    def send(self, request: Message) -> None:
+        """Waits for no reply."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def ask(self, request: Message, timeout_s: float | None) -> Message | None:
+        """The reply, or None if the coordinator is gone."""
         request_id, replies = next(self._ids), queue.SimpleQueue[Message | None]()
         with self._lock:
-            if self._disconnected:
-                raise self._lost()
+            if self._is_gone:
+                return None
             self._pending[request_id] = replies
         try:
-            self._send({**request, "id": request_id})
-            try:
-                reply = replies.get(timeout=None if timeout_s is None else max(timeout_s, 0))
-            except queue.Empty:
-                reply = self._cancel(request, request_id, replies)
+            self.send({**request, "id": request_id})
+            with contextlib.suppress(queue.Empty):
+                return replies.get(timeout=None if timeout_s is None else max(timeout_s, 0))
+            # The coordinator decides whether a wait ran out, so a short one still finds what is there.
+            if request["op"] in ("get", "wait_for"):
+                self.send({"op": "cancel", "request": request_id, "key": request.get("key")})
+                with contextlib.suppress(queue.Empty):
+                    return replies.get(timeout=CANCEL_TIMEOUT_S)
         except PeerError:
-            raise self._lost() from None
+            return None
         finally:
             self._pending.pop(request_id, None)
-        if reply is None:
-            raise self._lost()
-        if "error" in reply:
-            kind, message = reply["error"]
-            raise getattr(errors, kind, Error)(f"{self._name()}: {message}")
-        return reply["value"]
+        return {"error": ["DeadlineError", f"the coordinator did not answer {request['op']!r} in time"]}
 
-    def answer(self, reply: Message) -> None:
-        if (replies := self._pending.get(reply["id"])) is not None:
-            replies.put(reply)
-
-    def disconnect(self) -> None:
+    def fail_requests(self) -> None:
+        """Those that wait, and all later ones."""
         with self._lock:
-            self._disconnected = True
+            self._is_gone = True
             waiting = list(self._pending.values())
         for replies in waiting:
             replies.put(None)
 
-    def _cancel(
-        self, request: Message, request_id: int, replies: "queue.SimpleQueue[Message | None]"
-    ) -> Message | None:
-        """The coordinator decides whether a wait ran out, so a short one still finds what is there."""
-        if request["op"] in ("get", "wait_for"):
-            self._send({"op": "cancel", "request": request_id, "key": request.get("key")})
-            with contextlib.suppress(queue.Empty):
-                return replies.get(timeout=CANCEL_TIMEOUT_S)
-        raise DeadlineError(f"{self._name()}: the coordinator did not answer {request['op']!r} in time")
+    def _deliver(self, message: Message) -> None:
+        if "id" not in message:
+            self._on_event(message)
+        elif (replies := self._pending.get(message["id"])) is not None:
+            replies.put(message)
 
 
-def check_value(name: str, value: Any, limit_bytes: int = MAX_VALUE_BYTES) -> None:
-    try:
-        size = len(msgpack.packb(value))
-    except (TypeError, ValueError, OverflowError) as error:
-        raise UsageError(f"the value for {name!r} is not plain data: {error}") from None
-    if size > limit_bytes:
-        raise UsageError(f"the value for {name!r} has {size} bytes; the limit is {limit_bytes}")
+class WireConnection(CoordinatorConnection):
+    """One thread receives, and sends the heartbeats."""
+
+    def __init__(
+        self, settings: Settings, on_event: Callable[[Message | None], None], heartbeat: Callable[[], Message]
+    ) -> None:
+        super().__init__(on_event)
+        self._heartbeat = heartbeat
+        self._interval_s = HEARTBEAT_INTERVAL_S
+        if settings.evict_after_s is not None:
+            self._interval_s = min(self._interval_s, settings.evict_after_s / _HEARTBEATS_PER_EVICTION)
+        self._connection = connect(
+            Endpoint(*settings.coordinator),
+            settings.secret,
+            generation=settings.generation,
+            peer="the coordinator",
+            timeout_s=settings.start_timeout_s,
+        )
+        limit_unacknowledged_time(self._connection, settings.evict_after_s)
+
+    def start(self) -> None:
+        Background("member", self._receive)
+
+    def send(self, request: Message) -> None:
+        self._connection.send(request)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _receive(self) -> None:
+        next_heartbeat = time.monotonic() + self._interval_s
+        try:
+            with contextlib.suppress(Error):
+                while True:
+                    with contextlib.suppress(DeadlineError):
+                        self._deliver(self._connection.receive(next_heartbeat - time.monotonic()).header)
+                    if time.monotonic() >= next_heartbeat:
+                        self.send(self._heartbeat())
+                        next_heartbeat = time.monotonic() + self._interval_s
+        finally:
+            self._connection.close()
+            self._on_event(None)

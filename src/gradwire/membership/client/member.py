@@ -1,4 +1,4 @@
-"""A process's link to the coordinator."""
+"""One process's view of the job, and all that it can ask of the coordinator."""
 
 import contextlib
 import os
@@ -9,17 +9,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+import msgpack
+
+from gradwire import errors
 from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, UsageError
 from gradwire.job import Role, Settings
-from gradwire.membership.client.channels import Channel, DirectChannel, WireChannel
-from gradwire.membership.client.connection import CANCEL_TIMEOUT_S, Requests, check_value
-from gradwire.membership.client.subscriptions import Notifier
-from gradwire.membership.client.termination import Termination
-from gradwire.membership.coordinator.clients import Identity, Message
-from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation
+from gradwire.membership.client.connection import CANCEL_TIMEOUT_S, WireConnection
+from gradwire.membership.client.in_process import InProcessConnection
+from gradwire.membership.client.subscriptions import Subscriptions
+from gradwire.membership.client.termination import SigtermHandler
+from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identity, Message
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
 
+_MAX_VALUE_BYTES = 8 << 20
 _MAX_REPORT_BYTES = 64 << 10
 _LEAVE_TIMEOUT_S = 5.0
 
@@ -45,25 +48,25 @@ class Member:
         # Stays set until the next generation. Workers agree on it at a commit, and all call `regroup`.
         self.resize_wanted = False
         self.has_crashed = False
-        self.termination = Termination(self._can_stop_at_a_commit)
+        self.termination = SigtermHandler(self._can_stop_at_a_commit)
         self._pid = os.getpid()
         self._left = self._is_subscribed = self._is_in_loop = False
         self._dismissal: str | None = None
         self._flags: Message = {}
         self._departures: dict[Identity, str] = {}
         self._latest: Generation | None = None
-        self._notifier = Notifier()
-        self._requests = Requests(self._send, lambda: self.settings.label, self._lost)
-        check_value("info", info)
-        self._channel: Channel = (
-            DirectChannel(settings, self._deliver)
+        self._subscriptions = Subscriptions()
+        _check_value("info", info)
+        self._connection = (
+            InProcessConnection(settings, self._take_event)
             if settings.coordinator is None
-            else WireChannel(settings, self._deliver, self._heartbeat)
+            else WireConnection(settings, self._take_event, self._heartbeat)
         )
         try:
+            self._connection.start()
             self._join(info)
         except BaseException:
-            self._channel.close()
+            self._connection.close()
             raise
 
     def _join(self, info: Any) -> None:
@@ -97,7 +100,7 @@ class Member:
 
     def put(self, key: str, value: Any) -> None:
         """Returns once the value is stored, so it outlives this process."""
-        check_value(key, value)
+        _check_value(key, value)
         self._use_store("put", key=key, value=value)
 
     def get(self, key: str, timeout_s: float | None = None, owner: Identity | None = None) -> Any:
@@ -118,7 +121,7 @@ class Member:
 
     def describe(self, info: Any) -> None:
         """Replaces this member's `info`. Subscribers get its record again."""
-        check_value("info", info)
+        _check_value("info", info)
         self._request("describe", info=info)
 
     def members(self, role: Role) -> list[MemberRecord]:
@@ -151,7 +154,7 @@ class Member:
 
         A departure's record has `departure` set. Callbacks share one thread, and may use this member.
         """
-        undo = self._notifier.subscribe("records", callback)
+        undo = self._subscriptions.subscribe("records", callback)
         if not self._is_subscribed:
             self._is_subscribed = True
             self._request("subscribe")
@@ -162,7 +165,7 @@ class Member:
 
         No worker's `regroup` returns before every server's callbacks have.
         """
-        return self._notifier.subscribe("generations", callback)
+        return self._subscriptions.subscribe("generations", callback)
 
     def enter_elastic(self, *, take_sigterm: bool = True) -> None:
         """From here on the job can recover from this worker's loss. May be repeated.
@@ -198,7 +201,7 @@ class Member:
             raise PeerError(
                 f"{self.settings.label} cannot recover: start the job with `gradwire run --max-restarts R`"
             )
-        check_value("report", report, _MAX_REPORT_BYTES)
+        _check_value("report", report, _MAX_REPORT_BYTES)
         crash = None if error is None else Crash.of(error)
         if not self._request("regroup", report=report, crash=crash, step=self.step):
             raise SystemExit(0)
@@ -228,7 +231,7 @@ class Member:
                 self._request("leave", _LEAVE_TIMEOUT_S, crash=crash, step=self.step)
 
     def close(self) -> None:
-        self._channel.close()
+        self._connection.close()
 
     def _wait(self, role: Role, count: int, timeout_s: float | None, answer: str) -> Any:
         try:
@@ -244,13 +247,16 @@ class Member:
     def _request(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
         if self.is_inherited:
             raise UsageError(f"a forked child of {self.settings.label} cannot take part in the job")
-        return self._requests.ask({"op": operation, **fields}, timeout_s)
+        reply = self._connection.ask({"op": operation, **fields}, timeout_s)
+        if reply is None:
+            raise self._lost()
+        if "error" in reply:
+            kind, message = reply["error"]
+            raise getattr(errors, kind, Error)(f"{self.settings.label}: {message}")
+        return reply["value"]
 
     def _use_store(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
         return self._request(operation, timeout_s, generation=self.generation, **fields)
-
-    def _send(self, request: Message) -> None:
-        self._channel.send(request)
 
     def _heartbeat(self) -> Message:
         return {"op": "heartbeat", "step": self.step, "was_terminated": self.termination.was_received}
@@ -266,14 +272,12 @@ class Member:
         host = "the launcher" if engine is None else "the scheduler" if engine.name == "dmlc" else "worker 0"
         return PeerError(f"{label} lost the coordinator: {host}, which runs it, has ended or is cut off")
 
-    def _deliver(self, message: Message | None) -> None:
+    def _take_event(self, event: Message | None) -> None:
         """All that changes the member's state runs here, on one thread, in the coordinator's order."""
-        if message is None:
+        if event is None:
             self._disconnect()
-        elif "id" in message:
-            self._requests.answer(message)
         else:
-            getattr(self, f"_on_{message['event']}")(message)
+            getattr(self, f"_on_{event['event']}")(event)
 
     def _on_welcome(self, event: Message) -> None:
         workers, servers, feeders = event["counts"]
@@ -325,16 +329,18 @@ class Member:
         )
         self._departures = {who: how for who, how in self._departures.items() if who[0] is Role.FEEDER}
         outdated = [(Role.WORKER, rank) for rank in range(generation.previous_size)]
-        self._notifier.forget("records", outdated + [(Role.SERVER, r) for r in generation.replaced_servers])
+        self._subscriptions.forget(
+            "records", outdated + [(Role.SERVER, r) for r in generation.replaced_servers]
+        )
         self._on_flags(event)
         self._latest = generation
-        self._notifier.publish("generations", None, generation)
+        self._subscriptions.publish("generations", None, generation)
         if settings.role is Role.SERVER:
-            self._notifier.then(partial(self._confirm, generation.number))
+            self._subscriptions.then(partial(self._confirm, generation.number))
 
     def _confirm(self, number: int) -> None:
         with contextlib.suppress(Error):
-            self._send({"op": "switched", "number": number})
+            self._connection.send({"op": "switched", "number": number})
 
     def _learn(self, record: MemberRecord) -> None:
         identity = (record.role, record.rank)
@@ -344,7 +350,7 @@ class Member:
             if self.is_newcomer and record.role is not Role.FEEDER:
                 return  # of a generation that this process is not in
             self._departures.setdefault(identity, record.departure)
-        self._notifier.publish("records", identity, record)
+        self._subscriptions.publish("records", identity, record)
 
     def _disconnect(self) -> None:
         engine = self.settings.engine
@@ -353,5 +359,14 @@ class Member:
             self._learn(MemberRecord(Role.WORKER, 0, "", 0, departure="ended without notice"))
         if self.settings.elastic:
             self.disruption = self.disruption or str(self._lost())
-        self._requests.disconnect()
+        self._connection.fail_requests()
         self.ended.set()
+
+
+def _check_value(name: str, value: Any, limit_bytes: int = _MAX_VALUE_BYTES) -> None:
+    try:
+        size = len(msgpack.packb(value))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"the value for {name!r} is not plain data: {error}") from None
+    if size > limit_bytes:
+        raise UsageError(f"the value for {name!r} has {size} bytes; the limit is {limit_bytes}")

@@ -2,29 +2,28 @@
 
 import contextlib
 import logging
-import queue
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from functools import cached_property
 from typing import Any
+
+from gradwire.runtime.threads import SerialExecutor
 
 _log = logging.getLogger("gradwire")
 
 Callback = Callable[[Any], None]
 
 
-class Notifier:
+class Subscriptions:
     """Runs callbacks in order, off the receiving thread. Its queue is bounded by the size of the job.
 
     A topic keeps its latest item for each key, and a new subscriber gets those first.
     """
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._callbacks: dict[str, list[Callback]] = {}
         self._latest: dict[str, dict[Any, Any]] = {}
-        self._thread: threading.Thread | None = None
 
     def subscribe(self, topic: str, callback: Callback) -> Callable[[], None]:
         """Returns the undo."""
@@ -36,7 +35,7 @@ class Notifier:
         with self._lock:
             self._callbacks.setdefault(topic, []).append(callback)
             for item in self._latest.get(topic, {}).values():
-                self._enqueue(partial(self._call, topic, callback, item))
+                self._executor.submit(self._call, topic, callback, item)
         return undo
 
     def publish(self, topic: str, key: Hashable, item: Any) -> None:
@@ -45,7 +44,7 @@ class Notifier:
             if latest.get(key) != item:
                 latest[key] = item
                 for callback in self._callbacks.get(topic, ()):
-                    self._enqueue(partial(self._call, topic, callback, item))
+                    self._executor.submit(self._call, topic, callback, item)
 
     def forget(self, topic: str, keys: Iterable[Hashable]) -> None:
         with self._lock:
@@ -55,21 +54,16 @@ class Notifier:
     def then(self, call: Callable[[], None]) -> None:
         """Runs `call` after the callbacks for all that has been published."""
         with self._lock:
-            self._enqueue(call)
+            self._executor.submit(call)
 
-    def _enqueue(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="gradwire-subscribers", daemon=True)
-            self._thread.start()
+    @cached_property
+    def _executor(self) -> SerialExecutor:
+        """Made under the lock. Most workers subscribe to nothing, and so never start the thread."""
+        return SerialExecutor("subscribers")
 
     def _call(self, topic: str, callback: Callback, item: Any) -> None:
-        if callback in self._callbacks[topic]:
-            callback(item)
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self._calls.get()()
-            except Exception:
-                _log.exception("a subscriber to the job's news failed")
+        try:
+            if callback in self._callbacks[topic]:
+                callback(item)
+        except Exception:
+            _log.exception("a subscriber to the job's news failed")

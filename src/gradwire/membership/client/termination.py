@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Termination:
+class SigtermHandler:
     """While `can_wait()` holds, SIGTERM only sets `was_received`. Otherwise it does what it did before.
 
     Python takes signal handlers from the main thread only, so on any other thread this does nothing.

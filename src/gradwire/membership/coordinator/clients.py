@@ -1,4 +1,4 @@
-"""One connection, as the coordinator's state sees it."""
+"""What the registry knows about one connected process."""
 
 import time
 from collections.abc import Callable
@@ -7,17 +7,16 @@ from typing import Any
 
 from gradwire.errors import Error
 from gradwire.job import Role
+from gradwire.membership.protocol import Identity, Message
 from gradwire.membership.records import MemberRecord
 
-Identity = tuple[Role, int]
-Message = dict[str, Any]
 # What a request's handler returns when the reply has to wait.
 LATER = object()
 _NOBODY = MemberRecord(Role.WORKER, -1, "", 0)
 
 
 @dataclass(eq=False)
-class Session:
+class ClientState:
     send: Callable[[Message], None]
     record: MemberRecord = _NOBODY
     # The launcher's number for the process.

@@ -14,31 +14,28 @@ from collections.abc import Mapping
 
 from gradwire.errors import Error
 from gradwire.job import Role
+from gradwire.job.roles import main_command
 from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.status import advertised, withdraw
 from gradwire.wire import Endpoint
 
 _POLL_S = 0.2
-# The working folder is taken off the path: a user's `signal.py` must not break the coordinator.
-_BOOTSTRAP = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import main; main()"
 
 
-class Keeper:
+class CoordinatorProcess:
     """Unless it is closed, the process outlives its parent for as long as any member is connected."""
 
     def __init__(self, secret: bytes, counts: Mapping[Role, int], address: str) -> None:
         # It shares no stream with us, because mpirun and srun wait until a task's streams have closed.
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP], stdin=pipe, stdout=pipe, stderr=pipe
-        )
+        self._process = subprocess.Popen(main_command(__name__), stdin=pipe, stdout=pipe, stderr=pipe)
         stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
         assert stdin and stdout and stderr
         with stdout, stderr:
             with stdin:
-                order = {"secret": secret.hex(), "counts": counts, "address": address, "parent": os.getpid()}
-                order["command"] = sys.orig_argv
-                stdin.write(json.dumps(order).encode())
+                setup = {"secret": secret.hex(), "counts": counts, "address": address, "parent": os.getpid()}
+                setup["command"] = sys.orig_argv
+                stdin.write(json.dumps(setup).encode())
             if not (answer := stdout.readline()):
                 raise Error(f"the coordinator did not start:\n{stderr.read().decode(errors='replace')}")
         self.endpoint = Endpoint(*json.loads(answer))
@@ -50,17 +47,17 @@ class Keeper:
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
-    counts = {Role(role): count for role, count in order["counts"].items()}
-    secret = bytes.fromhex(order["secret"])
+    setup = json.load(sys.stdin)
+    counts = {Role(role): count for role, count in setup["counts"].items()}
+    secret = bytes.fromhex(setup["secret"])
     # Engines signal every process, and the workers need the coordinator for their last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with (
-        Coordinator(secret, counts, address=order["address"]) as coordinator,
-        advertised(coordinator.endpoint, secret, order["command"]),
+        Coordinator(secret, counts, address=setup["address"]) as coordinator,
+        advertised(coordinator.endpoint, secret, setup["command"]),
     ):
         print(json.dumps(coordinator.endpoint), flush=True)
-        while os.getppid() == order["parent"] or (
+        while os.getppid() == setup["parent"] or (
             coordinator.silences_s() and not coordinator.ended.is_set()
         ):
             time.sleep(_POLL_S)

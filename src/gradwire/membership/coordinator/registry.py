@@ -1,7 +1,14 @@
 """The coordinator's state: who is in the job. It does no I/O and takes no locks.
 
-A request is `{"op", "id", ...}`. Its one reply, which may come much later, is `{"id", "value"}` or
-`{"id", "error": [class name, message]}`. A request without an id gets no reply. Events have no id.
+The launcher decides when one generation follows another, and who is in it.
+
+    running --loss or error--> disrupted --all survivors regroup--> (launcher) --form--> running
+    running --resize wanted, all regroup at a commit--------------> (launcher) --form--> running
+
+Safety. One thread runs all of this, and each connection keeps its order, so a process sees every event of a
+generation before the next one's start. A plan may name a process that has just died: the generation then
+forms, and is disrupted at once. Workers leave the loop all together or not at all, so a loss finds either
+everybody ready to recover or nobody.
 
 Cost: a join is sent to subscribers only, so a job starts in time linear in its size. Departures go to
 everybody, in batches.
@@ -9,19 +16,30 @@ everybody, in batches.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, label
 from gradwire.job.hosts import Slot, number
-from gradwire.membership.coordinator.clients import LATER, Identity, Message, Session
-from gradwire.membership.coordinator.store import Store
+from gradwire.membership.coordinator.clients import LATER, ClientState
+from gradwire.membership.coordinator.store import JobStore
+from gradwire.membership.protocol import Identity, Message
 from gradwire.membership.records import Crash, MemberRecord
 
-ORDERLY = "exited"
+_ORDERLY = "exited"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationPlan:
+    """The launcher's decision. Processes go by their ids, which outlast ranks."""
+
+    workers: dict[int, Slot]  # in order of rank
+    new_servers: Sequence[int] = ()
+    retired: Sequence[int] = ()
+    cause: str = ""
 
 
 class Registry:
@@ -40,58 +58,72 @@ class Registry:
         self.generation = self._first_generation = generation
         self.ended = False
         # Members of this generation, even those that have ended.
-        self.members: dict[Role, dict[int, Session]] = {role: {} for role in Role}
-        self.connected: set[Session] = set()
-        self.by_process: dict[int, Session] = {}
+        self.members: dict[Role, dict[int, ClientState]] = {role: {} for role in Role}
+        self.connected: set[ClientState] = set()
+        self.by_process: dict[int, ClientState] = {}
         self._on_news = on_news
         self._dismissed: dict[int, str] = {}
         self._departed: dict[Role, dict[int, str]] = {role: {} for role in Role}
         self._unannounced: list[list[Any]] = []
-        self._subscribers: set[Session] = set()
-        self.store = Store(self._doom)
+        self._subscribers: set[ClientState] = set()
+        self.store = JobStore(self._why_unanswerable)
         # Requests that wait, each filed under the one change that can answer it.
-        self._quorums: dict[tuple[Role, int], dict[tuple[Session, int], str]] = defaultdict(dict)
+        self._quorums: dict[tuple[Role, int], dict[tuple[ClientState, int], str]] = defaultdict(dict)
         self._next_rank = dict.fromkeys(Role, 0)
         self._machines: dict[int, str] = {}  # by worker rank
         self._slots: list[Slot] = []
         self._outward_address = ""
+        # Every process keeps a copy, so that it can look without asking.
+        self._flags: Message = {
+            "is_looping": False,
+            "disruption": None,
+            "resize_wanted": False,
+            "stop_requested": False,
+            "lost_feeders": [],
+        }
+        self._refusal: str | None = None
+        self._leaving: dict[ClientState, int] = {}
+        # The replies to `regroup` are held until every server has switched to the new generation.
+        self._held: list[tuple[ClientState, int | None]] = []
+        self._unswitched: set[ClientState] = set()
 
-    def handle(self, session: Session, request: Message) -> None:
-        session.last_heard = time.monotonic()
+    def handle(self, client: ClientState, request: Message) -> None:
+        client.last_heard = time.monotonic()
         try:
             operation = getattr(self, f"_do_{request['op']}", None)
             if operation is None:
                 raise ProtocolError(f"the coordinator knows no request {request['op']!r}")
             if request["op"] != "join":
-                self._check_standing(session, request)
-                session.step = request.get("step", session.step)
-            value = operation(session, request)
+                self._check_standing(client, request)
+                client.step = request.get("step", client.step)
+            value = operation(client, request)
         except Error as error:
-            session.refuse(request.get("id"), error)
+            client.refuse(request.get("id"), error)
         except (KeyError, TypeError, ValueError) as error:
-            session.refuse(request.get("id"), ProtocolError(f"a malformed request: {error!r}"))
+            client.refuse(request.get("id"), ProtocolError(f"a malformed request: {error!r}"))
         else:
             if value is not LATER:
-                session.answer(request.get("id"), value)
+                client.answer(request.get("id"), value)
 
-    def disconnect(self, session: Session) -> None:
-        """Stop sending to a session. Its owner then says how the process ended, with `close`."""
-        self._subscribers.discard(session)
-        self.connected.discard(session)
-        self.store.forget_drafts(session)
+    def disconnect(self, client: ClientState) -> None:
+        """Stop sending to a client. Its owner then says how the process ended, with `close`."""
+        self._subscribers.discard(client)
+        self.connected.discard(client)
+        self.store.forget_drafts(client)
+        self._note_switch(client)
 
-    def close(self, session: Session, how: str) -> None:
-        """Record that the process of a session has ended. The first account stands."""
-        if session.is_member:
-            self.depart(session.identity, how)
-        elif session.record.departure is None:
-            session.record = replace(session.record, departure=how)
+    def close(self, client: ClientState, how: str) -> None:
+        """Record that the process of a client has ended. The first account stands."""
+        if client.is_member:
+            self.depart(client.identity, how)
+        elif client.record.departure is None:
+            client.record = replace(client.record, departure=how)
 
-    def vanish(self, session: Session, how: str) -> None:
+    def vanish(self, client: ClientState, how: str) -> None:
         """`close`, for a connection that ended with no word from the process or its supervisor."""
-        if session.record.departure is None:
-            self._tell("vanished", session)
-            self.close(session, how)
+        if client.record.departure is None:
+            self._tell("vanished", client)
+            self.close(client, how)
 
     def depart(self, identity: Identity, how: str) -> None:
         """Record that a member has ended, even one that never joined. The first account stands."""
@@ -99,22 +131,25 @@ class Registry:
         if rank in self._departed[role]:
             return
         self._departed[role][rank] = how
-        if session := self.members[role].get(rank):
-            record = session.record = replace(session.record, departure=how)
+        if client := self.members[role].get(rank):
+            record = client.record = replace(client.record, departure=how)
         else:
             record = MemberRecord(role, rank, "", 0, departure=how)
             self._settle_quorums(role)
         self._unannounced.append(record.pack())
         if len(self._departed[Role.WORKER]) >= self.counts[Role.WORKER]:
             self.end()
+        if role is not Role.FEEDER and how != _ORDERLY:
+            self.disrupt(f"{label(role, rank)} {how}")
+        self._release_leavers()
 
-    def dismiss(self, process_id: int, how: str) -> Session | None:
-        """Refuse a process from now on. Returns its session, whose connection the caller closes."""
+    def dismiss(self, process_id: int, how: str) -> ClientState | None:
+        """Refuse a process from now on. Returns its client, whose connection the caller closes."""
         self._dismissed[process_id] = how
-        if session := self.by_process.pop(process_id, None):
-            session.send({"event": "dismissed", "how": how})
-            self.close(session, how)
-        return session
+        if client := self.by_process.pop(process_id, None):
+            client.send({"event": "dismissed", "how": how})
+            self.close(client, how)
+        return client
 
     @property
     def has_news(self) -> bool:
@@ -136,54 +171,142 @@ class Registry:
     def describe(self) -> list[Message]:
         """The members by role and rank, and then the newcomers."""
         members = [self.members[role][rank] for role in Role for rank in sorted(self.members[role])]
-        newcomers = [s for s in self.by_process.values() if not s.is_member and s.record.departure is None]
-        return [session.describe() for session in (*members, *newcomers)]
+        newcomers = [c for c in self.by_process.values() if not c.is_member and c.record.departure is None]
+        return [client.describe() for client in (*members, *newcomers)]
+
+    @property
+    def is_looping(self) -> bool:
+        return self._flags["is_looping"]
+
+    def disrupt(self, cause: str) -> None:
+        if self.is_looping and self._flags["disruption"] is None:
+            self._set_flags(disruption=cause)
+            self.announce()
+            self.store.fail_doomed_waits()
+            self._call_back_leavers(cause)
+
+    def request_resize(self) -> None:
+        self._set_flags(resize_wanted=True)
+
+    def request_stop(self) -> None:
+        self._set_flags(stop_requested=True)
+
+    def abandon_feeder(self, rank: int) -> None:
+        self._set_flags(lost_feeders=[*self._flags["lost_feeders"], rank])
+
+    def refuse_recovery(self, reason: str) -> None:
+        """Fail every `regroup`, now and later."""
+        self._refusal = reason
+        self.disrupt(reason)
+        for client in list(self.connected):
+            client.refuse(client.regroup_id, PeerError(reason))
+            client.regroup_id = None
+
+    def form(self, plan: GenerationPlan) -> None:
+        self.announce()
+        over = PeerError(f"generation {self.generation} has ended")
+        self.store.fail_doomed_waits(lambda client, *_: over if _is_working(client) else None)
+        workers = [self.by_process[process_id] for process_id in plan.workers]
+        servers = [self.by_process[process_id] for process_id in plan.new_servers]
+        peers = [[c.record.rank if c.is_member else None, c.report] for c in workers]
+        self.generation += 1
+        replaced = [server.record.rank for server in servers]
+        packed = [self.generation, peers, self.counts[Role.WORKER], replaced, plan.cause]
+        for process_id in plan.retired:
+            retired = self.by_process.pop(process_id)
+            retired.answer(retired.regroup_id, False)
+            retired.regroup_id = None
+        departures = self._renumber(workers, servers)
+        self.store.start_generation()
+        self._flags |= {"disruption": None, "resize_wanted": False}
+        places = {
+            process_id: {"rank": slot.rank, **_neighbourhood(slot)}
+            for process_id, slot in plan.workers.items()
+        }
+        places |= {process_id: {} for process_id in plan.new_servers}
+        self._broadcast({"event": "generation", "generation": packed, "places": places, "flags": self._flags})
+        for client in (*workers, *servers):
+            self._publish(client.record)
+        self._unswitched = self.connected.intersection(self.members[Role.SERVER].values())
+        for worker in workers:
+            self._held.append((worker, worker.regroup_id))
+            worker.regroup_id = worker.report = None
+        for identity, how in departures:
+            self.depart(identity, how)
+        self._note_switch(None)
+
+    def _renumber(self, workers: list[ClientState], servers: list[ClientState]) -> list[tuple[Identity, str]]:
+        """Returns those in the new generation that have ended since the launcher last heard."""
+        for client in self.members[Role.WORKER].values():
+            client.is_member = False
+        self.members[Role.WORKER] = dict(enumerate(workers))
+        self.counts[Role.WORKER] = len(workers)
+        for rank, worker in enumerate(workers):
+            worker.record, worker.is_member = replace(worker.record, rank=rank), True
+        for server in servers:
+            rank = server.record.rank
+            self.members[Role.SERVER].get(rank, server).is_member = False
+            self.members[Role.SERVER][rank], server.is_member = server, True
+            self._departed[Role.SERVER].pop(rank, None)
+        departures = [((Role.SERVER, rank), how) for rank, how in self._departed[Role.SERVER].items()]
+        departures += [(c.identity, how) for c in (*workers, *servers) if (how := c.record.departure)]
+        self._departed[Role.WORKER], self._departed[Role.SERVER] = {}, {}
+        return departures
+
+    def _set_flags(self, **changes: Any) -> None:
+        if any(self._flags[name] != value for name, value in changes.items()):
+            self._flags |= changes
+            self._broadcast({"event": "flags", "flags": self._flags})
 
     def _broadcast(self, event: Message) -> None:
-        for session in list(self.connected):
-            session.send(event)
+        for client in list(self.connected):
+            client.send(event)
 
-    def _tell(self, kind: str, session: Session, **fields: Any) -> None:
-        if self._on_news is not None and session.process_id is not None:
-            self._on_news({"kind": kind, "id": session.process_id, "step": session.step, **fields})
+    def _tell(self, kind: str, client: ClientState, **fields: Any) -> None:
+        if self._on_news is not None and client.process_id is not None:
+            self._on_news({"kind": kind, "id": client.process_id, "step": client.step, **fields})
 
-    def _check_standing(self, session: Session, request: Message) -> None:
-        if not session.has_joined:
+    def _check_standing(self, client: ClientState, request: Message) -> None:
+        if not client.has_joined:
             raise ProtocolError("a process must join the job before it asks anything else")
         # A worker's other threads may have asked just before the generation changed.
         is_stale = request.get("generation", self.generation) != self.generation
-        if is_stale and session.is_member and session.record.role is Role.WORKER:
+        if is_stale and client.is_member and client.record.role is Role.WORKER:
             raise PeerError(f"generation {request['generation']} has ended")
 
-    def _doom(self, session: Session, key: str, owner: Identity | None) -> Error | None:
-        if owner is None or owner[1] not in self._departed[owner[0]]:
-            return None
-        return PeerError(f"{label(*owner)} {self._departed[owner[0]][owner[1]]} before it provided {key!r}")
+    def _why_unanswerable(self, client: ClientState, key: str, owner: Identity | None) -> Error | None:
+        if owner is not None and owner[1] in self._departed[owner[0]]:
+            return PeerError(
+                f"{label(*owner)} {self._departed[owner[0]][owner[1]]} before it provided {key!r}"
+            )
+        if self._flags["disruption"] and _is_working(client):
+            return PeerError(f"{self._flags['disruption']} during the wait for {key!r}")
+        return None
 
-    def _do_join(self, session: Session, request: Message) -> None:
+    def _do_join(self, client: ClientState, request: Message) -> None:
         role, rank, host = Role(request["role"]), request["rank"], request["host"]
         who = f"{label(role, rank)} on {host}"
         self._check_credentials(who, request)
         is_newcomer = bool(request.get("is_newcomer"))
         if not is_newcomer:
             rank = self._claim(who, role, rank)
-        session.record = MemberRecord(role, rank, host, request["pid"], request["info"])
-        session.dialled, session.address = request["dialled"], request["address"]
-        session.process_id = request.get("process_id")
-        if session.process_id is not None:
-            self.by_process[session.process_id] = session
-        is_remote = session.dialled != session.address
+        client.record = MemberRecord(role, rank, host, request["pid"], request["info"])
+        client.dialled, client.address = request["dialled"], request["address"]
+        client.process_id = request.get("process_id")
+        if client.process_id is not None:
+            self.by_process[client.process_id] = client
+        is_remote = client.dialled != client.address
         if is_remote:
-            self._outward_address = self._outward_address or session.dialled
+            self._outward_address = self._outward_address or client.dialled
         if role is Role.WORKER and not is_newcomer:
             # Containers may share a name, or differ in name on one network stack. All of this must match.
-            self._machines[rank] = f"{host}/{request['node']}/{session.address if is_remote else ''}"
+            self._machines[rank] = f"{host}/{request['node']}/{client.address if is_remote else ''}"
         # A feeder holds no state, so its replacement needs no new generation.
         if not is_newcomer or role is Role.FEEDER:
-            self._admit(session)
-        self._tell("joined", session, pid=request["pid"])
-        session.send({"event": "welcome", **self._welcome(session)})
-        self.connected.add(session)
+            self._admit(client)
+        self._tell("joined", client, pid=request["pid"])
+        client.send({"event": "welcome", **self._welcome(client)})
+        self.connected.add(client)
 
     def _check_credentials(self, who: str, request: Message) -> None:
         process_id = request.get("process_id")
@@ -223,26 +346,27 @@ class Registry:
             raise UsageError(f"{who} cannot join: the process started for it {self._departed[role][rank]}")
         return rank
 
-    def _admit(self, session: Session) -> None:
-        role, rank = session.identity
+    def _admit(self, client: ClientState) -> None:
+        role, rank = client.identity
         if predecessor := self.members[role].get(rank):
             predecessor.is_member = False
-        self.members[role][rank], session.is_member = session, True
+        self.members[role][rank], client.is_member = client, True
         if self._departed[role].pop(rank, None) is None:
-            self._publish(session.record)
+            self._publish(client.record)
         else:  # everybody has to take back the departure
             self.announce()
-            self._broadcast({"event": "records", "records": [session.record.pack()]})
+            self._broadcast({"event": "records", "records": [client.record.pack()]})
         self._settle_quorums(role)
 
-    def _welcome(self, session: Session) -> Message:
+    def _welcome(self, client: ClientState) -> Message:
         return {
-            "rank": session.record.rank,
+            "rank": client.record.rank,
             "generation": self.generation,
             "counts": [self.counts[role] for role in Role],
             "departures": [[r.value, rank, how] for r in Role for rank, how in self._departed[r].items()],
-            "is_member": session.is_member,
+            "is_member": client.is_member,
             "ended": self.ended,
+            "flags": self._flags,
         }
 
     def _publish(self, record: MemberRecord) -> None:
@@ -250,60 +374,63 @@ class Registry:
         for subscriber in list(self._subscribers):
             subscriber.send(event)
 
-    def _do_describe(self, session: Session, request: Message) -> None:
-        session.record = replace(session.record, info=request["info"])
-        if session.is_member:
-            self._publish(session.record)
+    def _do_describe(self, client: ClientState, request: Message) -> None:
+        client.record = replace(client.record, info=request["info"])
+        if client.is_member:
+            self._publish(client.record)
 
-    def _do_heartbeat(self, session: Session, request: Message) -> None:
-        """`handle` has noted the time and the step, which is all there is to do."""
+    def _do_heartbeat(self, client: ClientState, request: Message) -> None:
+        """`handle` has noted the time and the step."""
+        if request.get("was_terminated") and not self._flags["stop_requested"]:
+            self._tell("stop", client)
+            self.request_stop()
 
-    def _do_leave(self, session: Session, request: Message) -> None:
+    def _do_leave(self, client: ClientState, request: Message) -> None:
         crash = Crash(*request["crash"]) if request["crash"] else None
-        self._tell("leave", session, crash=crash)
-        self.close(session, f"raised {crash.summary}" if crash else ORDERLY)
+        self._tell("leave", client, crash=crash)
+        self.close(client, f"raised {crash.summary}" if crash else _ORDERLY)
 
-    def _do_report_exit(self, session: Session, request: Message) -> None:
+    def _do_report_exit(self, client: ClientState, request: Message) -> None:
         self.depart((Role(request["role"]), request["rank"]), request["how"])
 
-    def _do_subscribe(self, session: Session, request: Message) -> None:
-        self._subscribers.add(session)
-        session.send({"event": "records", "records": [r for role in Role for r in self._records(role)]})
+    def _do_subscribe(self, client: ClientState, request: Message) -> None:
+        self._subscribers.add(client)
+        client.send({"event": "records", "records": [r for role in Role for r in self._records(role)]})
 
-    def _do_members(self, session: Session, request: Message) -> list[Any]:
+    def _do_members(self, client: ClientState, request: Message) -> list[Any]:
         return self._records(Role(request["role"]))
 
     def _records(self, role: Role) -> list[Any]:
         return [self.members[role][rank].record.pack() for rank in sorted(self.members[role])]
 
-    def _do_put(self, session: Session, request: Message) -> None:
-        self.store.put(session, request["key"], request["value"])
+    def _do_put(self, client: ClientState, request: Message) -> None:
+        self.store.put(client, request["key"], request["value"])
 
-    def _do_add(self, session: Session, request: Message) -> int:
-        return self.store.add(session, request["key"], request["amount"])
+    def _do_add(self, client: ClientState, request: Message) -> int:
+        return self.store.add(client, request["key"], request["amount"])
 
-    def _do_delete(self, session: Session, request: Message) -> None:
-        self.store.delete(session, request["key"])
+    def _do_delete(self, client: ClientState, request: Message) -> None:
+        self.store.delete(client, request["key"])
 
-    def _do_get(self, session: Session, request: Message) -> Any:
+    def _do_get(self, client: ClientState, request: Message) -> Any:
         owner = (Role(request["owner"][0]), request["owner"][1]) if request["owner"] else None
-        return self.store.get(session, request["id"], request["key"], owner)
+        return self.store.get(client, request["id"], request["key"], owner)
 
-    def _do_cancel(self, session: Session, request: Message) -> None:
+    def _do_cancel(self, client: ClientState, request: Message) -> None:
         """Answers a wait with a DeadlineError, unless its real answer is already on its way."""
         request_id = request["request"]
         if request["key"] is None:
-            found = any(waiters.pop((session, request_id), None) for waiters in self._quorums.values())
+            found = any(waiters.pop((client, request_id), None) for waiters in self._quorums.values())
         else:
-            found = self.store.cancel(session, request_id, request["key"])
+            found = self.store.cancel(client, request_id, request["key"])
         if found:
-            session.refuse(request_id, DeadlineError("cancelled"))
+            client.refuse(request_id, DeadlineError("cancelled"))
 
-    def _do_wait_for(self, session: Session, request: Message) -> Any:
+    def _do_wait_for(self, client: ClientState, request: Message) -> Any:
         role, count = Role(request["role"]), request["count"]
         if count > self.counts[role]:
             raise UsageError(f"cannot wait for {count} {role}s: the job has {self.counts[role]}")
-        self._quorums[role, count][session, request["id"]] = request["answer"]
+        self._quorums[role, count][client, request["id"]] = request["answer"]
         self._settle_quorums(role)
         return LATER
 
@@ -314,27 +441,96 @@ class Registry:
         joined, possible = len(self.members[role]), self.counts[role] - len(absent)
         for quorum in [q for q in self._quorums if q[0] is role and not joined < q[1] <= possible]:
             members = None
-            for (session, request_id), answer in self._quorums.pop(quorum).items():
+            for (client, request_id), answer in self._quorums.pop(quorum).items():
                 if joined < quorum[1]:
                     gone = f"{label(role, absent[0])} {self._departed[role][absent[0]]}"
-                    session.refuse(request_id, PeerError(f"{gone} before it joined the job"))
+                    client.refuse(request_id, PeerError(f"{gone} before it joined the job"))
                 elif answer == "place":
-                    session.answer(request_id, self._place(session))
+                    client.answer(request_id, self._place(client))
                 else:
                     members = members or self._records(role)
-                    session.answer(request_id, members)
+                    client.answer(request_id, members)
 
-    def _place(self, session: Session) -> Message:
+    def _place(self, client: ClientState) -> Message:
         """What a process cannot know until all workers are here: its neighbours, and its outward address."""
         if not self._slots:
             self._slots = number(Role.WORKER, [self._machines[rank] for rank in sorted(self._machines)])
-        beside_us = session.address == session.dialled
-        place: Message = {"bind_address": (beside_us and self._outward_address) or session.address}
-        role, rank = session.identity
-        return place | neighbourhood(self._slots[rank]) if role is Role.WORKER else place
+        beside_us = client.address == client.dialled
+        place: Message = {"bind_address": (beside_us and self._outward_address) or client.address}
+        role, rank = client.identity
+        return place | _neighbourhood(self._slots[rank]) if role is Role.WORKER else place
+
+    def _do_enter(self, client: ClientState, request: Message) -> None:
+        client.is_in_loop = True
+        self._tell("entered", client, stops_at_commit=request["stops_at_commit"])
+        if client.is_member:
+            self._set_flags(is_looping=True)
+
+    def _do_give_up(self, client: ClientState, request: Message) -> None:
+        client.is_in_loop = False
+        self._tell("finished", client)
+
+    def _do_finish(self, client: ClientState, request: Message) -> Any:
+        if self._flags["disruption"]:
+            raise PeerError(self._flags["disruption"])
+        if any(worker.regroup_id is not None for worker in self.members[Role.WORKER].values()):
+            raise PeerError("the job is changing its size")
+        self._leaving[client] = request["id"]
+        self._release_leavers()
+        return LATER
+
+    def _release_leavers(self) -> None:
+        if departed := next(iter(self._departed[Role.WORKER].items()), None):
+            self._call_back_leavers(
+                f"{label(Role.WORKER, departed[0])} {departed[1]} inside the elastic loop"
+            )
+        if len(self._leaving) < self.counts[Role.WORKER]:
+            return
+        leaving, self._leaving = self._leaving, {}
+        for client in leaving:
+            self._do_give_up(client, {})
+        self._set_flags(is_looping=False, resize_wanted=False)
+        for client, request_id in leaving.items():
+            client.answer(request_id)
+
+    def _call_back_leavers(self, cause: str) -> None:
+        leaving, self._leaving = self._leaving, {}
+        for client, request_id in leaving.items():
+            client.refuse(request_id, PeerError(cause))
+
+    def _do_regroup(self, client: ClientState, request: Message) -> Any:
+        if self._refusal is not None:
+            raise PeerError(self._refusal)
+        crash = Crash(*request["crash"]) if request["crash"] else None
+        client.regroup_id, client.report, client.is_in_loop = request["id"], request["report"], True
+        if client.is_member and crash is not None:
+            # The others, servers included, must stop waiting for this worker as if it had ended.
+            self._unannounced.append(replace(client.record, departure="broke off to recover").pack())
+            self.disrupt(f"{client.record.label} raised {crash.summary}")
+        elif client.is_member:
+            self.request_resize()
+            self._call_back_leavers("the job is changing its size")
+        self._tell("regrouping", client, crash=crash)
+        return LATER
+
+    def _do_switched(self, client: ClientState, request: Message) -> None:
+        if request["number"] == self.generation:
+            self._note_switch(client)
+
+    def _note_switch(self, server: ClientState | None) -> None:
+        if server is not None:
+            self._unswitched.discard(server)
+        if not self._unswitched:
+            held, self._held = self._held, []
+            for worker, request_id in held:
+                worker.answer(request_id, True)
 
 
-def neighbourhood(slot: Slot) -> Message:
+def _is_working(client: ClientState) -> bool:
+    return client.is_member and client.record.role is Role.WORKER
+
+
+def _neighbourhood(slot: Slot) -> Message:
     return {name: getattr(slot, name) for name in ("local_rank", "local_size", "cross_rank", "cross_size")}
 
 

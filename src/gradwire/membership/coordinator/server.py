@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any
 
 from gradwire.errors import Error
-from gradwire.job import Role
-from gradwire.membership.coordinator.clients import Identity, Message, Session
-from gradwire.membership.coordinator.regrouping import ElasticRegistry
+from gradwire.job import LOOPBACK, Role
+from gradwire.membership.coordinator.clients import ClientState
+from gradwire.membership.coordinator.registry import GenerationPlan, Registry
 from gradwire.membership.network import limit_unacknowledged_time
-from gradwire.membership.protocol import Plan
+from gradwire.membership.protocol import Identity, Message
+from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Listener
 from gradwire.wire.forks import close_in_children
 from gradwire.wire.frames import encode_head
@@ -29,10 +30,10 @@ _MAX_UNSENT_BYTES = 256 << 20
 _VANISHED = "ended without notice (it was killed, it crashed, or its host is cut off)"
 
 
-class _Peer:
-    def __init__(self, connection: Connection, send: Callable[["_Peer", Message], None]) -> None:
+class _ClientSocket:
+    def __init__(self, connection: Connection, send: Callable[["_ClientSocket", Message], None]) -> None:
         self.connection = connection
-        self.session = Session(partial(send, self))
+        self.client = ClientState(partial(send, self))
         self.unsent = bytearray()
         self.wants_to_write = False
         self.dropped = False
@@ -51,7 +52,7 @@ class Coordinator:
         secret: bytes,
         counts: Mapping[Role, int],
         *,
-        address: str = "127.0.0.1",
+        address: str = LOOPBACK,
         port: int = 0,
         supervised: bool = False,
         evict_after_s: float | None = None,
@@ -64,13 +65,13 @@ class Coordinator:
         # For `gradwire status`. The launcher appends to it.
         self.recoveries: list[Message] = []
         self._evict_after_s = evict_after_s
-        self._new_registry = partial(ElasticRegistry, on_news=on_news)
+        self._new_registry = partial(Registry, on_news=on_news)
         self._registry = self._new_registry(counts)
         self._on_guest = on_guest
         self._vanish_delay_s = _SUPERVISOR_DELAY_S if supervised else 0.0
-        self._vanishing: deque[tuple[float, Session]] = deque()
-        self._peers: dict[Session, _Peer] = {}
-        self._overflowing: set[_Peer] = set()
+        self._vanishing: deque[tuple[float, ClientState]] = deque()
+        self._peers: dict[ClientState, _ClientSocket] = {}
+        self._overflowing: set[_ClientSocket] = set()
         self._calls: deque[Callable[[], None]] = deque()
         self._last_encoded: tuple[Message, bytes] = ({}, b"")
         self._closing = False
@@ -81,8 +82,7 @@ class Coordinator:
         self.endpoint = self._listener.endpoint
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._woken, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="gradwire-coordinator", daemon=True)
-        self._thread.start()
+        self._thread = Background("coordinator", self._serve)
 
     def __enter__(self) -> "Coordinator":
         return self
@@ -112,9 +112,9 @@ class Coordinator:
         """Count a process as ended, close its connection, and refuse it should it come back."""
 
         def dismiss() -> None:
-            session = self._registry.dismiss(process_id, how)
-            if session is not None and session in self._peers:
-                self._drop(self._peers[session])
+            client = self._registry.dismiss(process_id, how)
+            if client is not None and client in self._peers:
+                self._drop(self._peers[client])
 
         self._call_soon(dismiss)
 
@@ -135,7 +135,7 @@ class Coordinator:
     def refuse_recovery(self, reason: str) -> None:
         self._call_soon(lambda: self._registry.refuse_recovery(reason))
 
-    def form(self, plan: Plan) -> int:
+    def form(self, plan: GenerationPlan) -> int:
         """Start the next generation, of workers that all wait in `regroup`. Returns its number."""
         self._call_and_wait(lambda: self._registry.form(plan))
         return self.generation
@@ -156,25 +156,25 @@ class Coordinator:
     def silences_s(self) -> dict[Identity, float]:
         """How long ago each connected member was last heard."""
         now = time.monotonic()
-        return {s.identity: now - s.last_heard for s in self._registry.connected.copy() if s.is_member}
+        return {c.identity: now - c.last_heard for c in self._registry.connected.copy() if c.is_member}
 
     def last_heard(self, process_id: int) -> float | None:
         """On the monotonic clock. None for a process that is not connected."""
-        session = self._registry.by_process.get(process_id)
-        return session.last_heard if session and session in self._registry.connected else None
+        client = self._registry.by_process.get(process_id)
+        return client.last_heard if client and client in self._registry.connected else None
 
     def peek(self, prefix: str) -> list[Any]:
         """The values of the keys that start with `prefix`. Does not wait, and works after `close`."""
         return self._registry.store.peek(prefix)
 
     def last_step(self, process_id: int) -> int | None:
-        session = self._registry.by_process.get(process_id)
-        return None if session is None else session.step
+        client = self._registry.by_process.get(process_id)
+        return None if client is None else client.step
 
     def close(self) -> None:
         self._listener.close()
         self._call_soon(partial(setattr, self, "_closing", True))
-        self._thread.join(timeout=10)
+        self._thread.join(10)
         self._wake.close()
 
     def _call_soon(self, call: Callable[[], None]) -> None:
@@ -194,8 +194,8 @@ class Coordinator:
 
     def _adopt(self, connection: Connection) -> None:
         limit_unacknowledged_time(connection, self._evict_after_s)
-        peer = _Peer(connection, self._send)
-        self._peers[peer.session] = peer
+        peer = _ClientSocket(connection, self._send)
+        self._peers[peer.client] = peer
         self._selector.register(connection.fileno(), selectors.EVENT_READ, peer)
 
     def _serve(self) -> None:
@@ -230,20 +230,20 @@ class Coordinator:
             self._woken.close()
             self.ended.set()
 
-    def _read(self, peer: _Peer, descriptor: int) -> None:
+    def _read(self, peer: _ClientSocket, descriptor: int) -> None:
         try:
             while (frame := peer.connection.receive_nowait()) is not None:
                 request = frame.header
                 if not isinstance(request, dict):
                     raise Error("not a request")
-                if request.get("op") == "guest" and not peer.session.has_joined and self._on_guest:
+                if request.get("op") == "guest" and not peer.client.has_joined and self._on_guest:
                     self._release(peer, descriptor)
                     self._on_guest(peer.connection, request)
                     return
                 if request.get("op") == "status":
-                    peer.session.answer(request.get("id"), self._status())
+                    peer.client.answer(request.get("id"), self._status())
                 else:
-                    self._registry.handle(peer.session, request)
+                    self._registry.handle(peer.client, request)
         except Error:
             self._drop(peer, descriptor)
 
@@ -254,7 +254,7 @@ class Coordinator:
             "recoveries": self.recoveries,
         }
 
-    def _send(self, peer: _Peer, message: Message) -> None:
+    def _send(self, peer: _ClientSocket, message: Message) -> None:
         if peer.dropped:
             return
         # A broadcast hands us one object many times in a row.
@@ -266,7 +266,7 @@ class Coordinator:
         elif not peer.wants_to_write:
             self._flush(peer)
 
-    def _flush(self, peer: _Peer) -> None:
+    def _flush(self, peer: _ClientSocket) -> None:
         """Writes what fits. `Connection.send` would wait, and one frozen member would stop the job."""
         descriptor = peer.connection.fileno()
         try:
@@ -280,20 +280,20 @@ class Coordinator:
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if peer.unsent else 0)
             self._selector.modify(descriptor, events, peer)
 
-    def _release(self, peer: _Peer, descriptor: int) -> None:
+    def _release(self, peer: _ClientSocket, descriptor: int) -> None:
         peer.dropped = True
-        del self._peers[peer.session]
+        del self._peers[peer.client]
         self._selector.unregister(descriptor)
 
-    def _drop(self, peer: _Peer, descriptor: int | None = None) -> None:
+    def _drop(self, peer: _ClientSocket, descriptor: int | None = None) -> None:
         """A connection that refused a frame has closed itself, so the reader passes its old descriptor."""
         if peer.dropped:
             return
         self._release(peer, peer.connection.fileno() if descriptor is None else descriptor)
         peer.connection.close()
-        self._registry.disconnect(peer.session)
-        if peer.session.has_joined:
-            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.session))
+        self._registry.disconnect(peer.client)
+        if peer.client.has_joined:
+            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.client))
 
 
 def _allow_descriptors(count: int) -> None:

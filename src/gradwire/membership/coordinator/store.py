@@ -6,62 +6,63 @@ from typing import Any
 
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.membership.coordinator.clients import LATER, Identity, Session
+from gradwire.membership.coordinator.clients import LATER, ClientState
+from gradwire.membership.protocol import Identity
 
-# Why a session's wait for a key from an owner can never be answered, if that is so.
-Doom = Callable[[Session, str, Identity | None], Error | None]
+# Why a client's wait for a key from an owner can never be answered, if that is so.
+WhyUnanswerable = Callable[[ClientState, str, Identity | None], Error | None]
 
 
-class Store:
+class JobStore:
     """Workers' keys last for one generation, and those of the other roles as long as their process.
 
     A newcomer's keys are its own until it is a member, so it disturbs nobody while it starts.
     """
 
-    def __init__(self, doom: Doom) -> None:
-        self._doom = doom
+    def __init__(self, why_unanswerable: WhyUnanswerable) -> None:
+        self._why_unanswerable = why_unanswerable
         self._values: dict[str, Any] = {}
-        self._lasting: dict[str, Session] = {}
-        self._drafts: dict[Session, dict[str, Any]] = defaultdict(dict)
-        self._getters: dict[str, dict[tuple[Session, int], Identity | None]] = defaultdict(dict)
+        self._lasting: dict[str, ClientState] = {}
+        self._drafts: dict[ClientState, dict[str, Any]] = defaultdict(dict)
+        self._getters: dict[str, dict[tuple[ClientState, int], Identity | None]] = defaultdict(dict)
 
-    def put(self, session: Session, key: str, value: Any) -> None:
-        if not session.is_member:
-            self._drafts[session][key] = value
+    def put(self, client: ClientState, key: str, value: Any) -> None:
+        if not client.is_member:
+            self._drafts[client][key] = value
             return
         self._values[key] = value
-        if session.record.role is not Role.WORKER:
-            self._lasting[key] = session
+        if client.record.role is not Role.WORKER:
+            self._lasting[key] = client
         for getter, request_id in self._getters.pop(key, ()):
             getter.answer(request_id, value)
 
-    def add(self, session: Session, key: str, amount: int) -> int:
-        current = self._own(session).get(key, 0)
+    def add(self, client: ClientState, key: str, amount: int) -> int:
+        current = self._own(client).get(key, 0)
         if not isinstance(current, int) or not -(2**63) <= current + amount < 2**63:
             raise UsageError(f"cannot add {amount} to {key!r}, which holds {current!r:.80}")
-        self.put(session, key, current + amount)
+        self.put(client, key, current + amount)
         return current + amount
 
-    def delete(self, session: Session, key: str) -> None:
-        self._own(session).pop(key, None)
-        if session.is_member:
+    def delete(self, client: ClientState, key: str) -> None:
+        self._own(client).pop(key, None)
+        if client.is_member:
             self._lasting.pop(key, None)
 
-    def get(self, session: Session, request_id: int, key: str, owner: Identity | None) -> Any:
-        for values in (self._own(session), self._values):
+    def get(self, client: ClientState, request_id: int, key: str, owner: Identity | None) -> Any:
+        for values in (self._own(client), self._values):
             if key in values:
                 return values[key]
-        if error := self._doom(session, key, owner):
+        if error := self._why_unanswerable(client, key, owner):
             raise error
-        self._getters[key][session, request_id] = owner
+        self._getters[key][client, request_id] = owner
         return LATER
 
-    def cancel(self, session: Session, request_id: int, key: str) -> bool:
+    def cancel(self, client: ClientState, request_id: int, key: str) -> bool:
         """False if the wait has been answered already."""
         waiting = self._getters.get(key, {})
-        if (session, request_id) not in waiting:
+        if (client, request_id) not in waiting:
             return False
-        del waiting[session, request_id]
+        del waiting[client, request_id]
         if not waiting:
             del self._getters[key]
         return True
@@ -70,25 +71,25 @@ class Store:
         """Safe from any thread."""
         return [value for key, value in self._values.copy().items() if key.startswith(prefix)]
 
-    def fail_doomed_waits(self, doom: Doom | None = None) -> None:
+    def fail_doomed_waits(self, why_unanswerable: WhyUnanswerable | None = None) -> None:
         for key, getters in list(self._getters.items()):
-            for (session, request_id), owner in list(getters.items()):
-                if error := (doom or self._doom)(session, key, owner):
-                    self.cancel(session, request_id, key)
-                    session.refuse(request_id, error)
+            for (client, request_id), owner in list(getters.items()):
+                if error := (why_unanswerable or self._why_unanswerable)(client, key, owner):
+                    self.cancel(client, request_id, key)
+                    client.refuse(request_id, error)
 
-    def forget_drafts(self, session: Session) -> None:
-        self._drafts.pop(session, None)
+    def forget_drafts(self, client: ClientState) -> None:
+        self._drafts.pop(client, None)
 
     def start_generation(self) -> None:
-        """Call once the sessions know whether they are members."""
+        """Call once the clients know whether they are members."""
         self._lasting = {key: owner for key, owner in self._lasting.items() if owner.is_member}
         self._values = {key: self._values[key] for key in self._lasting}
-        for session in [session for session in self._drafts if session.is_member]:
-            drafts = self._drafts.pop(session)
-            if session.record.role is not Role.WORKER:
+        for client in [client for client in self._drafts if client.is_member]:
+            drafts = self._drafts.pop(client)
+            if client.record.role is not Role.WORKER:
                 for key, value in drafts.items():
-                    self.put(session, key, value)
+                    self.put(client, key, value)
 
-    def _own(self, session: Session) -> dict[str, Any]:
-        return self._values if session.is_member else self._drafts[session]
+    def _own(self, client: ClientState) -> dict[str, Any]:
+        return self._values if client.is_member else self._drafts[client]

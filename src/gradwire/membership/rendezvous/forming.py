@@ -1,12 +1,11 @@
 """Forms a job out of processes that another engine started.
 
-Worker 0, or DMLC's scheduler, starts the coordinator and posts an invitation on a board. The others
-read it, find the address that reaches the coordinator from their host, and join.
+Worker 0, or DMLC's scheduler, starts the coordinator and posts an invitation in a rendezvous store. The
+others read it, find the address that reaches the coordinator from their host, and join.
 """
 
 import contextlib
 import json
-import logging
 import multiprocessing
 import os
 import socket
@@ -14,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from gradwire.errors import DeadlineError, PeerError, UsageError
@@ -22,23 +22,29 @@ from gradwire.job.engines import Engine
 from gradwire.job.roles import ROLE_MODULES
 from gradwire.job.settings import LOOPBACK
 from gradwire.membership.client.member import Member
-from gradwire.membership.client.termination import Termination
-from gradwire.membership.coordinator.process import Keeper
+from gradwire.membership.client.termination import SigtermHandler
+from gradwire.membership.coordinator.process import CoordinatorProcess
 from gradwire.membership.coordinator.server import Coordinator
-from gradwire.membership.network import ALL_INTERFACES, is_this_host, own_addresses, reach
-from gradwire.membership.rendezvous.servers_and_feeders import Companions, child_environment
-from gradwire.membership.rendezvous.stores import Board, choose_board
+from gradwire.membership.network import (
+    ALL_INTERFACES,
+    from_this_host,
+    is_this_host,
+    keep_trying,
+    own_addresses,
+    reach,
+)
+from gradwire.membership.rendezvous.servers_and_feeders import ServersAndFeeders, child_environment
+from gradwire.membership.rendezvous.stores import RendezvousStore, choose_store
+from gradwire.runtime.waiting import Wait
 from gradwire.wire import Endpoint
 
-_WARN_AFTER_S = 30.0
+_WARNING_S = 30.0
 # Slurm kills the coordinator once its node's tasks have ended, so worker 0 waits for the others. The limit
 # is for a worker 0 that gave up by sys.exit() while they wait for it inside something that is not ours.
 _LINGER_S = 10.0
 
-_log = logging.getLogger("gradwire")
 
-
-def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
+def form_job(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
     """Returns the member once all workers have joined, and what to call at exit after it has left."""
     engine = settings.engine
     assert engine is not None
@@ -49,13 +55,13 @@ def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
         _become(["gradwire.cli", "run", "--on", "sagemaker", "--", sys.executable, *sys.orig_argv[1:]], {})
     if engine.is_scheduler:
         _schedule(settings, engine)
-    keeper = None
+    coordinator = None
     with contextlib.ExitStack() as until_joined, contextlib.ExitStack() as on_failure:
         if settings.rank == 0 and engine.name != "dmlc":
             address, addresses = _where_to_listen(settings, engine)
-            keeper = Keeper(settings.secret, settings.counts, address)
-            on_failure.callback(keeper.close)
-            endpoint = _from_this_host(keeper.endpoint)
+            coordinator = CoordinatorProcess(settings.secret, settings.counts, address)
+            on_failure.callback(coordinator.close)
+            endpoint = from_this_host(coordinator.endpoint)
             until_joined.enter_context(_invitation(settings, engine, endpoint, addresses))
             settings = replace(settings, coordinator=list(endpoint), bind_address=endpoint.address)
         else:
@@ -65,18 +71,18 @@ def meet(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]:
         member = Member(settings, info)
         member.take_place()
         on_failure.pop_all()
-    companions = Companions(member) if engine.name != "dmlc" else None
+    others = ServersAndFeeders(member) if engine.name != "dmlc" else None
 
-    def farewell() -> None:
-        is_needed = bool(companions and companions.processes)
-        if not member.has_crashed and (is_needed or keeper):
+    def finish() -> None:
+        is_needed = bool(others and others.processes)
+        if not member.has_crashed and (is_needed or coordinator):
             member.ended.wait(None if is_needed else _LINGER_S)
-        if companions is not None:
-            companions.stop(patiently=not member.has_crashed)
-        if keeper is not None and member.ended.is_set():
-            keeper.close()
+        if others is not None:
+            others.stop(patiently=not member.has_crashed)
+        if coordinator is not None and member.ended.is_set():
+            coordinator.close()
 
-    return member, farewell
+    return member, finish
 
 
 def _where_to_listen(settings: Settings, engine: Engine) -> tuple[str, list[str]]:
@@ -94,46 +100,41 @@ def _invitation(
     """Stays posted during the block."""
     secret = None if engine.has_secret else settings.secret.hex()
     with contextlib.ExitStack() as stack:
-        if (board := _board(settings, engine)) is not None:
-            board.post(json.dumps({"endpoint": endpoint, "addresses": addresses, "secret": secret}).encode())
-            stack.callback(board.withdraw)
+        if (store := _store(settings, engine)) is not None:
+            store.post(json.dumps({"endpoint": endpoint, "addresses": addresses, "secret": secret}).encode())
+            stack.callback(store.withdraw)
         yield
 
 
-def _board(settings: Settings, engine: Engine) -> Board | None:
+def _store(settings: Settings, engine: Engine) -> RendezvousStore | None:
     """DMLC's variables give the address, so with the user's secret there is nothing left to tell."""
-    return None if engine.name == "dmlc" and engine.has_secret else choose_board(settings, engine)
-
-
-def _from_this_host(endpoint: Endpoint) -> Endpoint:
-    return endpoint._replace(address=LOOPBACK) if endpoint.address == ALL_INTERFACES else endpoint
+    return None if engine.name == "dmlc" and engine.has_secret else choose_store(settings, engine)
 
 
 def _accept_invitation(settings: Settings, engine: Engine) -> Settings:
-    started = time.monotonic()
-    deadline, pause_s, has_warned = started + settings.start_timeout_s, 0.005, False
-    board = _board(settings, engine)
+    deadline, pause_s = time.monotonic() + settings.start_timeout_s, 0.005
+    wait = Wait(
+        f"{settings.label} on {settings.host}",
+        warning_s=_WARNING_S,
+        timeout_s=settings.start_timeout_s,
+        remedy="if the start is only slow, raise GRADWIRE_START_TIMEOUT_S",
+    )
+    store = _store(settings, engine)
     while True:
         try:
-            if board is None:
+            if store is None:
                 return _follow(settings, engine, {"secret": None}, deadline)
-            if (invitation := board.read()) is not None:
+            if (invitation := store.read()) is not None:
                 return _follow(settings, engine, json.loads(invitation), deadline)
             poster = "the scheduler" if engine.name == "dmlc" else "worker 0"
-            problem = f"found no invitation from {poster} {board.whereabouts}"
+            problem = f"found no invitation from {poster} {store.whereabouts}"
             if engine.name == "dmlc" and not engine.one_host:
                 problem += ", or give every process the same GRADWIRE_SECRET"
         except PeerError as error:
             if not engine.reuses_names:
                 raise PeerError(f"{settings.label}: {error}") from None
             problem = f"failed to join: {error}"
-        waited_s = time.monotonic() - started
-        message = f"after {waited_s:.0f} s, {settings.label} on {settings.host} has {problem}"
-        if waited_s > settings.start_timeout_s:
-            raise DeadlineError(message)
-        if waited_s > _WARN_AFTER_S and not has_warned:
-            _log.warning("%s. Still waiting", message)
-            has_warned = True
+        wait.check(partial("the coordinator, and {}".format, problem))
         time.sleep(pause_s)
         pause_s = min(1.5 * pause_s, 0.25)
 
@@ -143,7 +144,7 @@ def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], d
         raise UsageError(
             f"{settings.label} on {settings.host} lacks the GRADWIRE_SECRET that the others have"
         )
-    # A user who supplies the secret does not trust the board, so nothing on it may replace theirs.
+    # A user who supplies the secret does not trust the store, so nothing in it may replace theirs.
     secret = settings.secret if engine.has_secret else bytes.fromhex(invitation["secret"])
     if engine.name == "dmlc":
         assert engine.address is not None
@@ -166,34 +167,28 @@ def _is_beside(endpoint: Endpoint) -> bool:
 
 
 def _resolve(host: str, deadline: float) -> str:
-    """A container's name may enter the DNS only some time after it has started."""
-    while True:
-        try:
-            return socket.gethostbyname(host)
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"the scheduler's name {host!r} does not resolve: {error}") from None
-            time.sleep(0.5)
+    return keep_trying(
+        partial(socket.gethostbyname, host),
+        deadline,
+        lambda error: DeadlineError(f"the scheduler's name {host!r} does not resolve: {error}"),
+    )
 
 
 def _schedule(settings: Settings, engine: Engine) -> NoReturn:
     """DMLC's scheduler: coordinate until the workers have gone, then exit without running the script."""
     deadline = time.monotonic() + settings.start_timeout_s
+    wait = Wait("the scheduler", timeout_s=settings.start_timeout_s, remedy="check that each was started")
+    everybody = f"{settings.workers} workers, {settings.servers} servers and {settings.feeders} feeders"
     assert engine.address is not None
     address, port = _resolve(engine.address[0], deadline), engine.address[1]
     # Behind address translation, the name that the others use is not one of ours.
     address = address if is_this_host(address) else ALL_INTERFACES
     with Coordinator(settings.secret, settings.counts, address=address, port=port) as coordinator:
-        termination = Termination(lambda: coordinator.is_looping)
+        termination = SigtermHandler(lambda: coordinator.is_looping)
         termination.take_over()
         with _invitation(settings, engine, coordinator.endpoint, []):
             while not coordinator.has_everybody:
-                if time.monotonic() > deadline:
-                    raise DeadlineError(
-                        f"the scheduler waited {settings.start_timeout_s:g} s for {settings.workers} "
-                        f"workers, {settings.servers} servers and {settings.feeders} feeders; "
-                        "check that each was started"
-                    )
+                wait.check(lambda: everybody)
                 time.sleep(0.02)
         while not coordinator.ended.wait(0.1):
             if termination.was_received:

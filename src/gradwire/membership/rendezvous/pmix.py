@@ -1,4 +1,4 @@
-"""An invitation board over PMIx, the channel by which mpirun's processes find one another.
+"""A rendezvous store over PMIx, the channel by which mpirun's processes find one another.
 
 MPI itself is not initialised, so the script remains free to use it. The structures below are fixed by
 the PMIx standard.
@@ -7,12 +7,12 @@ the PMIx standard.
 import contextlib
 import ctypes
 import shutil
-import threading
 from functools import partial
 from pathlib import Path
 
 from gradwire.errors import DeadlineError, PeerError
 from gradwire.runtime.context import Stage, context
+from gradwire.runtime.threads import Background
 
 _LIBRARY = "libpmix.so.2"
 _KEY = b"gradwire.invitation"
@@ -36,7 +36,7 @@ class _Info(ctypes.Structure):
     _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
 
 
-class PmixBoard:
+class PmixStore:
     """Posting and reading meet in a barrier, so every process must do one of them, once."""
 
     whereabouts = "through PMIx"
@@ -47,7 +47,7 @@ class PmixBoard:
         self._timeout_s = timeout_s
 
     @classmethod
-    def connect(cls, timeout_s: float) -> "PmixBoard | None":
+    def connect(cls, timeout_s: float) -> "PmixStore | None":
         """None where there is no PMIx library that the launcher will talk to."""
         mpirun = shutil.which("mpirun")
         beside_mpirun = [Path(mpirun).resolve().parent.parent / "lib" / _LIBRARY] if mpirun else []
@@ -78,24 +78,17 @@ class PmixBoard:
         """PMIx forgets the job's data when the job ends."""
 
     def _exchange(self) -> None:
-        statuses = []
-
-        def fence() -> None:
-            collect = _Info(b"pmix.collect", 0, _Value(_BOOL, _Data(flag=True)))
-            none, one = ctypes.c_size_t(0), ctypes.c_size_t(1)
-            statuses.append(self._library.PMIx_Fence(None, none, ctypes.byref(collect), one))
-
+        collect = _Info(b"pmix.collect", 0, _Value(_BOOL, _Data(flag=True)))
+        arguments = None, ctypes.c_size_t(0), ctypes.byref(collect), ctypes.c_size_t(1)
         _check("Commit", self._library.PMIx_Commit())
         # In a thread, because not every launcher honours PMIx's own timeout.
-        thread = threading.Thread(target=fence, daemon=True)
-        thread.start()
-        thread.join(self._timeout_s)
-        if not statuses:
+        fence = Background("pmix", self._library.PMIx_Fence, *arguments, awaits_result=True)
+        if not fence.join(self._timeout_s):
             raise DeadlineError(
                 f"not every rank called gw.init() within {self._timeout_s:g} s; "
                 "check that all do, or raise GRADWIRE_START_TIMEOUT_S"
             )
-        _check("Fence", statuses[0])
+        _check("Fence", fence.result())
 
 
 def _check(call: str, status: int) -> None:

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 
@@ -14,10 +13,9 @@ from gradwire.job import Role
 from gradwire.job.hosts import Slot, number
 from gradwire.job.roles import ROLE_MODULES
 from gradwire.membership.client.member import Member
+from gradwire.membership.protocol import EXIT_GRACE_S
 from gradwire.membership.records import describe_exit
-
-# A server may still be writing its part of a checkpoint when the last worker has gone.
-FAREWELL_S = {Role.SERVER: 60.0, Role.FEEDER: 1.0}
+from gradwire.runtime.threads import Background
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
@@ -26,7 +24,7 @@ def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **extra}
 
 
-class Companions:
+class ServersAndFeeders:
     """They end by themselves when the job does, or when the coordinator is gone."""
 
     def __init__(self, member: Member) -> None:
@@ -53,11 +51,11 @@ class Companions:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        # mpirun and srun bind a worker to its cores, which its companions should not have to share.
+        # mpirun and srun bind a worker to its cores, which a server or a feeder should not have to share.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setaffinity(process.pid, range(os.cpu_count() or 1))
         self.processes.append((slot.role, process))
-        threading.Thread(target=self._watch, args=[slot, process], daemon=True).start()
+        Background(f"watch-{slot.role}", self._watch, slot, process)
 
     def _watch(self, slot: Slot, process: "subprocess.Popen[bytes]") -> None:
         with contextlib.suppress(Error):
@@ -66,6 +64,6 @@ class Companions:
     def stop(self, *, patiently: bool) -> None:
         for role, process in self.processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(FAREWELL_S[role] if patiently else 0)
+                process.wait(EXIT_GRACE_S[role] if patiently else 0)
             process.kill()
             process.wait()

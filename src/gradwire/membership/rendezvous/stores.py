@@ -1,7 +1,7 @@
 """Places where the coordinator's process posts an invitation for the others to read.
 
 An invitation says where the coordinator listens and, unless the user supplied it, holds the job's
-secret. So who can read a board decides who can join the job: docs/security.md goes through them.
+secret. So who can read a store decides who can join the job: docs/security.md goes through them.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import os
 import socket
 import struct
 import sys
-import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,13 +17,15 @@ from typing import Any, Protocol
 from gradwire.errors import Error, PeerError
 from gradwire.job import Settings
 from gradwire.job.engines import Engine
+from gradwire.runtime.context import context
+from gradwire.runtime.threads import Background
 from gradwire.wire.forks import close_in_children
 
 _MAX_INVITATION_BYTES = 1 << 16
 _ANSWER_TIMEOUT_S = 10.0
 
 
-class Board(Protocol):
+class RendezvousStore(Protocol):
     # Completes "found no invitation ...", with the remedy.
     whereabouts: str
 
@@ -37,22 +38,22 @@ class Board(Protocol):
         """Called by the poster once everybody has joined, or it has given up."""
 
 
-def choose_board(settings: Settings, engine: Engine) -> Board:
+def choose_store(settings: Settings, engine: Engine) -> RendezvousStore:
     """The most private channel that the engine offers. All processes of a job choose alike."""
     name = hashlib.sha256(os.fsencode(f"{engine.name}:{engine.job_id}")).hexdigest()[:32]
     if engine.one_host and sys.platform == "linux":
-        return SocketBoard(name)
+        return SocketStore(name)
     if engine.name == "torchrun" and not engine.one_host:
-        return TorchStoreBoard(settings, engine)
+        return TorchrunStore(settings, engine)
     if engine.has_pmix:
-        from gradwire.membership.rendezvous.pmix import PmixBoard
+        from gradwire.membership.rendezvous.pmix import PmixStore
 
-        if (board := PmixBoard.connect(settings.start_timeout_s)) is not None:
-            return board
-    return FolderBoard(Path(engine.folder), name)
+        if (store := PmixStore.connect(settings.start_timeout_s)) is not None:
+            return store
+    return FolderStore(Path(engine.folder), name)
 
 
-class SocketBoard:
+class SocketStore:
     """For one host: an abstract Unix socket, on which the kernel vouches for the user at each end."""
 
     whereabouts = "on this host. Check that it was started, as the same user"
@@ -70,7 +71,7 @@ class SocketBoard:
                 "another job on this host has the same address and port; give this one its own"
             ) from None
         self._socket.listen(4096)
-        threading.Thread(target=self._hand_out, args=[invitation], daemon=True).start()
+        Background("invitation", self._hand_out, invitation)
 
     def _hand_out(self, invitation: bytes) -> None:
         with contextlib.suppress(OSError):  # withdrawn
@@ -101,7 +102,7 @@ def _is_our_user(sock: socket.socket) -> bool:
     return bool(user == os.geteuid())
 
 
-class FolderBoard:
+class FolderStore:
     """A file that only its owner can read, in a folder that all hosts share."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -139,12 +140,14 @@ class FolderBoard:
         self._path.unlink(missing_ok=True)
 
 
-class TorchStoreBoard:
+class _ServedStores(list[Any]):
+    """Kept for the life of worker 0, since the script's other ranks may be connected to them already."""
+
+
+class TorchrunStore:
     """The store at MASTER_ADDR, which the script's own `torch.distributed` may use too."""
 
     _KEY = "gradwire/invitation"
-    # When worker 0 serves the store, the script's other ranks may be connected to it already.
-    _served: Any = None
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         from torch.distributed import TCPStore
@@ -163,7 +166,7 @@ class TorchStoreBoard:
                 f"{settings.label} on {settings.host} cannot use {host}:{port}: {error}"
             ) from None
         if serves:
-            TorchStoreBoard._served = self._store
+            context.part(_ServedStores).append(self._store)
 
     def post(self, invitation: bytes) -> None:
         self._store.set(self._KEY, invitation.decode())
