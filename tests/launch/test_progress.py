@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from gradwire.launch import progress
-from gradwire.launch.output import Console, Source
+from gradwire.launch.output import Console, ProcessOutput
 from gradwire.report.run import Run
 from gradwire.trace.progress import Progress
 from gradwire.trace.records import PHASES, Window
@@ -45,7 +45,7 @@ def watched(monkeypatch):
                 total = Window(0, step, step, 32 * step, 0, 0, seconds)
                 store[:] = [Progress(f"p{rank}", rank, "box", total, {}, metrics).pack() for rank in (0, 1)]
 
-            with progress.Monitor(console, environment) as monitor:
+            with progress.ProgressMonitor(console, environment) as monitor:
                 monitor.watch(lambda prefix: list(store))
                 yield screen, console, advance
 
@@ -54,7 +54,7 @@ def watched(monkeypatch):
 
 def test_a_terminal_gets_one_live_line_that_yields_to_worker_0s_bar(watched):
     with watched(terminal=True) as (screen, console, advance):
-        worker = Source(console, "stderr", lambda: "[0] ", live=True, copy=None)
+        worker = ProcessOutput(console, "stderr", lambda: "[0] ", live=True, copy=None)
         advance(10, loss=0.25)
         status = "gradwire: step 10, 100 ms each, 640 samples/s, loss 0.25"
         wait_until(lambda: screen.lines() == [status], "the line")

@@ -1,1 +1,1 @@
-"""The `gradwire` command. Nothing here imports torch until a command needs it."""
+"""The commands. Each runs in the user's shell, but for `measure`, which the workers of `bench` run."""

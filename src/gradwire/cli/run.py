@@ -8,21 +8,30 @@ from typing import Any
 import click
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Slot, parse_hosts, read_hostfile
+from gradwire.job import Host, Slot, parse_hosts, read_hostfile
 from gradwire.launch.clusters.selection import ENGINES
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
 
 _REHEARSAL_OPTIONS = ("group", "channel", "sharded_channel", "hyperparameter")
-_SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
+
+
+def _count(*names: str, least: int, metavar: str = "N", **details: Any) -> Any:
+    return click.option(*names, type=click.IntRange(min=least), metavar=metavar, **details)
+
+
+def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
+    """Its parameter's name ends in the unit, as the field of `JobSpec` does."""
+    kind = click.FloatRange(min=least, max=1e7, min_open=not least)
+    return click.option(
+        flag, f"{flag[2:].replace('-', '_')}_s", type=kind, metavar="SECONDS", help=help, **details
+    )
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-n", "--workers", type=click.IntRange(min=1), metavar="N", help="Workers. Default: 1, or all slots."
-)
-@click.option("--servers", type=click.IntRange(min=0), metavar="N", help="Parameter servers.")
-@click.option("--feeders", type=click.IntRange(min=0), metavar="N", help="Data feeders.")
+@_count("-n", "--workers", least=1, help="Workers. Default: 1, or all slots.")
+@_count("--servers", least=0, help="Parameter servers.")
+@_count("--feeders", least=0, help="Data feeders.")
 @click.option("-m", "--module", is_flag=True, help="Run COMMAND as a Python module.")
 @click.option("-H", "--hosts", metavar="LIST", help="As in a:2,b:workers=2:servers=1,c:feeders=8.")
 @click.option("--hostfile", metavar="FILE", help="The same, with one host per line.")
@@ -36,38 +45,19 @@ _SECONDS = click.FloatRange(min=0, max=1e7, min_open=True)
     "--output-dir", type=click.Path(path_type=Path), metavar="DIR", help="Also keep each output here."
 )
 @click.option("--interface", metavar="NAME", help="The network interface between hosts.")
-@click.option("--start-timeout", "start_timeout_s", type=_SECONDS, metavar="SECONDS", help="Default: 300.")
-@click.option(
-    "--stop-timeout",
-    "stop_timeout_s",
-    type=_SECONDS,
-    metavar="SECONDS",
-    help="Time to end before SIGKILL. Default: 5, or 120 to save a checkpoint.",
-)
-@click.option(
-    "--max-restarts", type=click.IntRange(min=0), default=0, metavar="R", help="Lost processes to replace."
-)
-@click.option("--min-workers", type=click.IntRange(min=1), metavar="N", help="The job may shrink to this.")
-@click.option("--max-workers", type=click.IntRange(min=1), metavar="N", help="The job may grow to this.")
+@_seconds("--start-timeout", "Default: 300.")
+@_seconds("--stop-timeout", "Time to end before SIGKILL. Default: 5, or 120 to save a checkpoint.")
+@_count("--max-restarts", least=0, default=0, metavar="R", help="Lost processes to replace.")
+@_count("--min-workers", least=1, help="The job may shrink to this.")
+@_count("--max-workers", least=1, help="The job may grow to this.")
 @click.option("--discovery-script", metavar="COMMAND", help="Prints the hosts to use; run every second.")
-@click.option(
-    "--slots-per-host", type=click.IntRange(min=1), default=1, metavar="N", help="For a bare discovered name."
-)
-@click.option(
+@_count("--slots-per-host", least=1, default=1, help="For a bare discovered name.")
+@_seconds(
     "--elastic-timeout",
-    "elastic_timeout_s",
-    type=_SECONDS,
+    "Longest wait for hosts or a recovery. Default: 600.",
     default=JobSpec.elastic_timeout_s,
-    metavar="SECONDS",
-    help="Longest wait for hosts or a recovery. Default: 600.",
 )
-@click.option(
-    "--evict-after",
-    "evict_after_s",
-    type=click.FloatRange(min=1, max=1e7),
-    metavar="SECONDS",
-    help="Limit for a frozen or cut-off process. Default: 30 if elastic.",
-)
+@_seconds("--evict-after", "Limit for a frozen or cut-off process. Default: 30 if elastic.", least=1)
 @click.option(
     "--python", default=JobSpec.python, metavar="PATH", help="Python on other hosts. Default: as here."
 )
@@ -98,9 +88,6 @@ def run(
         gradwire run -n 4 train.py --epochs 3
         gradwire run -n 4 --servers 2 --feeders 8 -m package.train
     """
-    if hosts is not None and hostfile is not None:
-        raise UsageError("give --hosts or --hostfile, not both")
-
     rehearsal = {name: _pairs(name, options.pop(name)) for name in _REHEARSAL_OPTIONS}
     if any(rehearsal.values()) and options["on"] != "sagemaker-local":
         raise UsageError("groups, channels and hyperparameters belong to `--on sagemaker-local`")
@@ -110,11 +97,7 @@ def run(
 
     spec = JobSpec(
         command=_worker_command(command, module),
-        hosts=read_hostfile(hostfile)
-        if hostfile is not None
-        else None
-        if hosts is None
-        else parse_hosts(hosts),
+        hosts=_hosts(hosts, hostfile),
         environment=_pairs("env", env),
         output_file=output_file,
         share_stdin=True,
@@ -143,6 +126,14 @@ def _rehearse(spec: JobSpec, output_dir: Path, options: dict[str, dict[str, str]
         hyperparameters=options["hyperparameter"],
     )
     rehearse(spec, rehearsal)
+
+
+def _hosts(hosts: str | None, hostfile: str | None) -> list[Host] | None:
+    if hosts is not None and hostfile is not None:
+        raise UsageError("give --hosts or --hostfile, not both")
+    if hostfile is not None:
+        return read_hostfile(hostfile)
+    return None if hosts is None else parse_hosts(hosts)
 
 
 def _worker_command(command: Sequence[str], module: bool) -> list[str]:

@@ -22,7 +22,7 @@ LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 MIN_SECRET_LENGTH = 16
 
 _COUNTS = ("rank", "workers", "servers", "feeders", "local_rank", "local_size", "cross_rank", "cross_size")
-_FROM_LAUNCHER = ("process_id", "elastic", "evict_after_s", "is_newcomer", "seat", "first_size")
+_FROM_LAUNCHER = ("process_id", "elastic", "evict_after_s", "is_newcomer", "fixed_device_index", "first_size")
 _OPTIONS = ("transport", "force_tcp", "start_timeout_s", "stall_warning_s", "stall_timeout_s", "log_level")
 
 
@@ -60,7 +60,7 @@ class Settings:
     # Whether this process was started to join a job that was already running.
     is_newcomer: bool = False
     # Unique among the host's live workers, and fixed for life, which a local rank is not.
-    seat: int | None = None
+    fixed_device_index: int | None = None
     # The size of the first generation.
     first_size: int | None = None
 
@@ -83,7 +83,7 @@ class Settings:
     @property
     def device_index(self) -> int:
         """Picks this worker's GPU. It never changes, so a model stays where it is when ranks shift."""
-        return self.local_rank if self.seat is None else self.seat
+        return self.local_rank if self.fixed_device_index is None else self.fixed_device_index
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -156,7 +156,7 @@ def _read_placement(variables: Variables) -> dict[str, Any]:
         "bind_address": variables.text("GRADWIRE_BIND_ADDRESS"),
         **{
             name: variables.count(f"GRADWIRE_{name.upper()}")
-            for name in ("process_id", "seat", "first_size")
+            for name in ("process_id", "fixed_device_index", "first_size")
             if f"GRADWIRE_{name.upper()}" in variables
         },
         "elastic": variables.flag("GRADWIRE_ELASTIC"),

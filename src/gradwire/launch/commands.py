@@ -5,8 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import asdict, replace
 
-from gradwire.job import Role, Settings
-from gradwire.job.hosts import Slot
+from gradwire.job import Role, Settings, Slot
 from gradwire.job.roles import ROLE_MODULES
 from gradwire.launch.agents import HostAgent
 from gradwire.launch.clusters.base import Cluster

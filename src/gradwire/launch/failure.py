@@ -67,7 +67,7 @@ def _last_words(process: Process) -> str:
         return ""
     if process.returncode == -signal.SIGKILL:
         return ". If nobody sent that signal, the host probably ran out of memory"
-    lines = [line.decode(errors="replace") for line in process.sources["stderr"].tail]
+    lines = [line.decode(errors="replace") for line in process.outputs["stderr"].tail]
     openings = [n for n, line in enumerate(lines) if any(opening in line for opening in _TRACE_OPENINGS)]
     lines = lines[openings[-1] :] if openings else lines[-_LAST_WORDS_LINES:]
     return ". Its last output:\n" + "\n".join(lines).rstrip() if any(lines) else ""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from gradwire.errors import Error, UsageError
-from gradwire.job.hosts import parse_hosts
+from gradwire.job import parse_hosts
 from gradwire.launch.errors import JobError
 from gradwire.launch.function_worker import receive_bytes, send_bytes
 from gradwire.launch.protocol import Message

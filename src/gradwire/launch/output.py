@@ -27,13 +27,13 @@ def terminal_size(stream: str) -> os.terminal_size | None:
 
 
 class Console:
-    """The launcher's own two streams. At most one source has an unfinished line showing."""
+    """The launcher's own two streams. At most one process's stream has an unfinished line showing."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.is_broken = False
         self._is_terminal = {stream: terminal_size(stream) is not None for stream in ("stdout", "stderr")}
-        self._showing: Source | None = None
+        self._showing: ProcessOutput | None = None
 
     def is_terminal(self, stream: str) -> bool:
         return self._is_terminal[stream]
@@ -42,31 +42,31 @@ class Console:
         """A line from the launcher itself."""
         self.write_lines(None, "stderr", f"gradwire: {text}\n".encode(errors="backslashreplace"))
 
-    def write_lines(self, source: "Source | None", stream: str, lines: bytes) -> None:
-        """Write whole lines. Another source's unfinished line moves below them."""
+    def write_lines(self, output: "ProcessOutput | None", stream: str, lines: bytes) -> None:
+        """Write whole lines. Another stream's unfinished line moves below them."""
         with self.lock:
             showing, self._showing = self._showing, None
             if showing is not None:
-                self._clear(showing, by_owner=showing is source)
+                self._clear(showing, by_owner=showing is output)
             self._write(stream, lines)
-            if showing is not None and showing is not source and self._is_terminal[showing.stream]:
+            if showing is not None and showing is not output and self._is_terminal[showing.stream]:
                 self.show(showing)
 
-    def show(self, source: "Source") -> None:
-        """Draw, or draw again, a source's unfinished line."""
+    def show(self, output: "ProcessOutput") -> None:
+        """Draw, or draw again, a stream's unfinished line."""
         with self.lock:
             if self._showing is not None:
-                self._clear(self._showing, by_owner=self._showing is source)
-            self._write(source.stream, source.unfinished_line())
-            self._showing = source
+                self._clear(self._showing, by_owner=self._showing is output)
+            self._write(output.stream, output.unfinished_line())
+            self._showing = output
 
-    def offer(self, source: "Source") -> None:
-        """`show`, unless another source's unfinished line is showing."""
+    def offer(self, output: "ProcessOutput") -> None:
+        """`show`, unless another stream's unfinished line is showing."""
         with self.lock:
-            if self._showing in (None, source):
-                self.show(source)
+            if self._showing in (None, output):
+                self.show(output)
 
-    def _clear(self, showing: "Source", *, by_owner: bool) -> None:
+    def _clear(self, showing: "ProcessOutput", *, by_owner: bool) -> None:
         erase = _ERASE_LINE if self._is_terminal[showing.stream] else b"\r" if by_owner else b"\n"
         self._write(showing.stream, erase)
 
@@ -85,10 +85,10 @@ class Console:
             pass  # a closed terminal or a full disk is no reason to lose the training
 
 
-class Source:
+class ProcessOutput:
     """One stream of one process.
 
-    A carriage return starts the line again, as on a terminal. If the source is `live`, each new state
+    A carriage return starts the line again, as on a terminal. If the stream is `live`, each new state
     of such a line shows at once, which keeps a progress bar moving. Otherwise only the last one does.
     """
 

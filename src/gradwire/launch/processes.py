@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from gradwire.job import Role, Settings
-from gradwire.job.hosts import Slot
+from gradwire.job import Role, Settings, Slot
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.commands import is_foreground, start_request
-from gradwire.launch.output import Console, Source
+from gradwire.launch.output import Console, ProcessOutput
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.records import Crash, describe_exit
@@ -28,7 +27,7 @@ class Process:
     # Picks its GPU. Unique among the host's live processes of its role, and fixed for life.
     device_index: int = 0
     agent: HostAgent | None = None
-    sources: dict[str, Source] = field(default_factory=dict)
+    outputs: dict[str, ProcessOutput] = field(default_factory=dict)
     pid: int | None = None
     # Of the process that joined the job, which may be a descendant.
     joined_pid: int | None = None
@@ -111,7 +110,7 @@ class ProcessTable:
     def open_output(self, process: Process) -> None:
         for stream in ("stdout", "stderr"):
             copy = self._spec.output_file(process.slot, stream) if self._spec.output_file else None
-            process.sources[stream] = Source(
+            process.outputs[stream] = ProcessOutput(
                 self._console,
                 stream,
                 partial(self._prefix, process, stream),
@@ -126,19 +125,19 @@ class ProcessTable:
         return self._spec.prefix(process.slot, stream)
 
     def close_output(self, process: Process) -> None:
-        for source in process.sources.values():
-            source.finish()
-            source.close()
+        for output in process.outputs.values():
+            output.finish()
+            output.close()
 
     def relay_output(self, report: Message) -> None:
-        self.processes[report["id"]].sources[report["stream"]].feed(report["data"].encode("latin-1"))
+        self.processes[report["id"]].outputs[report["stream"]].feed(report["data"].encode("latin-1"))
 
     def start(self, processes: Sequence[Process], agents: Agents, *, generation: int, workers: int) -> None:
         on_host: dict[str, Counter[Role]] = defaultdict(Counter)
         for process in self.all_running():
             on_host[process.slot.host][process.slot.role] += 1
         for process in processes:
-            if not process.sources:
+            if not process.outputs:
                 self.open_output(process)
             slot, agent = process.slot, agents.by_host[process.slot.host]
             job = replace(
@@ -147,7 +146,7 @@ class ProcessTable:
                 workers=workers,
                 process_id=process.id,
                 is_newcomer=process.is_newcomer,
-                seat=process.device_index,
+                fixed_device_index=process.device_index,
             )
             request = start_request(
                 self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin

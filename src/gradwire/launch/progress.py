@@ -15,7 +15,7 @@ from typing import Any
 from rich.cells import set_cell_size
 
 from gradwire.job.recording import RecordingOptions
-from gradwire.launch.output import Console, Source, terminal_size
+from gradwire.launch.output import Console, ProcessOutput, terminal_size
 from gradwire.runtime.threads import Background
 from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.trace.records import Window
@@ -32,7 +32,7 @@ _RECENT_REPORTS = 8
 Peek = Callable[[str], Iterable[Any]]
 
 
-class Monitor:
+class ProgressMonitor:
     """Writes only to stderr, and nothing for a job without optimizer steps.
 
     Leave its `with` block after the processes' last output, and before printing why a job failed.
@@ -52,7 +52,7 @@ class Monitor:
         self._reports: dict[str, deque[Progress]] = {}
         self._present: list[deque[Progress]] = []
 
-    def __enter__(self) -> "Monitor":
+    def __enter__(self) -> "ProgressMonitor":
         return self
 
     def watch(self, peek: Peek) -> None:
@@ -125,7 +125,7 @@ class Monitor:
         return lines
 
 
-class _StatusLine(Source):
+class _StatusLine(ProcessOutput):
     """The terminal's last line, for as long as worker 0 has no progress bar or prompt there."""
 
     def __init__(self, console: Console) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradwire.errors import UsageError
-from gradwire.job import Role, Settings
-from gradwire.job.hosts import MAX_PROCESSES, Host, Slot
+from gradwire.job import Host, Role, Settings, Slot
+from gradwire.job.hosts import MAX_PROCESSES
 
 STOP_TIMEOUT_S = 5.0
 CHECKPOINT_TIMEOUT_S = 120.0

@@ -19,7 +19,7 @@ from gradwire.launch.errors import JobError
 from gradwire.launch.failure import explain, first_cause
 from gradwire.launch.output import Console
 from gradwire.launch.processes import Process, ProcessTable
-from gradwire.launch.progress import Monitor
+from gradwire.launch.progress import ProgressMonitor
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, STOP_TIMEOUT_S, JobSpec
 from gradwire.launch.watchdog import Watchdog
@@ -74,7 +74,7 @@ class Job:
         if not spec.command:
             raise UsageError("a job needs a command for its workers to run")
         self._console = Console()
-        self._monitor = Monitor(self._console, spec.environment)
+        self._monitor = ProgressMonitor(self._console, spec.environment)
         self._spec = spec = replace(spec, environment={**spec.environment, **self._monitor.environment})
         options = Settings.options_from_environment({**os.environ, **spec.environment})
         settings = replace(

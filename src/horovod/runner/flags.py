@@ -54,6 +54,10 @@ def _negated(value: bool) -> str:
     return _plain(not value)
 
 
+def _in_bytes(megabytes: float) -> str:
+    return str(int(megabytes * 2**20))
+
+
 class Tunable(NamedTuple):
     """A flag that only sets `HOROVOD_<variable>` for the workers. A switch also has a `--no-` form."""
 
@@ -61,7 +65,6 @@ class Tunable(NamedTuple):
     variable: str
     config_key: str
     parse: Callable[[Any], Any]
-    has_meaning: bool = False
     render: Callable[[Any], str] = _plain
 
     @property
@@ -77,51 +80,36 @@ def _same_words(section: str, parse: Callable[[Any], Any], *flags: str) -> list[
     ]
 
 
-TUNABLES = (
-    Tunable(
-        "fusion-threshold-mb",
-        "FUSION_THRESHOLD",
-        "params.fusion_threshold_mb",
-        _AMOUNT,
-        True,
-        lambda mb: str(int(mb * 2**20)),
+_EFFECTIVE_TUNABLES = (
+    Tunable("fusion-threshold-mb", "FUSION_THRESHOLD", "params.fusion_threshold_mb", _AMOUNT, _in_bytes),
+    Tunable("timeline-filename", "TIMELINE", "timeline.filename", str),
+    *_same_words("timeline", _switch, "timeline-mark-cycles"),
+    Tunable("stall-check", "STALL_CHECK_DISABLE", "stall_check.enabled", _switch, _negated),
+    *(
+        Tunable(f"stall-check-{when}-time-seconds", variable, f"stall_check.{when}_time_seconds", _AMOUNT)
+        for when, variable in (
+            ("warning", "STALL_CHECK_TIME_SECONDS"),
+            ("shutdown", "STALL_SHUTDOWN_TIME_SECONDS"),
+        )
     ),
+    Tunable("log-level", "LOG_LEVEL", "logging.level", _log_level),
+)
+_HIDE_TIMESTAMP = Tunable("log-hide-timestamp", "LOG_HIDE_TIME", "logging.hide_timestamp", _switch)
+_IDLE_TUNABLES = (
     Tunable("cycle-time-ms", "CYCLE_TIME", "params.cycle_time_ms", _AMOUNT),
     *_same_words("params", _COUNT, "cache-capacity"),
     *_same_words("params", _switch, "hierarchical-allreduce", "hierarchical-allgather", "torus-allreduce"),
     Tunable("autotune", "AUTOTUNE", "autotune.enabled", _switch),
     Tunable("autotune-log-file", "AUTOTUNE_LOG", "autotune.log_file", str),
-    *_same_words(
-        "autotune",
-        _COUNT,
-        "autotune-warmup-samples",
-        "autotune-steps-per-sample",
-        "autotune-bayes-opt-max-samples",
-    ),
+    *_same_words("autotune", _COUNT, "autotune-warmup-samples", "autotune-steps-per-sample"),
+    *_same_words("autotune", _COUNT, "autotune-bayes-opt-max-samples"),
     *_same_words("autotune", _number(float, 0, 1), "autotune-gaussian-process-noise"),
-    Tunable("timeline-filename", "TIMELINE", "timeline.filename", str, True),
-    Tunable("timeline-mark-cycles", "TIMELINE_MARK_CYCLES", "timeline.mark_cycles", _switch, True),
-    Tunable("stall-check", "STALL_CHECK_DISABLE", "stall_check.enabled", _switch, True, _negated),
-    Tunable(
-        "stall-check-warning-time-seconds",
-        "STALL_CHECK_TIME_SECONDS",
-        "stall_check.warning_time_seconds",
-        _AMOUNT,
-        True,
-    ),
-    Tunable(
-        "stall-check-shutdown-time-seconds",
-        "STALL_SHUTDOWN_TIME_SECONDS",
-        "stall_check.shutdown_time_seconds",
-        _AMOUNT,
-        True,
-    ),
     *_same_words("library_options", _switch, "mpi-threads-disable"),
     *_same_words("library_options", _COUNT, "num-nccl-streams", "gloo-timeout-seconds"),
     *_same_words("library_options", str, "thread-affinity"),
-    Tunable("log-level", "LOG_LEVEL", "logging.level", _log_level, True),
-    Tunable("log-hide-timestamp", "LOG_HIDE_TIME", "logging.hide_timestamp", _switch),
+    _HIDE_TIMESTAMP,
 )
+_TUNABLES = (*_EFFECTIVE_TUNABLES, *_IDLE_TUNABLES)
 
 # Accepted, and named in one note.
 _IDLE_FLAGS = ("mpi", "jsrun", "mpi_args", "binding_args", "disable_cache")
@@ -170,8 +158,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     workers = parser.add_argument_group("variables for the workers")
     idle = parser.add_argument_group("accepted, with no effect")
-    for tunable in TUNABLES:
-        add = (workers if tunable.has_meaning else idle).add_argument
+    for tunable in _TUNABLES:
+        add = (idle if tunable in _IDLE_TUNABLES else workers).add_argument
         about = f"sets HOROVOD_{tunable.variable}"
         if tunable.parse is _switch:
             add(f"--{tunable.flag}", action=argparse.BooleanOptionalAction, help=about)
@@ -201,7 +189,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def worker_variables(options: argparse.Namespace) -> dict[str, str]:
-    values = ((tunable, getattr(options, tunable.dest)) for tunable in TUNABLES)
+    values = ((tunable, getattr(options, tunable.dest)) for tunable in _TUNABLES)
     variables = {
         f"HOROVOD_{each.variable}": each.render(value) for each, value in values if value is not None
     }
@@ -219,12 +207,8 @@ def without_effect(options: argparse.Namespace) -> list[str]:
         *(() if is_elastic(options) else _ELASTIC_FLAGS),
         *(() if options.host_discovery_script else ("slots_per_host",)),
     ]
-    given = [
-        name for name in names if getattr(options, name) is not None and getattr(options, name) is not False
-    ]
-    given += [
-        each.dest for each in TUNABLES if not each.has_meaning and getattr(options, each.dest) is not None
-    ]
+    given = [n for n in names if getattr(options, n) is not None and getattr(options, n) is not False]
+    given += [tunable.dest for tunable in _IDLE_TUNABLES if getattr(options, tunable.dest) is not None]
     return [f"--{name.replace('_', '-')}" for name in given] + options.unknown_keys
 
 
@@ -252,8 +236,8 @@ def _apply_config(options: argparse.Namespace, config: Mapping[Any, Any]) -> Non
         else:
             values[str(section)] = content
     values = {key.lower().replace("-", "_"): value for key, value in values.items() if value is not None}
-    tunables = {tunable.config_key: tunable for tunable in TUNABLES}
-    tunables["logging.with_timestamp"] = TUNABLES[-1]._replace(parse=lambda shown: not _switch(shown))
+    tunables = {tunable.config_key: tunable for tunable in _TUNABLES}
+    tunables["logging.with_timestamp"] = _HIDE_TIMESTAMP._replace(parse=lambda shown: not _switch(shown))
     for key, value in values.items():
         try:
             if key != "controller" and key not in tunables:

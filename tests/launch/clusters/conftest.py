@@ -1,20 +1,12 @@
 import pytest
 
-from tests.support import hosts
-from tests.support.requirements import missing, require_program
-
-
-def make_network(count):
-    if reason := hosts.unavailable():
-        missing(reason)
-    return hosts.Network(count)
+from tests.support.hosts import Network
 
 
 @pytest.fixture(scope="package")
 def network():
     """Three hosts that accept ssh. As on many machines, one interface has the same address on all of them."""
-    require_program("/usr/sbin/sshd", "install openssh-server")
-    with make_network(3) as network:
+    with Network(3) as network:
         for host in network:
             host.shell(
                 "ip link add docker0 type bridge; ip address add 10.88.0.1/24 dev docker0;"

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.launch.clusters.checks import ALL_ROLES, check_all_roles
-from tests.launch.clusters.conftest import make_network
 from tests.launch.elastic.jobs import counting, ranks_before, results
 from tests.launch.scripts import LINGERING, read_reports, worker_script
+from tests.support.hosts import Network
 from tests.support.jobs import is_running, run_command, started, wait_until, write_script
 from tests.support.requirements import missing
 
@@ -42,7 +42,7 @@ def ray():
     if importlib.util.find_spec("ray") is None:
         missing("needs the extra `ray`")
     # Ray's socket paths must be short.
-    with tempfile.TemporaryDirectory(prefix="ray") as home, make_network(1) as network:
+    with tempfile.TemporaryDirectory(prefix="ray") as home, Network(1) as network:
         host = network[0]
         write_script(home, "{}", "ray_bootstrap_config.yaml")
         host.start(

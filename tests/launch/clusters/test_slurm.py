@@ -4,8 +4,8 @@ import signal
 import pytest
 
 from tests.launch.clusters.checks import ALL_ROLES, COMPANIONS, ONE_AND_TWO, PLACE, check_all_roles, places
-from tests.launch.clusters.conftest import make_network
 from tests.launch.scripts import LINGERING, read_reports, worker_script
+from tests.support.hosts import Network
 from tests.support.jobs import Outcome, is_running, run_command, started, wait_until
 from tests.support.requirements import require_program
 
@@ -34,11 +34,10 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 @pytest.fixture(scope="module")
 def slurm():
     """Runs a command on the login node, host2, of a cluster whose nodes are host0 and host1."""
-    munged, slurmctld, slurmd = (
-        require_program(f"/usr/sbin/{name}", "install slurm-wlm")
-        for name in ("munged", "slurmctld", "slurmd")
-    )
-    with make_network(3) as network:
+    munged = require_program("munged", "install munge")
+    programs = ("slurmctld", "slurmd", "sinfo", "srun", "sbatch", "salloc", "scontrol")
+    slurmctld, slurmd, *_ = (require_program(name, "install slurm-wlm") for name in programs)
+    with Network(3) as network:
         folder = network.folder
         (folder / "slurm.conf").write_text(CONFIG)
         (folder / "munge.key").write_bytes(os.urandom(32))

@@ -8,8 +8,8 @@ import pytest
 
 from gradwire.launch.sagemaker.rehearsal import _arguments, toolkit_variables
 from tests.launch.clusters.checks import ALL_ROLES, check_all_roles, run_together
-from tests.launch.clusters.conftest import make_network
 from tests.launch.scripts import worker_script
+from tests.support.hosts import Network
 from tests.support.jobs import finish, run_command, started, write_script
 from tests.support.requirements import TOOLS, missing
 
@@ -29,7 +29,7 @@ GROUPS = {"data": ["host0"], "dnn": ["host1", "host2"]}
 def hosts():
     if not (TOOLS / "sagemaker").is_dir():
         missing("needs SageMaker's training toolkit: run .ci/setup/clusters.sh")
-    with make_network(3) as network:
+    with Network(3) as network:
         yield network
 
 

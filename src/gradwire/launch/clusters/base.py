@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gradwire.job import Role
-from gradwire.job.hosts import Host, Slot
+from gradwire.job import Host, Role, Slot
 from gradwire.launch.clusters.links import AgentLink
 from gradwire.membership.network import own_addresses
 

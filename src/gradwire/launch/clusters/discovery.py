@@ -8,7 +8,8 @@ import tempfile
 import time
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import MAX_HOST_LIST_BYTES, Host, parse_host_lines
+from gradwire.job import Host
+from gradwire.job.hosts import MAX_HOST_LIST_BYTES, parse_host_lines
 from gradwire.launch.errors import JobError
 from gradwire.launch.spec import JobSpec
 

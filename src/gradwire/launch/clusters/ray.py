@@ -16,8 +16,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gradwire.errors import PeerError, UsageError
-from gradwire.job import Role, Settings
-from gradwire.job.hosts import Host, Slot, number, place
+from gradwire.job import Host, Role, Settings, Slot, number, place
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
 from gradwire.launch.errors import JobError

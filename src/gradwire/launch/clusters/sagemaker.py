@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 
 from gradwire.errors import DeadlineError, Error, UsageError
-from gradwire.job import Role
-from gradwire.job.hosts import Host, Slot, is_loopback, parse_hosts, place
+from gradwire.job import Host, Role, Slot, parse_hosts, place
+from gradwire.job.hosts import is_loopback
 from gradwire.job.sagemaker import Environment, LaunchOptions
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import AgentLink

@@ -1,7 +1,7 @@
 """Picks the cluster that a spec asks for."""
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Host, place
+from gradwire.job import Host, place
 from gradwire.job.slurm import read_allocation
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.slurm import SlurmCluster

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Host, place
+from gradwire.job import Host, place
 from gradwire.job.slurm import Allocation
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
@@ -36,14 +36,15 @@ class SlurmCluster(Cluster):
         return host == self._here
 
     def open(self, host: str) -> AgentLink:
-        options = [
-            "--nodes=1",
-            "--ntasks=1",
-            "--ntasks-per-node=1",
-            f"--nodelist={host}",
+        options = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={host}"]
+        options += [
             "--job-name=gradwire",
+            "--overlap",
+            "--cpu-bind=none",
+            "--mpi=none",
+            "--export=ALL",
+            "--quiet",
         ]
-        options += ["--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"]
         if host in self._cpus:
             options.append(f"--cpus-per-task={self._cpus[host]}")
         return PipeLink(["srun", *options, *agent_command(self._python)], without=_PER_TASK_VARIABLES)

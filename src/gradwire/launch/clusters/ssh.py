@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Host, Slot, is_loopback, place
+from gradwire.job import Host, Slot, place
+from gradwire.job.hosts import is_loopback
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.discovery import await_hosts, discover
 from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from gradwire.job import Role
-from gradwire.job.hosts import Slot, number
+from gradwire.job import Role, Slot, number
 from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.elastic.capacity import Capacity

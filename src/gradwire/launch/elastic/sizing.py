@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from gradwire.job import Role
-from gradwire.job.hosts import MAX_PROCESSES, Slot, number
+from gradwire.job import Role, Slot, number
+from gradwire.job.hosts import MAX_PROCESSES
 from gradwire.launch.agents import Agents
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.elastic.capacity import Capacity

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gradwire.errors import UsageError
-from gradwire.job.hosts import Slot
+from gradwire.job import Slot
 from gradwire.job.sagemaker import DEFAULT_GROUP, decode_hyperparameters, read_environment
 from gradwire.launch.errors import JobError
 from gradwire.launch.spec import CHECKPOINT_TIMEOUT_S, JobSpec

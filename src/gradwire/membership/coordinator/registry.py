@@ -22,8 +22,7 @@ from typing import Any
 
 from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
-from gradwire.job import Role, label
-from gradwire.job.hosts import Slot, number
+from gradwire.job import Role, Slot, label, number
 from gradwire.membership.coordinator.clients import LATER, ClientState
 from gradwire.membership.coordinator.store import JobStore
 from gradwire.membership.protocol import Identity, Message

@@ -17,10 +17,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gradwire.errors import DeadlineError, PeerError, UsageError
-from gradwire.job import Role, Settings
+from gradwire.job import LOOPBACK, Role, Settings
 from gradwire.job.engines import Engine
 from gradwire.job.roles import ROLE_MODULES
-from gradwire.job.settings import LOOPBACK
 from gradwire.membership.client.member import Member
 from gradwire.membership.client.termination import SigtermHandler
 from gradwire.membership.coordinator.process import CoordinatorProcess

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from gradwire.errors import Error
-from gradwire.job import Role
-from gradwire.job.hosts import Slot, number
+from gradwire.job import Role, Slot, number
 from gradwire.job.roles import ROLE_MODULES
 from gradwire.membership.client.member import Member
 from gradwire.membership.protocol import EXIT_GRACE_S
