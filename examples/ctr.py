@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from readers import criteo
-from readers.delimited import DataError
+from readers.files import DataError
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as logloss

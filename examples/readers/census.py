@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from .delimited import Block, as_numpy, count_values, read_blocks
+from .decimals import Numbers
 from .files import DataError
+from .table import Block, count_values, read_blocks
 
 COLUMNS = [
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
@@ -31,33 +32,32 @@ class Records(NamedTuple):
 def read(path: Path) -> Records:
     # A record has six numbers. Half of that tells a damaged one from a title.
     blocks = read_blocks(path, {*COLUMNS, *_ALIASES}, lambda fields: count_values(fields) >= 3)
-    parts = [_records(block.without_empty_rows()) for block in blocks]
+    decimals = Numbers()
+    parts = [_records(block.without_empty_rows(), decimals) for block in blocks]
     if not sum(len(part.labels) for part in parts):
         raise DataError(f"{path} holds no rows")
     return Records(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _records(block: Block) -> Records:
+def _records(block: Block, decimals: Numbers) -> Records:
     names = _column_names(block)
     income, numbers, categories = (
-        block.cells([names.index(name) for name in group]) for group in (["income"], NUMBERS, CATEGORIES)
+        block.select([names.index(name) for name in group]) for group in (["income"], NUMBERS, CATEGORIES)
     )
-    labels = as_numpy(pc.replace_substring_regex(pc.ascii_upper(income.text), r'[\s"]|\.$', ""))
+    labels = income.matrix(pc.replace_substring_regex(pc.ascii_upper(income.text), r'[\s"]|\.$', ""))
     income.require(np.isin(labels, [">50K", "<=50K", "1", "0"]), ">50K or <=50K")
-    values = numbers.numbers()
+    values = decimals.read(numbers)
     numbers.require(
         np.isnan(values) | ((values >= 0) & (values == np.round(values))), "a whole number from 0"
     )
-    text = np.where(categories.is_missing(), "?", as_numpy(pc.utf8_lower(pc.utf8_trim(categories.text, '"'))))
-    return Records(
-        np.isin(labels, [">50K", "1"]).astype(np.float32), numbers.matrix(values), categories.matrix(text)
-    )
+    text = categories.matrix(pc.utf8_lower(pc.utf8_trim(categories.text, '"')))
+    is_high = np.isin(labels[:, 0], [">50K", "1"])
+    return Records(is_high.astype(np.float32), values, np.where(categories.is_missing(), "?", text))
 
 
 def _column_names(block: Block) -> list[str]:
     if block.header is None:
-        extra = block.columns[len(COLUMNS) :]
-        if len(block.columns) < len(COLUMNS) or any(column.unique().to_pylist() != [""] for column in extra):
+        if len(block.columns) < len(COLUMNS) or not block.is_empty()[:, len(COLUMNS) :].all():
             raise DataError(
                 f"{block.path}, line {block.lines[0]}: {len(block.columns)} fields, "
                 f"where Adult's records have {len(COLUMNS)}"

@@ -1,14 +1,16 @@
 """Criteo's click logs in their raw, DeepCTR, Kaggle and PaddleRec forms, and synthetic rows like them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
-from .delimited import Block, Cells, as_numpy, read_blocks
+from .decimals import Numbers
 from .files import DataError, files_in
+from .table import Block, count_values, read_blocks
 
 DENSE_FIELDS = 13
 CATEGORY_FIELDS = 26
@@ -32,24 +34,29 @@ def read(path: Path) -> Iterator[Rows]:
     """All rows of a file, or of a folder of parts, in order and a block at a time."""
     count = 0
     for part in files_in(path):
-        for block in read_blocks(part, {"id", "label", *_FEATURES}):
-            rows = _paddle_rows(block) if block.columns[0][0].as_py().startswith("click:") else _rows(block)
+        decimals = Numbers()
+        for block in read_blocks(part, {"id", "label", *_FEATURES}, _is_row):
+            rows = (_paddle_rows if block.text[0].as_py().startswith("click:") else _rows)(block, decimals)
             count += len(rows.ids)
             yield rows
     if not count:
         raise DataError(f"{path} holds no rows")
 
 
-def _rows(block: Block) -> Rows:
+def _is_row(fields: Sequence[str]) -> bool:
+    return 2 * count_values(fields) > len(fields)
+
+
+def _rows(block: Block, decimals: Numbers) -> Rows:
     label, features = _named_columns(block, block.header) if block.header else _unnamed_columns(block)
     if label is not None:
         block = block.without_empty_rows()
-    counts = block.cells(features[:DENSE_FIELDS])
-    values = np.nan_to_num(counts.numbers())
+    counts = block.select(features[:DENSE_FIELDS])
+    values = np.nan_to_num(decimals.read(counts))
     counts.require(values == np.round(values), "a whole number")
-    categories = block.cells(features[DENSE_FIELDS:])
-    labels = None if label is None else _labels(block.cells([label]))
-    return Rows(labels, _scaled(counts.matrix(values)), _hashed(categories.matrix(_hexadecimal(categories))))
+    categories = block.select(features[DENSE_FIELDS:])
+    labels = None if label is None else _labels(block.select([label]), decimals)
+    return Rows(labels, _scaled(values), _hashed(_hexadecimal(categories)))
 
 
 def _named_columns(block: Block, header: list[str]) -> tuple[int | None, Sequence[int]]:
@@ -63,9 +70,9 @@ def _named_columns(block: Block, header: list[str]) -> tuple[int | None, Sequenc
 
 def _unnamed_columns(block: Block) -> tuple[int | None, Sequence[int]]:
     width, count = len(block.columns), len(_FEATURES)
-    if width == count + 2 and not set(block.columns[0].unique().to_pylist()) <= {"0", "1", ""}:
+    if width == count + 2 and not block.select([0]).matches("^[01]?$").all():
         return 1, range(2, width)  # Kaggle's form, whose later parts lack the header
-    if width < count or any(pc.any(pc.not_equal(extra, "")).as_py() for extra in block.columns[count + 1 :]):
+    if width < count or not block.is_empty()[:, count + 1 :].all():
         raise DataError(
             f"{block.path}, line {block.lines[0]}: {width} fields, where Criteo's rows have "
             f"a label, {DENSE_FIELDS} integers and {CATEGORY_FIELDS} categories"
@@ -73,45 +80,45 @@ def _unnamed_columns(block: Block) -> tuple[int | None, Sequence[int]]:
     return (None, range(count)) if width == count else (0, range(1, count + 1))
 
 
-def _paddle_rows(block: Block) -> Rows:
+def _paddle_rows(block: Block, decimals: Numbers) -> Rows:
     """This form is scaled and mapped to ids already."""
     if len(block.columns) != len(_PADDLE_SLOTS):
         raise DataError(
             f"{block.path}, line {block.lines[0]}: {len(block.columns)} slots, not {len(_PADDLE_SLOTS)}"
         )
     for position, slot in enumerate(_PADDLE_SLOTS):
-        cells = block.cells([position])
-        cells.require(as_numpy(pc.starts_with(cells.text, f"{slot}:")), f"{slot}:VALUE")
-        block.columns[position] = pc.binary_replace_slice(cells.text, 0, len(slot) + 1, "")
-    dense, ids = (
-        block.cells(range(1, 1 + DENSE_FIELDS)),
-        block.cells(range(1 + DENSE_FIELDS, len(_PADDLE_SLOTS))),
-    )
-    values = ids.numbers()
+        cells = block.select([position])
+        cells.require(cells.matches(f"^{slot}:"), f"{slot}:VALUE")
+    block = replace(block, text=pc.list_element(pc.split_pattern(block.text, ":", max_splits=1), 1))
+    dense, ids = block.select(slice(1, 1 + DENSE_FIELDS)), block.select(slice(1 + DENSE_FIELDS, None))
+    values = decimals.read(ids)
     ids.require(
         (values >= 0) & (values < TABLE_ROWS) & (values == np.round(values)), f"an id below {TABLE_ROWS}"
     )
-    scaled = dense.matrix(np.nan_to_num(dense.numbers())).astype(np.float32, order="C")
-    return Rows(_labels(block.cells([0])), scaled, ids.matrix(values).astype(np.int64, order="C"))
+    scaled = np.nan_to_num(decimals.read(dense)).astype(np.float32)
+    return Rows(_labels(block.select([0]), decimals), scaled, values.astype(np.int64))
 
 
-def _labels(cells: Cells) -> np.ndarray:
-    values = cells.numbers()
+def _labels(cells: Block, decimals: Numbers) -> np.ndarray:
+    values = decimals.read(cells)
     cells.require((values == 0) | (values == 1), "a label of 0 or 1")
-    return values.astype(np.float32)
+    return values[:, 0].astype(np.float32)
 
 
-def _hexadecimal(cells: Cells) -> np.ndarray:
+def _hexadecimal(cells: Block) -> np.ndarray:
     """By value, so that case and lost leading zeros make no difference."""
     missing = cells.is_missing()
-    is_short = as_numpy(pc.binary_length(cells.text)) <= 8
-    padded = pc.ascii_lpad(pc.if_else(is_short & ~missing, cells.text, ""), 8, "0")
+    is_short = cells.matrix(pc.binary_length(cells.text)) <= 8
+    padded = pc.ascii_lpad(pc.if_else((is_short & ~missing).ravel(), cells.text, ""), 8, "0")
     characters = np.frombuffer(padded.buffers()[2] or b"", np.uint8, 8 * len(padded))
     digit_values = np.full(256, 16, np.uint8)
     digit_values[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
     digits = digit_values[characters]
-    cells.require(is_short & ((digits & 16).view(np.uint64) == 0), "up to eight hexadecimal digits")
-    return np.where(missing, np.int64(_MISSING_CATEGORY), (digits[::2] << 4 | digits[1::2]).view(">u4"))
+    cells.require(
+        is_short & cells.matrix((digits & 16).view(np.uint64) == 0), "up to eight hexadecimal digits"
+    )
+    values = cells.matrix((digits[::2] << 4 | digits[1::2]).view(">u4"))
+    return np.where(missing, np.int64(_MISSING_CATEGORY), values)
 
 
 def _scaled(counts: np.ndarray) -> np.ndarray:

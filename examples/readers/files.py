@@ -5,12 +5,17 @@ import contextlib
 import gzip
 import io
 import lzma
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+
+import charset_normalizer
 
 _OPENERS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+# The first that fits is taken. The wide ones need their byte order mark, and the last takes any bytes.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
+_SAMPLE_BYTES = 1 << 16
 
 
 class DataError(ValueError):
@@ -51,9 +56,18 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         raise DataError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line, without its ending, and its number. A file may be larger than memory."""
     with open_bytes(path) as stream:
-        is_wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-        # These data sets are ASCII but for titles, so a legacy encoding does no harm.
-        yield io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
+        sample = bytearray(stream.read(_SAMPLE_BYTES))
+        while sample[-1:] >= b"\x80" and (more := stream.read(4)):  # so as not to end within a character
+            sample += more
+        matches = charset_normalizer.from_bytes(
+            sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+        if match is None or "\0" in str(match).partition("\n")[0]:
+            raise DataError(f"{path} is not text; unpack an archive first, or save it as plain text in UTF-8")
+        stream.seek(0)
+        for number, line in enumerate(io.TextIOWrapper(stream, match.encoding, errors="replace"), 1):
+            yield number, line.lstrip("\ufeff").rstrip("\n\x1a")  # any part of a joined file may have these

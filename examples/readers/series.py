@@ -6,29 +6,31 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 
-from .delimited import Block, as_numpy, count_values, read_blocks
+from .decimals import Numbers
 from .files import DataError
+from .table import Block, count_values, read_blocks
 
-_DATE, _WHOLE = r"^\d{1,4}[-./ ]\w{1,9}[-./ ]\d{1,4}([Tt ].*)?$", r"^\d+$"
+# The middle is a month, a day or a month's name, so that neither 6.1e-01 nor 1.234.567 passes for a date.
+_DATE = r"^\d{1,4}[-./ ](\d{1,2}|[A-Za-z]\w{2,8})[-./ ]\d{1,4}([Tt ].*)?$"
+_WHOLE = r"^\d+$"
 _log = logging.getLogger(__name__)
 
 
 def read(path: Path) -> np.ndarray:
     """Steps by series, in the file's order. A gap is an error, since any filling would change the task."""
-    parts, ignored = [], None
+    parts, ignored, decimals = [], None, Numbers()
     for block in map(Block.without_empty_rows, read_blocks(path, (), _is_row)):
-        if not len(block):
+        if not len(block.lines):
             continue
         ignored = _other_columns(block) if ignored is None else ignored
         for column, pattern in ignored.items():  # so that a row of totals cannot pass for a step
-            cells = block.cells([column])
-            cells.require(as_numpy(pc.match_substring_regex(cells.text, pattern)), "like those above it")
-        cells = block.cells([column for column in range(len(block.columns)) if column not in ignored])
-        values = cells.numbers()
+            cells = block.select([column])
+            cells.require(cells.matches(pattern), "like those above it")
+        cells = block.select([column for column in range(len(block.columns)) if column not in ignored])
+        values = decimals.read(cells)
         cells.require(~np.isnan(values), "a number (fill gaps first)")
-        parts.append(cells.matrix(values))
+        parts.append(values)
     if not parts:
         raise DataError(f"{path} holds no rows")
     return np.concatenate(parts)
@@ -43,14 +45,13 @@ def _is_row(fields: Sequence[str]) -> bool:
 
 def _other_columns(block: Block) -> dict[int, str]:
     """The columns that hold no series, each with the pattern of its cells."""
-    found = {}
-    for index, column in enumerate(block.columns):
-        top = column[:100].to_pylist()
+    found, is_empty = {}, block.is_empty().all(axis=0)
+    for index, top in enumerate(block.matrix(block.text[: 100 * len(block.columns)]).T.tolist()):
         if re.match(_DATE, top[0]):
             found[index] = _DATE
         elif index == 0 and len(block.columns) > 1 and _counts_steps(top):
             found[index] = _WHOLE
-        elif column.unique().to_pylist() == [""]:
+        elif is_empty[index]:
             found[index] = "^$"
         if index in found:
             _log.warning(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from .files import DataError, find, open_text
+from .files import DataError, find, read_lines
 
 CLASSES = 21
 IGNORED = 255
@@ -26,16 +26,15 @@ def pairs(folder: Path, split: str) -> list[Pair]:
     """The pairs that the list `split`.txt names."""
     [listing] = find(folder, f"ImageSets/Segmentation/{split}.txt", "unpack VOC's trainval archive there")
     root, found = listing.parents[2], []
-    with open_text(listing) as file:
-        for number, line in enumerate(file, 1):
-            if not (fields := line.replace(",", " ").split()) or fields[0].startswith("#"):
-                continue
-            name = Path(fields[0].strip('"')).name.removesuffix(".jpg")  # some lists give both files' paths
-            pair = Pair(root / "JPEGImages" / f"{name}.jpg", root / "SegmentationClass" / f"{name}.png")
-            for path in pair:
-                if not path.is_file():
-                    raise DataError(f"{listing}, line {number}: there is no {path}")
-            found.append(pair)
+    for number, line in read_lines(listing):
+        if not (fields := line.replace(",", " ").split()) or fields[0].startswith("#"):
+            continue
+        name = Path(fields[0].strip('"')).name.removesuffix(".jpg")  # some lists give both files' paths
+        pair = Pair(root / "JPEGImages" / f"{name}.jpg", root / "SegmentationClass" / f"{name}.png")
+        for path in pair:
+            if not path.is_file():
+                raise DataError(f"{listing}, line {number}: there is no {path}")
+        found.append(pair)
     if not found:
         raise DataError(f"{listing} names no images")
     return found

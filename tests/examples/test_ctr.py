@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from examples.readers import criteo, delimited
+from examples.readers import criteo, table
+from examples.readers.files import DataError
 from tests.support.jobs import gradwire_run, run_command
 from tests.support.requirements import ROOT
 
@@ -78,11 +79,11 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("block_characters", [1, 1 << 20])
+@pytest.mark.parametrize("block_cells", [1, 1 << 20])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_form_gives_the_rows_of_the_raw_file(tmp_path, monkeypatch, variant, block_characters):
+def test_every_form_gives_the_rows_of_the_raw_file(tmp_path, monkeypatch, variant, block_cells):
     expected = read(tmp_path, RAW)
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block_characters)
+    monkeypatch.setattr(table, "BLOCK_CELLS", block_cells)
     np.testing.assert_equal(read(tmp_path, VARIANTS[variant]), expected)
 
 
@@ -116,7 +117,7 @@ def test_a_folder_of_parts(tmp_path):
         (RAW + "\n0\t1\n", "line 5: 2 fields"),
         ("0\t1\t5\n" + RAW, "line 2: 40 fields, where the table began with 3"),
         (with_cell(2, 0, "2"), "line 3: field 1 should be a label of 0 or 1"),
-        (with_cell(2, 4, "1,234"), "line 3: field 5 should be a plain number, but is '1,234'"),
+        (with_cell(2, 4, "1,234"), "line 3: field 5 should be unambiguous .remove the comma.*'1,234'"),
         (with_cell(0, 1, "0.5"), "line 1: field 2 should be a whole number"),
         (with_cell(2, 39, "1.0E+500"), "line 3: field 40 should be up to eight hexadecimal"),
         (with_cell(1, 5, '"7'), "line 2: a quote is not closed"),
@@ -130,7 +131,7 @@ def test_a_folder_of_parts(tmp_path):
     ids=range(13),
 )
 def test_a_fault_is_named_with_its_file_and_line(tmp_path, content, message):
-    with pytest.raises(delimited.DataError, match=f"rows.*{message}"):
+    with pytest.raises(DataError, match=f"rows.*{message}"):
         read(tmp_path, content)
 
 

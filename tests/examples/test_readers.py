@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from examples.readers import census, cifar, delimited, series, voc
+from examples.readers import census, cifar, files, series, table, voc
 from examples.readers.files import DataError
 from tests.support.requirements import require_data
 
@@ -35,6 +35,8 @@ ANY_TABLE = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "CRLF and BOM": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "a Windows code page": lambda text: ("Données…\n" + text.replace(",", ",\xa0")).encode("cp1252"),
     "tabs": lambda text: text.replace(",", "\t"),
     "spaces": lambda text: text.replace(",", "  "),
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
@@ -65,11 +67,11 @@ def test_clean_tables(tmp_path):
     assert read(series, tmp_path, SERIES).tolist() == [[0.5, 1.25, -3], [0.75, 1e-5, 4], [1, 2, 5.5]]
 
 
-@pytest.mark.parametrize("block_characters", [1, 1 << 20])
+@pytest.mark.parametrize("block_cells", [1, 1 << 20])
 @pytest.mark.parametrize("form", ADULT_FORMS)
-def test_forms_of_adult(tmp_path, monkeypatch, form, block_characters):
+def test_forms_of_adult(tmp_path, monkeypatch, form, block_cells):
     expected = read(census, tmp_path, ADULT)
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block_characters)
+    monkeypatch.setattr(table, "BLOCK_CELLS", block_cells)
     np.testing.assert_equal(read(census, tmp_path, ADULT_FORMS[form]), expected)
 
 
@@ -78,14 +80,60 @@ def test_forms_of_a_series(tmp_path, form):
     np.testing.assert_equal(read(series, tmp_path, SERIES_FORMS[form]), read(series, tmp_path, SERIES))
 
 
+@pytest.mark.parametrize("block_cells", [1, 1 << 20])
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("6.095693e-01,2.5\n7.5e-02,3\n", [[0.6095693, 2.5], [0.075, 3]]),
+        ("6.095693e-01,1.e-05\n2,3\n", [[0.6095693, 1e-5], [2, 3]]),
+        ("6,095693E-01;0,785\n4,445;1234,567\n", [[0.6095693, 0.785], [4.445, 1234.567]]),
+        ("4.445;1.5\n2;3\n", [[4.445, 1.5], [2, 3]]),
+        ("0.445;1,5\n4.5;3\n", [[0.445, 1.5], [4.5, 3]]),
+        ("31.01.1990;1,5\n1-Feb-90;2\n", [[1.5], [2]]),
+    ],
+)
+def test_numbers_keep_their_values(tmp_path, monkeypatch, content, expected, block_cells):
+    monkeypatch.setattr(table, "BLOCK_CELLS", block_cells)
+    assert read(series, tmp_path, content).tolist() == expected
+
+
+@pytest.mark.parametrize("block_cells", [1, 1 << 20])
+@pytest.mark.parametrize(
+    ("reader", "content", "message"),
+    [
+        (series, "0,5;7\n4.445;9\n", r"line 2: field 1 .*remove the point.*'4\.445'"),
+        (series, "7;-4.445\n9;0,5\n", r"line 1: field 2 .*remove the point.*'-4\.445'"),
+        (series, "0.5;7\n4,445;9\n", "line 2: field 1 .*remove the comma.*'4,445'"),
+        (series, "4,445;980\n", "line 1: field 1 .*remove the comma.*'4,445'"),
+        (series, "1.234.567;5\n", "line 1: field 1 should be a plain number"),
+        (census, ADULT.replace(",", ";").replace("31", "31,0").replace("2000", "2.000"), r"line 2.*'2\.000'"),
+    ],
+    ids=range(6),
+)
+def test_a_mark_that_may_group_thousands_is_not_guessed(
+    tmp_path, monkeypatch, reader, content, message, block_cells
+):
+    monkeypatch.setattr(table, "BLOCK_CELLS", block_cells)
+    with pytest.raises(DataError, match=message):
+        read(reader, tmp_path, content)
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_a_long_file_is_utf_8_wherever_its_sample_ends(tmp_path, padding):
+    lines = ["x" * padding, *["€€€€€€€€€€"] * 3000]
+    (tmp_path / "text").write_text("\n".join(lines), "utf-8-sig")
+    assert list(files.read_lines(tmp_path / "text")) == list(enumerate(lines, 1))
+
+
 @given(
     arrays(float, st.tuples(st.integers(1, 5), st.integers(1, 4)), elements=st.floats(-1e30, 1e30)),
     st.sampled_from(",;\t |"),
+    st.sampled_from(["%.18e", "%.6e", "%.3f"]),
 )
-def test_any_series_comes_back(tmp_path_factory, rows, separator):
+def test_any_series_comes_back(tmp_path_factory, rows, separator, form):
     path = tmp_path_factory.getbasetemp() / "series.txt"
-    np.savetxt(path, rows, delimiter=separator)
-    np.testing.assert_array_equal(series.read(path), rows)
+    np.savetxt(path, rows, form, separator)
+    np.testing.assert_array_equal(series.read(path), np.char.mod(form, rows).astype(float))
 
 
 @pytest.mark.parametrize(
