@@ -166,7 +166,7 @@ def test_a_disk_that_hangs_holds_up_neither_the_steps_nor_the_exit(tmp_path, mon
     with recording(tmp_path):
         quick(20)
         thread = context.recorder._thread
-    assert thread.is_alive()
+    assert thread.is_running
     released.set()
 
 

@@ -23,8 +23,8 @@ def report(folder: Path | None, output_dir: Path | None) -> None:
     RUN is a run's folder. Default: the newest in gradwire-runs.
     """
     run = Run.read(folder or Path(RecordingOptions.from_environment().runs_dir).expanduser())
-    if (gap := run.gap()) is not None:
-        click.echo(f"gradwire: {gap}", err=True)
+    if (warning := run.missing_workers()) is not None:
+        click.echo(f"gradwire: {warning}", err=True)
     for line in run.summary():
         click.echo(line)
     output_dir = output_dir or run.folder

@@ -1,1 +1,1 @@
-"""Turns a run's records into a page and a trace. Only `page` and `plots` need plotly."""
+"""`gradwire report` turns a run's records into a page and a trace. `page` and `plots` need plotly."""

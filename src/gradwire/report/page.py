@@ -27,7 +27,7 @@ for (const source of document.querySelectorAll("script.figure")) {
 
 
 def render_page(run: Run) -> str:
-    title = f"gradwire run {_text(run.folder.resolve().name)}"
+    title = f"gradwire run {_escaped(run.folder.resolve().name)}"
     return "\n".join(
         [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -47,13 +47,13 @@ def render_page(run: Run) -> str:
 
 def _opening(run: Run) -> Iterator[str]:
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(run.start))
-    yield f'<p class="aside">{started} &middot; <code>{_text(run.processes[0].header.command)}</code></p>'
-    if (gap := run.gap()) is not None:
-        yield f'<p class="warning">{_text(gap)}</p>'
+    yield f'<p class="aside">{started} &middot; <code>{_escaped(run.processes[0].header.command)}</code></p>'
+    if (warning := run.missing_workers()) is not None:
+        yield f'<p class="warning">{_escaped(warning)}</p>'
     if summary := run.summary():
-        verdict = judge(run.workers(), run.facts)
-        yield f"<p>{_text(summary[0])}</p>"
-        yield f'<p class="verdict"><strong>{_text(verdict.finding)}:</strong> {_text(verdict.remedy)}</p>'
+        finding, remedy = map(_escaped, judge(run.workers(), run.facts))
+        yield f"<p>{_escaped(summary[0])}</p>"
+        yield f'<p class="verdict"><strong>{finding}:</strong> {remedy}</p>'
 
 
 def _times(run: Run) -> Iterator[str]:
@@ -69,10 +69,10 @@ def _times(run: Run) -> Iterator[str]:
     processes = Counter(header.rank for header, _ in run.processes)
     headings = ["Rank", "Host", "Steps", "Step", *map(str.capitalize, PHASES), "Moved", "Processes"]
     yield _table("ranks", headings, ([*_row(worker), processes[worker.rank]] for worker in workers))
-    course = plots.course_of(run)
+    series = plots.time_series(run)
     yield '<h2>Throughput</h2><div class="grid">'
-    yield _plot(plots.throughput(course, run.recoveries(), run.start))
-    yield _plot(plots.shares(course))
+    yield _plot(plots.throughput(series, run.recoveries(), run.start))
+    yield _plot(plots.shares(series))
     yield "</div>"
 
 
@@ -89,7 +89,7 @@ def _metrics(metrics: Mapping[str, Mapping[int, Sequence[Point]]]) -> Iterator[s
         yield '<p class="aside">None were logged. Call <code>gw.log(loss=loss)</code> to see them here.</p>'
     yield '<div class="grid">'
     for name, by_rank in metrics.items():
-        yield f"<section><h3>{_text(name)}</h3>{_plot(plots.metric(by_rank))}"
+        yield f"<section><h3>{_escaped(name)}</h3>{_plot(plots.metric(by_rank))}"
         broken = [
             (at, rank) for rank, own in by_rank.items() for at, value, _ in own if not math.isfinite(value)
         ]
@@ -118,10 +118,10 @@ def _plot(figure: go.Figure) -> str:
 
 def _table(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    body = "".join("<tr>" + "".join(f"<td>{_escaped(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     table = f'<table id="{name}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return f'<div class="table">{table}</div>'
 
 
-def _text(value: object) -> str:
+def _escaped(value: object) -> str:
     return html.escape(printable(str(value)))

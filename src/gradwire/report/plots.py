@@ -20,7 +20,7 @@ _MAX_BINS = 300
 _MAX_POINTS = 2000
 
 
-class Course(NamedTuple):
+class TimeSeries(NamedTuple):
     """A run in bins of equal length. NaN stands for a bin in which no worker was training."""
 
     time_s: np.ndarray
@@ -29,7 +29,7 @@ class Course(NamedTuple):
     shares: np.ndarray  # by phase, then by bin
 
 
-def course_of(run: Run) -> Course:
+def time_series(run: Run) -> TimeSeries:
     by_rank, origin = run.windows(), run.start
     windows = list(chain(*by_rank.values()))
     end_s = max(window.start + window.duration_s for window in windows) - origin
@@ -49,7 +49,7 @@ def course_of(run: Run) -> Course:
     # Workers add up their samples, but take each step together.
     throughput = _ratio(np.nansum(rates, axis=0), np.minimum(present, 1) if has_samples else present)
     unit = "samples per second" if has_samples else "steps per second"
-    return Course((edges[1:] + edges[:-1]) / 2, throughput, unit, _ratio(seconds, seconds.sum(axis=0)))
+    return TimeSeries((edges[1:] + edges[:-1]) / 2, throughput, unit, _ratio(seconds, seconds.sum(axis=0)))
 
 
 def breakdown(workers: Sequence[Worker]) -> go.Figure:
@@ -69,9 +69,9 @@ def breakdown(workers: Sequence[Worker]) -> go.Figure:
     )
 
 
-def throughput(course: Course, recoveries: Sequence[Recovery], origin: float) -> go.Figure:
-    figure = _figure("seconds", course.unit)
-    figure.add_scatter(x=course.time_s, y=course.throughput, mode="lines", line_color=COLOURS["compute"])
+def throughput(series: TimeSeries, recoveries: Sequence[Recovery], origin: float) -> go.Figure:
+    figure = _figure("seconds", series.unit)
+    figure.add_scatter(x=series.time_s, y=series.throughput, mode="lines", line_color=COLOURS["compute"])
     for recovery in recoveries[-100:]:
         start_s = recovery.start - origin
         style = {"fillcolor": COLOURS["recovery"], "opacity": 0.2, "line_width": 0}
@@ -81,12 +81,12 @@ def throughput(course: Course, recoveries: Sequence[Recovery], origin: float) ->
     return figure.update_layout(yaxis_rangemode="tozero", showlegend=False)
 
 
-def shares(course: Course) -> go.Figure:
+def shares(series: TimeSeries) -> go.Figure:
     figure = _figure("seconds", "share of the time")
-    for phase, own in zip(PHASES, course.shares, strict=True):
+    for phase, own in zip(PHASES, series.shares, strict=True):
         if np.nansum(own):
             figure.add_bar(
-                x=course.time_s, y=own, name=phase, marker={"color": COLOURS[phase], "line_width": 0}
+                x=series.time_s, y=own, name=phase, marker={"color": COLOURS[phase], "line_width": 0}
             )
     return figure.update_layout(barmode="stack", bargap=0, yaxis={"tickformat": ".0%", "range": [0, 1]})
 

@@ -12,7 +12,7 @@ from gradwire.trace.summary import summarize
 from gradwire.trace.verdict import Worker
 
 
-class Process(NamedTuple):
+class ProcessRecords(NamedTuple):
     """A rank has several, one after the other, if it was replaced."""
 
     header: Header
@@ -22,7 +22,7 @@ class Process(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    processes: list[Process]  # by rank, then by age
+    processes: list[ProcessRecords]  # by rank, then by age
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -32,7 +32,9 @@ class Run:
             files = [Records.read(file) for file in record_files(folder)]
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
-        processes = [Process(records.header, records) for records in files if records.header is not None]
+        processes = [
+            ProcessRecords(records.header, records) for records in files if records.header is not None
+        ]
         if not processes:
             raise UsageError(
                 f"found no records in {folder}. Give the folder that the launcher named; "
@@ -65,7 +67,7 @@ class Run:
         hosts = {header.rank: header.host for header, _ in self.processes}
         return [Worker(rank, hosts[rank], sum(own, Window())) for rank, own in self.windows().items() if own]
 
-    def gap(self) -> str | None:
+    def missing_workers(self) -> str | None:
         """A warning, if some workers' files are not here."""
         present = {header.rank for header, _ in self.processes}
         workers = min(header.workers for header, _ in self.processes)

@@ -1,1 +1,1 @@
-"""Records of what a job did, and when."""
+"""Records of where a job's time goes. Workers write them; the launcher and `gradwire report` read them."""

@@ -13,6 +13,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from gradwire.runtime.context import context
 from gradwire.trace.records import Recovery, Span, Window
 
 P = ParamSpec("P")
@@ -24,7 +25,7 @@ _MAX_SPANS = 64
 _CLAIMED = ("data", "communication", "optimizer", "checkpoint", "recovery")
 
 # The time, the steps so far, samples, bytes and transfer time, and then the seconds of each claimed phase.
-_Reading = tuple[Any, ...]
+_Totals = tuple[Any, ...]
 
 
 class Sink(Protocol):
@@ -48,11 +49,11 @@ class Meter:
         self._seconds = dict.fromkeys(_CLAIMED, 0.0)
         self._thread = threading.main_thread().ident
         self._is_in_span = False
-        self._update: tuple[float, float] | None = None
-        self._stepped: set[int] = set()
+        self._update: tuple[float, float] | None = None  # its start, and the seconds claimed until then
+        self._stepped: set[int] = set()  # the optimizers that have had their part in this step
         self._steps = 0
-        self._opened: _Reading | None = None
-        self._latest: _Reading | None = None
+        self._opened: _Totals | None = None  # when the current window began
+        self._latest: _Totals | None = None  # when the last step ended
         self._cut_at_step = 0
         self._cut_at_s = 0.0
         self._spans: list[Span] = []
@@ -71,6 +72,20 @@ class Meter:
     def span(self, phase: str) -> "_Span":
         """`with meter.span("data"):` claims all of the block's time, its collectives' too."""
         return _Span(self, phase)
+
+    def begin_span(self) -> float | None:
+        """The start to give to `end_span`. None within another span, or outside the training thread."""
+        if self._is_in_span or get_ident() != self._thread:
+            return None
+        self._is_in_span = True
+        return monotonic()
+
+    def end_span(self, phase: str, started: float | None) -> None:
+        if started is not None:
+            now, self._is_in_span = monotonic(), False
+            self._seconds[phase] += now - started
+            if self._is_tracing:
+                self._trace(phase, started, now)
 
     @contextmanager
     def recovering(self, cause: object) -> Iterator[Recovery]:
@@ -144,10 +159,10 @@ class Meter:
         self._opened = self._latest = None
         self._is_tracing = False
 
-    def _open(self, reading: _Reading, stride: int) -> None:
-        self._opened, self._spans, self._is_tracing = reading, [], True
+    def _open(self, totals: _Totals, stride: int) -> None:
+        self._opened, self._spans, self._is_tracing = totals, [], True
         self._cut_at_step = (self.step // stride + 1) * stride
-        self._cut_at_s = reading[0] + 2 * WINDOW_S
+        self._cut_at_s = totals[0] + 2 * WINDOW_S
 
     def _trace(self, phase: str, start: float, stop: float) -> None:
         if len(self._spans) < _MAX_SPANS:
@@ -159,20 +174,12 @@ class _Span:
 
     def __init__(self, meter: Meter, phase: str) -> None:
         self._meter, self._phase = meter, phase
-        self._started: float | None = None
 
     def __enter__(self) -> None:
-        meter = self._meter
-        if not meter._is_in_span and get_ident() == meter._thread:
-            meter._is_in_span, self._started = True, monotonic()
+        self._started = self._meter.begin_span()
 
     def __exit__(self, *exception: object) -> None:
-        if self._started is not None:
-            meter, now = self._meter, monotonic()
-            meter._is_in_span = False
-            meter._seconds[self._phase] += now - self._started
-            if meter._is_tracing:
-                meter._trace(self._phase, self._started, now)
+        self._meter.end_span(self._phase, self._started)
 
 
 def _is_autograd_thread() -> bool:
@@ -180,7 +187,7 @@ def _is_autograd_thread() -> bool:
     return threading.current_thread().name.startswith("Dummy-")
 
 
-meter = Meter()
+meter = context.part(Meter)  # bound once, since hot paths cannot afford to look it up
 
 
 def timed(phase: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -189,8 +196,11 @@ def timed(phase: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            with _Span(meter, phase):
+            started = meter.begin_span()
+            try:
                 return function(*args, **kwargs)
+            finally:
+                meter.end_span(phase, started)
 
         return call
 

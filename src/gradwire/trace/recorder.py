@@ -16,13 +16,15 @@ from typing import TYPE_CHECKING
 from gradwire.errors import Error
 from gradwire.job.recording import RecordingOptions
 from gradwire.runtime.context import Stage, context
-from gradwire.trace import runs, torch_hooks
+from gradwire.runtime.threads import Background
+from gradwire.trace import runs
 from gradwire.trace.meter import meter
 from gradwire.trace.metrics import Metrics
 from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.trace.record_file import RecordFile
 from gradwire.trace.records import Header, Point, Records, Recovery, Window, merge_points
 from gradwire.trace.tensorboard import EventFile, require_tensorboard
+from gradwire.trace.torch_hooks import TorchHooks
 
 if TYPE_CHECKING:
     from gradwire.membership import Member
@@ -51,7 +53,7 @@ class Recorder:
         self._root = Path(options.runs_dir).expanduser().absolute()  # the script may change its folder later
         self._pid = os.getpid()
         self._unwritten: deque[Window | Recovery] = deque(maxlen=_MAX_UNWRITTEN)
-        self._thread: threading.Thread | None = None
+        self._thread: Background[None] | None = None
         # An event to set after the next write, or None to end the thread.
         self._requests: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
 
@@ -70,8 +72,7 @@ class Recorder:
 
     def wake(self) -> None:
         if self._thread is None and self._pid == os.getpid():
-            self._thread = threading.Thread(target=self._serve, name="gradwire-records", daemon=True)
-            self._thread.start()
+            self._thread = Background("records", self._write_until_closed)
 
     def flush(self, timeout_s: float) -> None:
         """Writes all that there is, unless the GPU or the disk takes longer than this for its part."""
@@ -81,7 +82,7 @@ class Recorder:
             self.metrics.drain(timeout_s)
         with contextlib.suppress(RuntimeError):  # from 3.12, no thread can start while Python ends
             meter.cut()
-        if self._thread is not None and self._thread.is_alive():
+        if self._thread is not None and self._thread.is_running:
             self._requests.put(written := threading.Event())
             written.wait(timeout_s)
         else:
@@ -91,7 +92,7 @@ class Recorder:
         self.flush(_CLOSE_TIMEOUT_S)
         self._requests.put(None)
 
-    def _serve(self) -> None:
+    def _write_until_closed(self) -> None:
         written: threading.Event | None = threading.Event()
         while written is not None:
             self._write()
@@ -100,9 +101,9 @@ class Recorder:
                 written = self._requests.get(timeout=_WRITE_INTERVAL_S)
 
     def _write(self) -> None:
-        records = self._take()
+        records = self._take_unwritten()
         if not (records.windows or records.metrics or records.recoveries):
-            self._show_life()
+            self._touch_file()
             return
         progress = self._progress
         if progress is None or progress.rank != self._member.settings.rank:  # a resize may renumber us
@@ -122,7 +123,7 @@ class Recorder:
             with contextlib.suppress(Error):
                 self._member.put(f"{KEY_PREFIX}{progress.rank}", progress.pack())
 
-    def _take(self) -> Records:
+    def _take_unwritten(self) -> Records:
         records, ready = Records(), self.metrics.ready
         for _ in range(len(self._unwritten)):
             record = self._unwritten.popleft()
@@ -189,7 +190,7 @@ class Recorder:
             self._events = None
             self._warn("TensorBoard file", error)
 
-    def _show_life(self) -> None:
+    def _touch_file(self) -> None:
         """Keeps other runs from taking a stalled one for finished, and removing it."""
         if self._file is not None and time.monotonic() - self._touched_at > runs.QUIET_S / 10:
             self._touched_at = time.monotonic()
@@ -213,8 +214,8 @@ def start(member: "Member") -> None:
             require_tensorboard()
         context.recorder = Recorder(member, options)
         meter.restart(context.recorder)
-        torch_hooks.install()
-        context.on_crash(Stage.RECORDS, _flush)
+        context.part(TorchHooks).install()
+        context.on_crash(Stage.RECORDS, _flush_on_crash)
         context.on_exit(Stage.RECORDS, stop)
 
 
@@ -225,7 +226,7 @@ def stop() -> None:
         meter.restart(None)
 
 
-def _flush(error: BaseException) -> None:
+def _flush_on_crash(error: BaseException) -> None:
     """The launcher may kill a worker as soon as it has reported an exception, and before it can exit."""
     if context.recorder is not None:
         context.recorder.flush(_CRASH_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""What one worker process records, and its file: JSON Lines, described in `docs/profiling.md`.
+"""What one worker process records, and its file: JSON Lines, described in `docs/formats.md`.
 
 Each line stands alone, so a file that a crash has cut short loses only its last line. Times of day are
 seconds since 1970 by the worker's own clock.

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradwire.errors import UsageError
 
-logger = logging.getLogger("gradwire")
+_log = logging.getLogger("gradwire")
 
 FORMAT_VERSION = 1
 # Unnamed calls could otherwise add rows without end. A forgotten row appears again under the same name.
@@ -88,7 +88,7 @@ class Timeline:
                 os.pwrite(self._descriptor, _END, self._offset)
                 raise OSError("the disk is full")
         except OSError as error:
-            logger.warning("gradwire: the timeline %s ends here: %s", self._path, error)
+            _log.warning("gradwire: the timeline %s ends here: %s", self._path, error)
             self._release()
         self._offset += len(text)
 
