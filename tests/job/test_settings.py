@@ -106,3 +106,9 @@ def test_a_secret_file_gives_the_same_secret_however_it_was_saved(tmp_path, enco
 @given(st.binary(min_size=14) | st.text(min_size=14).map(str.encode))
 def test_a_secret_without_a_byte_order_mark_keeps_its_bytes(middle):
     assert clean_secret(b"a" + middle + b"z\n", "a file") == b"a" + middle + b"z"
+
+
+def test_a_secret_that_only_starts_like_text_is_not_decoded():
+    key = bytes(range(0x80, 0x9E))
+    assert clean_secret(b"\xff\xfe" + b"AB" * 15, "a file") == b"\xff\xfe" + b"AB" * 15
+    assert clean_secret(b"\xef\xbb\xbf" + key, "a file") == key

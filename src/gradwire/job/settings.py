@@ -1,5 +1,6 @@
 """One process's place in its job, and the options that the whole job shares."""
 
+import codecs
 import contextlib
 import json
 import os
@@ -182,9 +183,12 @@ def read_given_secret(variables: Variables) -> bytes | None:
 
 def clean_secret(secret: bytes, source: str) -> bytes:
     """Without what editors add to a file, so that a secret is the same however it was passed on."""
-    with contextlib.suppress(UsageError):  # a key of random bytes is a good secret as it is
-        secret = decode(secret, source, UNICODE).encode()
-    secret = secret.strip()
+    # A secret is bytes, and may be random ones. Those that every host and release agree on are UTF-8's, so
+    # only wide text, which has NULs, is rewritten.
+    if b"\0" in secret:
+        with contextlib.suppress(UsageError):
+            secret = decode(secret, source, UNICODE).encode()
+    secret = secret.removeprefix(codecs.BOM_UTF8).strip()
     if len(secret) < MIN_SECRET_LENGTH:
         raise UsageError(
             f"the secret in {source} is shorter than {MIN_SECRET_LENGTH} characters: "
