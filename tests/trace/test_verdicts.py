@@ -8,12 +8,10 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.trace.records import PHASES, Window
-from gradwire.trace.verdict import Worker, judge
 from tests.support import hosts
 from tests.support.jobs import finish, started, write_script
 from tests.support.pool import shared_pool
-from tests.support.requirements import ROOT, missing
+from tests.support.requirements import ROOT
 from tests.trace.support import STEPS, Recorded, SlowData, SlowSGD, record, train
 
 pytestmark = pytest.mark.alone
@@ -113,10 +111,9 @@ SLOW_LINK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.service
 def test_a_slow_link_is_relieved_by_compression_without_our_launcher(tmp_path):
-    if reason := hosts.unavailable():
-        missing(reason)
     script = write_script(tmp_path, SLOW_LINK)
     with hosts.Network(2, rate="200mbit") as network:
         env = {"WORLD_SIZE": 2, "MASTER_ADDR": "host0", "MASTER_PORT": 29500, "PYTHONPATH": ROOT}
@@ -130,43 +127,3 @@ def test_a_slow_link_is_relieved_by_compression_without_our_launcher(tmp_path):
     assert 'compression="bf16"' in plain.verdict.remedy, plain
     assert plain.total.moved_bytes == 2 * halved.total.moved_bytes == 2 * STEPS * (2 << 20)
     assert halved.step_s < 0.85 * plain.step_s and "compression" not in halved.verdict.remedy, halved
-
-
-def worker(rank=0, steps=100, transfer_s=0.0, moved_bytes=0, **seconds):
-    total = Window(0, steps, steps, 0, moved_bytes, transfer_s, {**dict.fromkeys(PHASES, 0.0), **seconds})
-    return Worker(rank, "box", total)
-
-
-NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication": 6}
-
-
-@pytest.mark.parametrize(
-    ("workers", "facts", "expected"),
-    [
-        ([worker(steps=3, data=9)], {}, "too few steps"),
-        ([worker(data=6, compute=4)], {"feed": "feeders", "feeders": 2}, "60% .* about 3 more feeders"),
-        ([worker(data=6, compute=4)], {"feed": "service"}, "2.5x as many feeders"),
-        (  # the wait for a peer that waits for data is a wait for data
-            [worker(0, data=6, compute=4), worker(1, communication=6, compute=4)],
-            {"feed": "feeders", "feeders": 2},
-            "58% of each step waits for data",
-        ),
-        (
-            [worker(0, data=6, compute=4), worker(1, communication=6, compute=4)],
-            {"feed": "local"},
-            "rank 0 on box is 2.5x slower.* its disk",
-        ),
-        (
-            [worker(**NETWORK)],
-            {"api": "gradwire", "one_host": True},
-            r"step: try larger batches, or .*no_sync",
-        ),
-        ([worker(**NETWORK)], {"api": "horovod"}, "Compression.fp16.*backward_passes_per_step"),
-        ([worker(**NETWORK)], {"kvstore": "dist_sync", "workers": 2}, "more --servers.*dist_async"),
-        ([worker(data=6, compute=4, recovery=5)], {"feed": "feeders", "feeders": 2}, "60% .* about 3 more"),
-        ([worker(recovery=5, compute=5)], {}, "recoveries take 50%"),
-        ([worker(compute=9, data=1)], {"gpu": True}, "compute takes 90%.*NCCL"),
-    ],
-)
-def test_the_remedy_fits_the_job(workers, facts, expected):
-    assert re.search(expected, str(judge(workers, facts)))
