@@ -1,0 +1,1 @@
+from gradwire.optim.batch_norm import SyncBatchNorm as SyncBatchNorm

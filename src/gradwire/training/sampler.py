@@ -1,0 +1,1 @@
+from gradwire.feed.client.sampler import Sampler as Sampler
