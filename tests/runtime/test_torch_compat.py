@@ -1,6 +1,7 @@
 """One test for each of torch's private names. A failure here means that torch has changed that name."""
 
 import re
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -152,3 +153,25 @@ def test_a_backend_takes_our_options_and_single_tensor_calls():
     compat.allgather_single(backend, gathered, source).wait()
     compat.reduce_scatter_single(backend, reduced, source, dist.ReduceScatterOptions()).wait()
     assert gathered.tolist() == reduced.tolist() == [1, 2]
+
+
+def test_a_step_that_wraps_another_runs_its_hooks_once_and_satisfies_a_scheduler():
+    class Outer(torch.optim.SGD):
+        @compat.skip_step_hooks
+        @compat.skip_schedulers_wrapper
+        def step(self):
+            compat.note_step(self)
+            super().step()
+
+    plain, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    torch.optim.lr_scheduler.StepLR(plain, 1)
+    assert "step" in vars(plain)
+    compat.drop_schedulers_wrapper(plain)
+    outer = Outer([nn.Parameter(torch.ones(1))])
+    outer.register_step_post_hook(lambda *_: calls.append(1))
+    scheduler = torch.optim.lr_scheduler.StepLR(outer, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        outer.step()
+        scheduler.step()
+    assert calls == [1] and "step" not in {**vars(plain), **vars(outer)}

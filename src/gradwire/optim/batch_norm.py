@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from gradwire.collectives import api, operations, world
-from gradwire.collectives.compiled import eager
-from gradwire.collectives.group import Communicator, Group
+from gradwire.collectives import Communicator, api, eager, operations, world
+from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.optim.step import Step
 from gradwire.runtime import torch_compat

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.collectives.group import Communicator
+from gradwire.collectives import Communicator, Transport
 from gradwire.collectives.sparse import empty_sparse, sum_sparse
-from gradwire.collectives.transports.base import Transport
-from gradwire.runtime import torch_compat
+from gradwire.runtime.torch_compat import flatten, shares_storage, sparse_count, sparse_values, unflatten
 
 # The first bucket is small, so that the transfer starts early in backward.
 _FIRST_BUCKET_BYTES = 1 << 20
@@ -45,16 +44,29 @@ def overlap_pays(group: Communicator, gradient: Tensor) -> bool:
     return engine is not None and not (gradient.is_cpu and engine.competes_for_cores)
 
 
+def by_owner(
+    cut: Sequence[Sequence[Tensor]], counts: Sequence[Sequence[int]]
+) -> tuple[list[Tensor], list[int]]:
+    """The runs of several tensors in the order of a pack, rank by rank, and each rank's total."""
+    runs = [run for of_rank in zip(*cut, strict=True) for run in of_rank]
+    return runs, [sum(of_rank) for of_rank in zip(*counts, strict=True)]
+
+
+def zero_gradient(parameter: Tensor, sparse_dim: int | None) -> Tensor:
+    if sparse_dim is None:
+        return torch.zeros_like(parameter)
+    return empty_sparse(parameter.shape, sparse_dim, parameter.dtype, parameter.device)
+
+
 def stored_values(gradient: Tensor) -> Tensor:
     """The dense tensor that holds a gradient's numbers, not a copy."""
-    return torch_compat.sparse_values(gradient) if gradient.is_sparse else gradient
+    return sparse_values(gradient) if gradient.is_sparse else gradient
 
 
 def forms_of(gradients: Gradients) -> list[Form] | None:
     """What to tell the other ranks about our gradients. None stands for the usual case: all dense."""
     forms = [
-        g if g is None else (torch_compat.sparse_count(g), g.sparse_dim()) if g.is_sparse else _DENSE
-        for g in gradients
+        g if g is None else (sparse_count(g), g.sparse_dim()) if g.is_sparse else _DENSE for g in gradients
     ]
     return None if forms.count(_DENSE) == len(forms) else forms
 
@@ -71,30 +83,21 @@ class Averaging(NamedTuple):
 
     def whole(self) -> list[Tensor | None]:
         """The mean gradients. Large ones that nothing else refers to are overwritten."""
-        means, dense = self._sparse_means()
-        small = []
-        for index, gradient in dense.items():
-            if gradient.nbytes < self.transport.pack_below_bytes:
-                small.append(index)
-                continue
+        means, large, small = self._sort()
+        for index, gradient in large.items():
             source, exclusive = self._outgoing(gradient)
             out = source if exclusive else torch.empty_like(source)
             self.transport.allreduce(source, out, "mean")
-            if (
-                out.dtype is not gradient.dtype
-                and gradient.is_contiguous()
-                and not torch_compat.shares_storage(gradient)
-            ):
+            if out.dtype is not gradient.dtype and gradient.is_contiguous() and not shares_storage(gradient):
                 out = gradient.view(-1).copy_(out)  # memory that is already mapped
             in_place = out.data_ptr() == gradient.data_ptr()
             mean = self._incoming(out, gradient.dtype)
             means[index] = gradient if in_place else mean.view(gradient.shape)
-        if small:
-            packed = [dense[index] for index in small]
-            source = self._on_wire(torch_compat.flatten(packed))
+        if packed := list(small.values()):
+            source = self._on_wire(flatten(packed))
             out = source if len(packed) > 1 else torch.empty_like(source)  # one tensor is not copied
             self.transport.allreduce(source, out, "mean")
-            unpacked = torch_compat.unflatten(self._incoming(out, packed[0].dtype), packed)
+            unpacked = unflatten(self._incoming(out, packed[0].dtype), packed)
             for index, mean in zip(small, unpacked, strict=True):
                 means[index] = mean
         return means
@@ -104,63 +107,53 @@ class Averaging(NamedTuple):
 
         Sparse means stay whole. Also gives tensors that together hold all those values.
         """
-        means, dense = self._sparse_means()
-        own, small = self.transport.index, []
-        stores = [stored_values(mean) for mean in means if mean is not None]
-        for index, gradient in dense.items():
-            if gradient.nbytes < self.transport.pack_below_bytes:
-                small.append(index)
-                continue
+        (means, large, small), own = self._sort(), self.transport.index
+        for index, gradient in large.items():
             source, exclusive = self._outgoing(gradient)
             out = source.split_with_sizes(counts[index])[own]
             out = out if exclusive else torch.empty_like(out)
             self.transport.reducescatter(source, counts[index], out, "mean")
-            means[index] = out = self._incoming(out, gradient.dtype)
-            stores.append(out)
+            means[index] = self._incoming(out, gradient.dtype)
+        stores = [stored_values(mean) for mean in means if mean is not None]
         if small:
-            by_rank = zip(*(dense[i].reshape(-1).split_with_sizes(counts[i]) for i in small), strict=True)
-            source = self._on_wire(torch.cat([run for runs in by_rank for run in runs]))
-            totals = [sum(column) for column in zip(*(counts[index] for index in small), strict=True)]
+            cut = [gradient.reshape(-1).split_with_sizes(counts[index]) for index, gradient in small.items()]
+            runs, totals = by_owner(cut, [counts[index] for index in small])
+            source = self._on_wire(torch.cat(runs))
             out = source.new_empty(totals[own])
             self.transport.reducescatter(source, totals, out, "mean")
-            stores.append(self._incoming(out, dense[small[0]].dtype))
-            for index, run in zip(
-                small, stores[-1].split_with_sizes([counts[i][own] for i in small]), strict=True
-            ):
+            stores.append(out := self._incoming(out, next(iter(small.values())).dtype))
+            for index, run in zip(small, out.split_with_sizes([counts[i][own] for i in small]), strict=True):
                 means[index] = run
         return means, stores
 
-    def _sparse_means(self) -> tuple[list[Tensor | None], dict[int, Tensor]]:
-        """Averages what is sparse on all ranks that have it, and gives our dense part of everything else."""
+    def _sort(self) -> tuple[list[Tensor | None], dict[int, Tensor], dict[int, Tensor]]:
+        """The means so far, and by index our dense gradients that travel alone, and those that are packed."""
         means: list[Tensor | None] = [None] * len(self.parameters)
-        if not any(self.forms):
-            return means, dict(enumerate(self.gradients))  # type: ignore[arg-type]
-        dense = {}
-        for index, parameter, gradient, forms in self._used():
-            if _DENSE in forms or len({form[1] for form in forms if form}) > 1:
-                dense[index] = (
-                    parameter.new_zeros(parameter.shape) if gradient is None else gradient.to_dense()
-                )
-                continue
-            if gradient is None:
-                sparse_dim = next(form[1] for form in forms if form)
-                gradient = empty_sparse(parameter.shape, sparse_dim, parameter.dtype, parameter.device)
-            mean = means[index] = sum_sparse(
-                self.transport, gradient, [form[0] if form else 0 for form in forms]
-            )
-            stored_values(mean).div_(self.contributors)
-        return means, dense
+        large: dict[int, Tensor] = {}
+        small: dict[int, Tensor] = {}
+        limit = self.transport.pack_below_bytes
+        for index, gradient in self._average_sparse(means) if any(self.forms) else enumerate(self.gradients):
+            assert gradient is not None
+            (small if gradient.nbytes < limit else large)[index] = gradient
+        return means, large, small
 
-    def _used(self) -> Iterator[tuple[int, Tensor, Tensor | None, list[Form]]]:
+    def _average_sparse(self, means: list[Tensor | None]) -> Iterator[tuple[int, Tensor]]:
+        """Averages what is sparse on all ranks that have it, and gives our dense part of everything else."""
         for index, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients, strict=True)):
-            forms = [_DENSE if theirs is None else theirs[index] for theirs in self.forms]
-            if any(forms):
-                yield index, parameter, gradient, forms
+            forms: list[Form] = [_DENSE if theirs is None else theirs[index] for theirs in self.forms]
+            if _DENSE in forms or len(sparse_dims := {form[1] for form in forms if form}) > 1:
+                yield index, parameter.new_zeros(parameter.shape) if gradient is None else gradient.to_dense()
+            elif sparse_dims:
+                if gradient is None:
+                    gradient = zero_gradient(parameter, sparse_dims.pop())
+                entries = [form[0] if form else 0 for form in forms]
+                mean = means[index] = sum_sparse(self.transport, gradient, entries)
+                stored_values(mean).div_(self.contributors)
 
     def _outgoing(self, gradient: Tensor) -> tuple[Tensor, bool]:
         """The flat tensor to send, and whether it may be overwritten."""
         # Autograd can hand a parameter a view of a gradient that the rest of backward is still reading.
-        unshared = not torch_compat.shares_storage(gradient)
+        unshared = not shares_storage(gradient)
         source = self._on_wire(gradient.contiguous().view(-1))
         return source, unshared or source.data_ptr() != gradient.data_ptr()
 

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import Variable
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from gradwire.collectives import operations, world
-from gradwire.collectives.future import Future
-from gradwire.collectives.group import Communicator
+from gradwire.collectives import Communicator, Future, operations, world
 from gradwire.errors import UsageError
 from gradwire.optim.buckets import overlap_pays
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
 
 logger = logging.getLogger("gradwire")
 
@@ -41,9 +40,10 @@ class _Exchange:
         # Waiting at an earlier bucket could deadlock with another collective, such as batch norm's.
         if is_last:
             self.complete()
-        elif torch._C._current_graph_task_id() != -1:
-            # DDP may skip its last bucket. This runs before the callback in which DDP waits.
-            Variable._execution_engine.queue_callback(self.complete)
+        elif torch_compat.is_in_backward():
+            # DDP may skip its last bucket. This runs before the callback in which DDP waits, which a
+            # `BackwardPass` would not if both come from inside a reentrant checkpoint.
+            torch_compat.after_backward(self.complete)
         return promised
 
     def complete(self) -> None:
@@ -53,10 +53,8 @@ class _Exchange:
             promised.set_result(future.wait())
 
 
-# By runtime, and then by the ranks of torch's group. None where gradwire cannot reach those ranks.
-_exchanges: "weakref.WeakKeyDictionary[world.World, dict[tuple[int, ...], _Exchange | None]]" = (
-    weakref.WeakKeyDictionary()
-)
+class _Exchanges(weakref.WeakKeyDictionary[world.World, dict[tuple[int, ...], _Exchange | None]]):
+    """By world, and then by the ranks of torch's group. None where gradwire cannot reach those ranks."""
 
 
 def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -69,7 +67,7 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
         raise UsageError(f"the state of gw.ddp_hook is None or DDP's process group, not {state!r:.80}")
     with torch.cuda.device_of(bucket.buffer()):  # starting gradwire selects a GPU, and DDP has chosen its own
         current = world.current()
-    exchanges = _exchanges.setdefault(current, {})
+    exchanges = context.part(_Exchanges).setdefault(current, {})
     group: Any = dist.group.WORLD if state is None else state
     ranks = tuple(dist.get_process_group_ranks(group))
     if ranks not in exchanges:

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from gradwire.collectives import world
-from gradwire.collectives.group import Communicator, Group
-from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Transport
+from gradwire.collectives import Communicator, Match, Operation, Transport, world
+from gradwire.collectives.group import Group
 
 
 class OptimizerGroup:
@@ -20,7 +18,7 @@ class OptimizerGroup:
         self.communicator.position()
         self.number = world.current().next_serial(f"optimizer of {self._subgroup}")
         self.name = f"optimizer {self.number}"
-        self.is_joining = False
+        self.is_whole_job, self.is_joining = group is None, False
 
     def __str__(self) -> str:
         return f"worker {world.rank()}, {self.name}"
@@ -28,10 +26,6 @@ class OptimizerGroup:
     @property
     def communicator(self) -> Communicator:
         return world.resolve(self._subgroup)
-
-    @property
-    def is_whole_job(self) -> bool:
-        return self._subgroup is None
 
     @property
     def size(self) -> int:

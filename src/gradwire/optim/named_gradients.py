@@ -6,24 +6,25 @@ only names, counts backward passes, and is synchronized by a call: Horovod's.
 
 import hashlib
 import re
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
-from gradwire.collectives.sparse import empty_sparse
+from gradwire.collectives import Future
 from gradwire.errors import Error
+from gradwire.optim.backward import GradientListener
+from gradwire.optim.buckets import overlap_pays as overlap_pays  # for a `Launch`
+from gradwire.optim.buckets import zero_gradient
+from gradwire.optim.slicing import sparse_weights
 
 # A larger gradient travels alone, as soon as it is there.
-BUCKET_BYTES = 1 << 20
+_BUCKET_BYTES = 1 << 20
 
-# A parameter reports to the newest optimizer that holds it. An older one reduces it when it is stepped.
-_hooks = WeakIdKeyDictionary()
+# A number of buckets, or the members of some. Whatever they leave out is packed by size.
+Groups = int | Sequence[Sequence[Tensor]] | None
 
 
 class PassError(Error, AssertionError):
@@ -39,91 +40,101 @@ class Compressor(Protocol):
 class Launch(Protocol):
     def __call__(
         self, name: str, names: Sequence[str], tensors: Sequence[Tensor], *, early: bool
-    ) -> Callable[[], Sequence[Tensor]]:
-        """Starts reducing tensors of one device in place, and gives the call that waits for the results.
+    ) -> Future[Sequence[Tensor]]:
+        """Starts reducing tensors of one device in place.
 
         `early` says that backward has more gradients to compute, which the reduction could overlap.
         """
 
 
+class _Flight(NamedTuple):
+    """The part of a launched bucket that is on one device."""
+
+    future: Future[Sequence[Tensor]]
+    parameters: Sequence[Tensor]
+    sent: Sequence[Tensor]
+    contexts: Sequence[Any]  # the compressor's
+
+
 @dataclass(eq=False)
 class _Bucket:
     name: str
-    names: list[str]
-    parameters: list[Tensor]
+    parameters: dict[Tensor, str]  # with their names
     ready: int = 0
-    # Once launched, for each device: the wait, the parameters, what was sent, and the compressor's contexts.
-    flights: list[tuple[Callable[[], Sequence[Tensor]], list[Tensor], list[Tensor], list[Any]]] = field(
-        default_factory=list
-    )
+    flights: list[_Flight] = field(default_factory=list)
 
 
-class NamedGradients:
+class NamedGradients(GradientListener):
     """Launches a bucket when each of its parameters has had `passes` gradients, the rest in `synchronize`.
 
     Buckets depend only on names and sizes, so ranks agree on them without talking, in whatever order each
-    holds its parameters or computes their gradients. Without `launch`, passes are only counted.
+    holds its parameters or computes their gradients. A parameter that a newer one of these has taken over is
+    still reduced by `synchronize`. `is_sparse` says that all gradients will be sparse, which otherwise shows
+    with the first one.
     """
 
     def __init__(
-        self, launch: Launch | None, compressor: Compressor, *, passes: int, sparse_as_dense: bool
+        self,
+        launch: Launch,
+        compressor: Compressor,
+        *,
+        passes: int,
+        bucket_bytes: int,
+        is_sparse: bool,
+        sparse_as_dense: bool,
     ) -> None:
-        self._launch, self._compressor, self._sparse_as_dense = launch, compressor, sparse_as_dense
-        self.passes = passes
+        super().__init__()
+        self._launch, self._compressor, self.passes = launch, compressor, passes
+        self._bucket_bytes = min(bucket_bytes, _BUCKET_BYTES)
+        self._default_sparse_dim, self._sparse_as_dense = 1 if is_sparse else None, sparse_as_dense
+        self._frozen: dict[Tensor, str] = {}
         self._buckets: list[_Bucket] = []
         self._launched = 0
         # These three are keyed by the parameter's id, which hashes much faster than a tensor.
         self._bucket_of: dict[int, _Bucket] = {}
         self._counts: dict[int, int] = {}
         self._sparse_dims: dict[int, int] = {}
-        self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles).atexit = False
 
     @property
     def is_pending(self) -> bool:
         """Whether backward has run since the last `synchronize`."""
         return bool(self._counts)
 
-    def watch(
-        self,
-        names: Mapping[Tensor, str],
-        groups: int | Sequence[Sequence[Tensor]] | None,
-        bucket_bytes: int,
-        *,
-        sparse: bool = False,
-    ) -> None:
-        """Adds parameters. `groups` is a number of buckets, or buckets' members; the rest are packed by size.
-
-        `sparse` says that their gradients will be sparse, which otherwise shows with the first one.
-        """
-        owner = weakref.ref(self)
-
-        def hook(parameter: Tensor) -> None:
-            if (gradients := owner()) is not None:
-                gradients._count(parameter)
-
-        for members in _plan(names, groups, min(bucket_bytes, BUCKET_BYTES)):
-            member_names = [names[parameter] for parameter in members]
-            bucket = _Bucket(_bucket_name(member_names), member_names, members)
+    def watch(self, names: Mapping[Tensor, str], groups: Groups = None) -> None:
+        """Adds parameters. A frozen one takes part from the first `synchronize` after it has thawed."""
+        self._frozen.update({each: name for each, name in names.items() if not each.requires_grad})
+        trainable = {each: name for each, name in names.items() if each.requires_grad}
+        for members in _plan(trainable, groups, self._bucket_bytes):
+            own = {parameter: names[parameter] for parameter in members}
+            bucket = _Bucket(_bucket_name(list(own.values())), own)
             self._buckets.append(bucket)
             for parameter in members:
                 self._bucket_of[id(parameter)] = bucket
-                if sparse:
-                    self._sparse_dims[id(parameter)] = 1
-                if parameter in _hooks:
-                    _hooks[parameter].remove()
-                _hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
-                self._handles.append(_hooks[parameter])
+                self.listen(parameter)
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        key = id(parameter)
+        bucket, passes = self._bucket_of[key], self._counts.get(key, 0) + 1
+        if passes > self.passes or bucket.flights:
+            raise PassError(
+                f"Gradients were computed more than backward_passes_per_step={self.passes} times before a "
+                "call to step(). Increase backward_passes_per_step to accumulate gradients locally."
+            )
+        self._counts[key] = passes
+        if passes == self.passes:
+            bucket.ready += 1
+            if bucket.ready == len(bucket.parameters):
+                self._start(bucket, early=self._launched + 1 < len(self._buckets))
 
     def synchronize(self) -> None:
         """Leaves the reduced gradient in every `.grad`. A rank that has none contributes zeros."""
+        self._watch_thawed()
         try:
-            if self._launch is not None:
-                for bucket in self._buckets:
-                    if not bucket.flights:
-                        self._start(bucket, early=False)
-                for bucket in self._buckets:
-                    self._deliver(bucket)
+            for bucket in self._buckets:
+                if not bucket.flights:
+                    self._start(bucket, early=False)
+            for bucket in self._buckets:
+                self._deliver(bucket)
         finally:
             self.forget()
 
@@ -138,36 +149,27 @@ class NamedGradients:
         self._counts.clear()
         self._launched = 0
 
-    def _count(self, parameter: Tensor) -> None:
-        key = id(parameter)
-        bucket, passes = self._bucket_of[key], self._counts.get(key, 0) + 1
-        if passes > self.passes or bucket.flights:
-            raise PassError(
-                f"Gradients were computed more than backward_passes_per_step={self.passes} times before a "
-                "call to step(). Increase backward_passes_per_step to accumulate gradients locally."
-            )
-        self._counts[key] = passes
-        if passes == self.passes and self._launch is not None:
-            bucket.ready += 1
-            if bucket.ready == len(bucket.parameters):
-                self._start(bucket, early=self._launched + 1 < len(self._buckets))
+    def _watch_thawed(self) -> None:
+        if any(parameter.requires_grad for parameter in self._frozen):
+            names, self._frozen = self._frozen, {}
+            self.watch(names)
 
     def _start(self, bucket: _Bucket, *, early: bool) -> None:
-        assert self._launch is not None
-        by_device: dict[torch.device, list[int]] = {}
-        for index, parameter in enumerate(bucket.parameters):
-            by_device.setdefault(parameter.device, []).append(index)
-        for indices in by_device.values():
-            parameters = [bucket.parameters[index] for index in indices]
-            sent, contexts = map(list, zip(*map(self._outgoing, parameters), strict=True))
-            wait = self._launch(bucket.name, [bucket.names[index] for index in indices], sent, early=early)
-            bucket.flights.append((wait, parameters, sent, contexts))
+        by_device: dict[torch.device, list[tuple[Tensor, str]]] = {}
+        for parameter, name in bucket.parameters.items():
+            by_device.setdefault(parameter.device, []).append((parameter, name))
+        for members in by_device.values():
+            parameters, names = zip(*members, strict=True)
+            sent, contexts = zip(*map(self._outgoing, parameters), strict=True)
+            future = self._launch(bucket.name, names, sent, early=early)
+            bucket.flights.append(_Flight(future, parameters, sent, contexts))
         self._launched += 1
 
     def _outgoing(self, parameter: Tensor) -> tuple[Tensor, Any]:
         gradient = parameter.grad
         if gradient is None:
-            gradient = parameter.grad = zero_gradient(parameter, self._sparse_dims.get(id(parameter)))
+            sparse_dim = self._sparse_dims.get(id(parameter), self._default_sparse_dim)
+            gradient = parameter.grad = zero_gradient(parameter, sparse_dim)
         if gradient.is_sparse:
             self._sparse_dims[id(parameter)] = gradient.sparse_dim()
             if not self._sparse_as_dense:
@@ -176,8 +178,8 @@ class NamedGradients:
         return self._compressor.compress(gradient)
 
     def _deliver(self, bucket: _Bucket) -> None:
-        for wait, parameters, _, contexts in bucket.flights:
-            for parameter, result, context in zip(parameters, wait(), contexts, strict=True):
+        for future, parameters, _, contexts in bucket.flights:
+            for parameter, result, context in zip(parameters, future.wait(), contexts, strict=True):
                 if result.is_sparse:
                     self._sparse_dims[id(parameter)] = result.sparse_dim()
                     parameter.grad = result
@@ -192,13 +194,40 @@ class NamedGradients:
         bucket.flights = []
 
 
-def zero_gradient(parameter: Tensor, sparse_dim: int | None) -> Tensor:
-    if sparse_dim is None:
-        return torch.zeros_like(parameter)
-    return empty_sparse(parameter.shape, sparse_dim, parameter.dtype, parameter.device)
+class NamedChanges(NamedGradients):
+    """Each rank steps on its own gradients, and the changes to the parameters are reduced, as for Adasum."""
+
+    def step(self, local_step: Callable[[], Any]) -> Any:
+        self._watch_thawed()
+        names = {each: name for bucket in self._buckets for each, name in bucket.parameters.items()}
+        starts = {parameter: parameter.detach().clone() for parameter in _in_name_order(names)}
+        self.forget()
+        loss = local_step()
+        self.forget()
+        with torch.no_grad():
+            flights = []
+            for parameter, start in starts.items():
+                sent, ctx = self._compressor.compress(parameter.sub_(start))
+                flights.append((self._launch(names[parameter], [names[parameter]], [sent], early=False), ctx))
+            for (parameter, start), (future, ctx) in zip(starts.items(), flights, strict=True):
+                torch.add(start, self._compressor.decompress(future.wait()[0], ctx), out=parameter)
+        return loss
+
+    def _start(self, bucket: _Bucket, *, early: bool) -> None:
+        """Backward passes are only counted."""
 
 
-def in_name_order(names: Mapping[Tensor, str]) -> list[Tensor]:
+def set_zero_gradients(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> None:
+    """For the trainable parameters. Those of SparseAdam, and of the model's sparse embeddings, are sparse."""
+    sparse = set() if model is None else sparse_weights(model)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+                parameter.grad = zero_gradient(parameter, 1 if is_sparse else None)
+
+
+def _in_name_order(names: Mapping[Tensor, str]) -> list[Tensor]:
     """An order that all ranks share, and in which layer 10 follows layer 9, as it tends to in backward."""
 
     def key(parameter: Tensor) -> tuple[str, str]:
@@ -207,17 +236,15 @@ def in_name_order(names: Mapping[Tensor, str]) -> list[Tensor]:
     return sorted(names, key=key)
 
 
-def _plan(
-    names: Mapping[Tensor, str], groups: int | Sequence[Sequence[Tensor]] | None, bucket_bytes: int
-) -> list[list[Tensor]]:
-    left = dict.fromkeys(in_name_order(names))
+def _plan(names: Mapping[Tensor, str], groups: Groups, bucket_bytes: int) -> list[list[Tensor]]:
+    left = dict.fromkeys(_in_name_order(names))
     if isinstance(groups, int):
         ordered = list(left)
         runs = [ordered[len(ordered) * n // groups : len(ordered) * (n + 1) // groups] for n in range(groups)]
         return [run for run in runs if run]
     buckets = []
     for group in groups or ():
-        members = in_name_order({parameter: names[parameter] for parameter in group if parameter in left})
+        members = _in_name_order({parameter: names[parameter] for parameter in group if parameter in left})
         buckets.append(members)
         for parameter in members:
             del left[parameter]
@@ -225,7 +252,7 @@ def _plan(
     filled = 0
     for parameter in left:
         # The size of a lazy module's parameter is not known yet.
-        nbytes = bucket_bytes if torch.nn.parameter.is_lazy(parameter) else parameter.nbytes
+        nbytes = bucket_bytes if nn.parameter.is_lazy(parameter) else parameter.nbytes
         if nbytes >= bucket_bytes:
             buckets.append([parameter])
             continue
@@ -243,8 +270,3 @@ def _bucket_name(names: Sequence[str]) -> str:
         return names[0]
     digest = hashlib.sha256(repr(list(names)).encode()).hexdigest()[:8]
     return f"{names[0]} and {len(names) - 1} more ({digest})"
-
-
-def _remove(handles: Iterable[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

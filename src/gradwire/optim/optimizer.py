@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.collectives import operations, world
-from gradwire.collectives.compiled import eager
-from gradwire.collectives.group import Communicator, Group
+from gradwire.collectives import Communicator, Operation, eager, operations, world
+from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object
-from gradwire.collectives.operation import Operation
 from gradwire.errors import UsageError
 from gradwire.optim import optimizer_state, replication
 from gradwire.optim.batch_norm import share_step
@@ -24,7 +22,7 @@ from gradwire.optim.reducer import Reducer
 from gradwire.optim.shards import Shards
 from gradwire.optim.slicing import choose_split, sparse_weights
 from gradwire.optim.step import HasShare, Step
-from gradwire.optim.update import Updater, reduce_to_plain
+from gradwire.optim.update import Updater
 from gradwire.optim.zero_grad import extend_zero_grad
 from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
@@ -73,16 +71,16 @@ class DistributedOptimizer(Optimizer):
         """A copy is an ordinary optimizer."""
         if self._gradwire.shards is not None:
             raise UsageError("a sharded optimizer cannot be copied: use consolidate() and state_dict()")
-        return reduce_to_plain(self, "_gradwire")
+        state = {key: value for key, value in self.__getstate__().items() if key != "_gradwire"}
+        return object.__new__, (type(self).__bases__[1],), state
 
+    @torch_compat.skip_step_hooks
+    @torch_compat.skip_schedulers_wrapper
     @eager
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Every rank calls this. A closure's loss is averaged over the ranks, like its gradients."""
-        self._opt_called = True  # schedulers check that a step came before theirs
+        torch_compat.note_step(self)
         return self._gradwire.take_step(super().step, closure, args, kwargs)
-
-    # The wrapped step already runs torch's step hooks, and ours does what a scheduler would add.
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._gradwire.reducer.abandon_failed_pass()
@@ -261,9 +259,7 @@ def _wrap(
     vars(optimizer)["_gradwire"] = Updater(optimizer, model, own_group, step, reducer)
     world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
-    # A scheduler puts a step on the instance that would call the plain class's, and bypass ours.
-    if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
-        del optimizer.step
+    torch_compat.drop_schedulers_wrapper(optimizer)
     if shards is not None:
         for entry in optimizer.param_groups:
             shards.add_group(entry)

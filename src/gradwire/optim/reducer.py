@@ -8,10 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire.collectives import world
-from gradwire.collectives.future import Future
-from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Transport
+from gradwire.collectives import Future, Match, Operation, Transport, world
 from gradwire.errors import MismatchError
 from gradwire.optim.backward import BackwardPass, GradientListener
 from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets

@@ -6,15 +6,14 @@ A worker that joins a running job skips the checks and copies: it gets a survivo
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.collectives import operations, world
-from gradwire.collectives.group import Communicator
+from gradwire.collectives import Communicator, operations, world
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import optimizer_state
@@ -65,15 +64,10 @@ def check_alike(tensors: Mapping[str, Tensor], options: Any, group: Communicator
 def copy_tensors(tensors: Iterable[Tensor], root: int, group: Communicator) -> None:
     if world.current().is_newcomer:
         return
-    futures = []
-    for tensor in tensors:
-        operation = operations.broadcast(tensor, root, _NAME, group, in_place=True)
-        futures.append(group.submit(operation, in_background=False))
-        if len(futures) >= _FUTURES_AT_ONCE:
-            while futures:
-                futures.pop().wait()
-    for future in futures:
-        future.wait()
+    left = (operations.broadcast(tensor, root, _NAME, group, in_place=True) for tensor in tensors)
+    while futures := [group.submit(each, in_background=False) for each in islice(left, _FUTURES_AT_ONCE)]:
+        for future in futures:
+            future.wait()
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives import Match, Operation, Transport
 from gradwire.collectives.transports import gloo
-from gradwire.collectives.transports.base import Transport
-from gradwire.optim.buckets import stored_values
+from gradwire.optim.buckets import by_owner, plan_buckets, stored_values
 from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.slicing import TENSORS, deal
 
@@ -208,36 +207,28 @@ class Shards:
             if shard.is_pending:
                 by_device.setdefault(shard.flat.device, []).append(shard)
 
-        def operation(part: int, device: torch.device, shards: list[Shard]) -> Operation:
-            def run(transport: Transport, match: Match) -> None:
-                _gather(transport, shards)
-
-            return self._group.operation(
-                "weights", run, {"part": part, "tensors": len(shards)}, device=device
-            )
-
-        return [operation(part, *item) for part, item in enumerate(by_device.items())]
+        return [self._weights_operation(part, shards) for part, shards in enumerate(by_device.values())]
 
     def consume_gradients(self) -> None:
         self.clear((shard.parameter for shard in self.all), set_to_none=False)
 
+    def _weights_operation(self, part: int, shards: list[Shard]) -> Operation:
+        details, device = {"part": part, "tensors": len(shards)}, shards[0].flat.device
+        return self._group.operation(
+            "weights", lambda transport, _: _gather(transport, shards), details, device=device
+        )
+
 
 def _gather(transport: Transport, shards: Sequence[Shard]) -> None:
-    packs: dict[torch.dtype, list[list[Shard]]] = {}
-    room = dict.fromkeys({shard.flat.dtype for shard in shards}, 0)
+    small: dict[int, Shard] = {}
     for shard in shards:
-        flat = shard.flat
-        if flat.nbytes >= transport.pack_below_bytes:
-            transport.allgather(flat, shard.counts)
-            continue
-        if room[flat.dtype] <= 0:
-            room[flat.dtype] = _PACK_BYTES
-            packs.setdefault(flat.dtype, []).append([])
-        room[flat.dtype] -= flat.nbytes
-        packs[flat.dtype][-1].append(shard)
-    for pack in (pack for of_dtype in packs.values() for pack in of_dtype):
-        runs = [shard.runs[rank] for rank in range(transport.size) for shard in pack]
-        totals = [sum(column) for column in zip(*(shard.counts for shard in pack), strict=True)]
+        if shard.flat.nbytes < transport.pack_below_bytes:
+            small[id(shard.flat)] = shard
+        else:
+            transport.allgather(shard.flat, shard.counts)
+    for pack in plan_buckets([shard.flat for shard in small.values()], _PACK_BYTES):
+        members = [small[id(flat)] for flat in pack]
+        runs, totals = by_owner([shard.runs for shard in members], [shard.counts for shard in members])
         packed = torch.cat(runs)
         transport.allgather(packed, totals)
         torch.split_with_sizes_copy(packed, [run.numel() for run in runs], out=runs)

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwire.collectives import api
-from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Transport
+from gradwire.collectives import Match, Operation, Transport, api
 from gradwire.errors import UsageError
 from gradwire.optim.buckets import stored_values
 from gradwire.optim.group import OptimizerGroup
@@ -203,12 +201,6 @@ class Updater:
 def updater_of(optimizer: object) -> Updater | None:
     """None unless this is a `gw.DistributedOptimizer`."""
     return getattr(optimizer, "_gradwire", None)
-
-
-def reduce_to_plain(wrapper: Any, added: str) -> tuple[Any, ...]:
-    """A `__reduce_ex__` that gives an optimizer of the wrapped class, without the attribute `added`."""
-    state = {key: value for key, value in wrapper.__getstate__().items() if key != added}
-    return object.__new__, (type(wrapper).__bases__[1],), state
 
 
 def _set_options(optimizer: Optimizer, options: Sequence[Mapping[str, Any]]) -> None:

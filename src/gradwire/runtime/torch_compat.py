@@ -6,7 +6,7 @@ Functions on the path of every step are plain aliases, so that they cost no furt
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from torch.autograd import Variable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
 
 # Tensors
 
@@ -84,6 +86,32 @@ def set_layer_versions(state_dict: Any, versions: Any) -> None:
 # Data
 
 LoaderIterator = _BaseDataLoaderIter  # has the `__next__` of every DataLoader
+
+
+# Optimizers
+
+
+def skip_step_hooks(step: _Step) -> _Step:
+    """Decorates a `step` that calls another, which already runs torch's step hooks."""
+    vars(step)["hooked"] = True
+    return step
+
+
+def skip_schedulers_wrapper(step: _Step) -> _Step:
+    """Decorates a `step` that calls `note_step` itself, so that a scheduler need not wrap it."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+def note_step(optimizer: Any) -> None:
+    """Schedulers warn if no step came before theirs."""
+    optimizer._opt_called = True
+
+
+def drop_schedulers_wrapper(optimizer: Any) -> None:
+    """A scheduler puts a `step` on the instance, which calls that of the class it had then."""
+    if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):
+        del optimizer.step
 
 
 # Mixed precision

@@ -1,32 +1,28 @@
 """`hvd.DistributedOptimizer`."""
 
-import copyreg
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwire.collectives import fused
-from gradwire.collectives.compiled import eager
+from gradwire.collectives import Future, Reduction, eager, operations
 from gradwire.errors import UsageError
-from gradwire.optim.buckets import overlap_pays
-from gradwire.optim.named_gradients import NamedGradients, PassError, in_name_order
+from gradwire.optim.named_gradients import Groups, NamedChanges, NamedGradients, PassError, overlap_pays
 from gradwire.optim.optimizer_state import load_in_place
+from gradwire.runtime.torch_compat import skip_step_hooks
 from gradwire.trace.meter import meter
 from horovod.common import basics, session
 from horovod.common.process_sets import ProcessSet, global_process_set, group_of
 from horovod.torch import calls, mpi_ops
 from horovod.torch.calls import Adasum, Average
 from horovod.torch.compression import Compression
-
-_Groups = int | Sequence[Sequence[Tensor]] | None
 
 
 def DistributedOptimizer(
@@ -37,7 +33,7 @@ def DistributedOptimizer(
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
-    groups: _Groups = None,
+    groups: Groups = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
@@ -60,26 +56,27 @@ def DistributedOptimizer(
     names = _names(optimizer, named_parameters)
     launch = _Launch(op, gradient_predivide_factor, process_set)
     launch.reduction(optimizer.param_groups[0]["params"] or [torch.empty(0)])
-    may_have_peers = basics.size() > 1 or session.current().options.settings.elastic
-    takes_part = may_have_peers and bool(process_set.included())
+    options = session.current().options
+    takes_part = (basics.size() > 1 or options.settings.elastic) and bool(process_set.included())
     combines_changes = op == Adasum and takes_part
-
-    wrapper = object.__new__(
-        _subclass(_AdasumOptimizer if combines_changes else _DistributedOptimizer, type(optimizer))
-    )
-    # A scheduler puts a `step` on the instance, which is bound to the original.
-    vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
-    wrapper.param_groups = list(optimizer.param_groups)
-    wrapper._parameter_names = names
-    gradients = NamedGradients(
-        None if combines_changes else launch,
+    gradients = (NamedChanges if combines_changes else NamedGradients)(
+        launch,
         compression,
         passes=backward_passes_per_step,
+        bucket_bytes=options.fusion_threshold_bytes,
+        is_sparse=isinstance(optimizer, torch.optim.SparseAdam),
         sparse_as_dense=sparse_as_dense,
     )
-    wrapper._horovod = _Wrapping(gradients, launch, compression, takes_part, {}, [])
-    wrapper._enlist(wrapper.param_groups, groups)
-    session.reducers.add(wrapper._horovod)
+    if takes_part:
+        gradients.watch({each: names[each] for each in _positional_names(optimizer)}, groups)
+    wrapping = _Wrapping(gradients, launch, takes_part)
+
+    bases = (_AdasumOptimizer if combines_changes else _DistributedOptimizer, type(optimizer))
+    wrapper: Any = object.__new__(type(type(optimizer).__name__, bases, {}))
+    # A scheduler puts a `step` on the instance, which is bound to the original.
+    vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
+    vars(wrapper).update(param_groups=list(optimizer.param_groups), _parameter_names=names, _horovod=wrapping)
+    session.process.reducers.add(wrapping)
     meter.facts.update(api="horovod", compression=compression is not Compression.none)
     return wrapper
 
@@ -90,19 +87,18 @@ class _Launch:
     predivide: float
     process_set: ProcessSet
 
-    def reduction(self, tensors: Sequence[Tensor]) -> fused.Reduction:
+    def reduction(self, tensors: Sequence[Tensor]) -> Reduction:
         return calls.reduction(self.op, 1 / self.predivide, self.predivide, self.process_set, tensors[0])
 
     def __call__(
         self, name: str, names: Sequence[str], tensors: Sequence[Tensor], *, early: bool
-    ) -> Callable[[], Sequence[Tensor]]:
+    ) -> Future[Any]:
         current, group = session.for_collective(), group_of(self.process_set)
-        operation = fused.allreduce(tensors, self.reduction(tensors), f"gradient.{name}", in_place=True)
+        how = self.reduction(tensors)
+        operation = operations.grouped_allreduce(tensors, how, f"gradient.{name}", in_place=True)
         # Any wait on a group runs what is queued there, but a script may first wait on another process set.
         in_background = len(current.process_sets) > 1 or (early and overlap_pays(group, tensors[0]))
-        return partial(
-            session.wait, current.submit(group, operation, rows=names, in_background=in_background)
-        )
+        return group.submit(operation, rows=names, in_background=in_background)
 
 
 @dataclass(eq=False)
@@ -111,22 +107,13 @@ class _Wrapping:
 
     gradients: NamedGradients
     launch: _Launch
-    compression: Any
     takes_part: bool
-    watched: dict[Tensor, str]
-    frozen: list[Tensor]
     is_synchronized: bool = False
     skips_synchronize: bool = False
 
     def forget(self) -> None:
         self.gradients.forget()
         self.is_synchronized = self.skips_synchronize = False
-
-
-def _unhooked(step: Callable[..., Any]) -> Any:
-    """The wrapped `step` already runs torch's step hooks, so torch must not add them to ours."""
-    vars(step)["hooked"] = True
-    return step
 
 
 class _DistributedOptimizer(Optimizer):
@@ -149,7 +136,6 @@ class _DistributedOptimizer(Optimizer):
     @eager
     def synchronize(self) -> None:
         """Leaves the reduced gradients in `.grad`. Follow it with a `step` inside `skip_synchronize`."""
-        self._enlist_thawed()
         self._horovod.gradients.synchronize()
         self._horovod.is_synchronized = True
 
@@ -161,7 +147,7 @@ class _DistributedOptimizer(Optimizer):
         finally:
             self._horovod.skips_synchronize = previous
 
-    @_unhooked
+    @skip_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """A closure's gradients are reduced each time that it has run."""
         wrapping = self._horovod
@@ -198,16 +184,16 @@ class _DistributedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank adds the same group, whose gradients are then reduced too."""
         super().add_param_group(param_group)
-        for position, parameter in enumerate(self.param_groups[-1]["params"]):
-            self._parameter_names.setdefault(
-                parameter, _positional_name(len(self.param_groups) - 1, position)
-            )
-        self._enlist(self.param_groups[-1:], None)
+        names = self._parameter_names
+        for parameter, name in _positional_names(self).items():
+            names.setdefault(parameter, name)
+        if self._horovod.takes_part:
+            self._horovod.gradients.watch({each: names[each] for each in self.param_groups[-1]["params"]})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy, or a pickle, is an optimizer of the wrapped class."""
         state = {key: value for key, value in self.__getstate__().items() if key != "_horovod"}
-        return copyreg._reconstructor, (type(self).__bases__[1], object, None), state  # type: ignore[attr-defined]
+        return object.__new__, (type(self).__bases__[1],), state
 
     def _local_step(
         self, closure: Callable[[], Any] | None, args: Sequence[Any], kwargs: dict[str, Any]
@@ -226,23 +212,6 @@ class _DistributedOptimizer(Optimizer):
             loss = mpi_ops.allreduce(own, name="closure.loss", op=launch.op, process_set=launch.process_set)
         return loss
 
-    def _enlist(self, param_groups: Sequence[dict[str, Any]], groups: _Groups) -> None:
-        wrapping = self._horovod
-        if not wrapping.takes_part:
-            return
-        parameters = [parameter for group in param_groups for parameter in group["params"]]
-        wrapping.frozen += [parameter for parameter in parameters if not parameter.requires_grad]
-        names = {each: self._parameter_names[each] for each in parameters if each.requires_grad}
-        wrapping.watched.update(names)
-        threshold = session.current().options.fusion_threshold_bytes
-        wrapping.gradients.watch(names, groups, threshold, sparse=isinstance(self, torch.optim.SparseAdam))
-
-    def _enlist_thawed(self) -> None:
-        wrapping = self._horovod
-        if any(parameter.requires_grad for parameter in wrapping.frozen):
-            parameters, wrapping.frozen = wrapping.frozen, []
-            self._enlist([{"params": parameters}], None)
-
 
 class _AdasumOptimizer(_DistributedOptimizer):
     def synchronize(self) -> None:
@@ -251,36 +220,22 @@ class _AdasumOptimizer(_DistributedOptimizer):
     def skip_synchronize(self) -> Any:
         raise PassError("skip_synchronize() does not apply to op=hvd.Adasum, which combines in step()")
 
-    @_unhooked
+    @skip_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        wrapping = self._horovod
-        self._enlist_thawed()
-        parameters = in_name_order(wrapping.watched)
-        starts = [parameter.detach().clone() for parameter in parameters]
-        wrapping.gradients.forget()
-        loss = self._local_step(closure, args, kwargs)
-        wrapping.gradients.forget()
-        with torch.no_grad():
-            flights = []
-            for parameter, start in zip(parameters, starts, strict=True):
-                sent, ctx = wrapping.compression.compress(parameter.sub_(start))
-                name = wrapping.watched[parameter]
-                flights.append((wrapping.launch(name, [name], [sent], early=False), ctx))
-            for parameter, start, (wait, ctx) in zip(parameters, starts, flights, strict=True):
-                torch.add(start, wrapping.compression.decompress(wait()[0], ctx), out=parameter)
-        return loss
+        changes = cast(NamedChanges, self._horovod.gradients)
+        return changes.step(partial(self._local_step, closure, args, kwargs))
 
 
-def _subclass(wrapper: type, wrapped: type) -> Any:
-    return type(wrapped.__name__, (wrapper, wrapped), {})
-
-
-def _names(optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
-    positional = {
-        parameter: _positional_name(index, position)
+def _positional_names(optimizer: Optimizer) -> dict[Tensor, str]:
+    return {
+        parameter: f"noname.{index}.{position}"
         for index, group in enumerate(optimizer.param_groups)
         for position, parameter in enumerate(group["params"])
     }
+
+
+def _names(optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
+    positional = _positional_names(optimizer)
     if named_parameters is None:
         return positional
     pairs = list(named_parameters)
@@ -297,16 +252,12 @@ def _names(optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] 
     return names
 
 
-def _positional_name(group: int, position: int) -> str:
-    return f"noname.{group}.{position}"
-
-
 def _check_passes(passes: int) -> None:
     if passes < 1:
         raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
 
 
-def _check_groups(groups: _Groups) -> None:
+def _check_groups(groups: Groups) -> None:
     if isinstance(groups, list | tuple):
         valid = all(isinstance(group, list | tuple) and all(map(torch.is_tensor, group)) for group in groups)
     else:

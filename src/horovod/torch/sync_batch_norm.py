@@ -1,11 +1,11 @@
 """`hvd.SyncBatchNorm`."""
 
-from gradwire.collectives.group import Communicator
-from gradwire.optim import batch_norm
+import gradwire
+from gradwire.collectives import Communicator
 from horovod.common import session
 
 
-class SyncBatchNorm(batch_norm.SyncBatchNorm):
+class SyncBatchNorm(gradwire.SyncBatchNorm):
     """Batch norm over all ranks' samples, on CPUs and GPUs. Batches may differ in size.
 
     In training every rank must run it, forward and backward. Weight and bias gradients stay local, for the
@@ -24,5 +24,4 @@ class SyncBatchNorm(batch_norm.SyncBatchNorm):
 
     def _resolve_group(self) -> Communicator:
         """Looked up at each use: a model may be built before `init`, and outlive a `shutdown`."""
-        current = session.current()
-        return current.lend(current.default_group)
+        return session.current().default_group
