@@ -4,10 +4,15 @@ import contextlib
 import copy
 
 import torch
-from torch import nn
+from torch import nn, optim
 from torch.testing import assert_close
 
 import gradwire as gw
+from tests.support.pool import shared_pool
+
+
+def run(check, workers=3):
+    return shared_pool(workers).run(check)
 
 
 def mlp():
@@ -82,3 +87,18 @@ def compare(step=simple_step, make_model=mlp, make_optimizer=adam, steps=4, tole
         step(*reference, batch(number))
     assert_matches(job[0], reference[0], tolerance)
     return job, reference
+
+
+def normalised():
+    return nn.Sequential(
+        nn.Linear(6, 4), nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(4, 1)
+    )
+
+
+def sgd(parameters):
+    return optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def both_normalised(**options):
+    converted = iter([gw.SyncBatchNorm.convert_sync_batchnorm, lambda model: model])
+    return both(lambda: next(converted)(normalised()), sgd, **options)
