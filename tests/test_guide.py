@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import hosts
 from tests.support.jobs import run_command, write_script
-from tests.support.requirements import ROOT, missing, require_program
+from tests.support.requirements import ROOT
 
 LAUNCHER = "gradwire: "
 VERDICT = "of each step waits for"  # not compared: on a busy machine, another cause can come first
@@ -84,10 +84,6 @@ def test_a_stage_on_one_host(tmp_path, title):
 
 @pytest.mark.slow
 def test_the_second_host(tmp_path):
-    if reason := hosts.unavailable():
-        missing(reason)
-    for program in ("ssh", "ssh-keygen", "/usr/sbin/sshd"):
-        require_program(program, "install openssh-server")
     with hosts.Network(2) as network:
         network.start_sshd()
         follow(read_stages()["A second host"], tmp_path, lambda *w: network[0].command(*w, cwd=tmp_path))
