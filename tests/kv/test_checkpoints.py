@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire.runtime.participant import participants_of
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tensor_file import checksum
 from tests.kv.conftest import pool_of
@@ -197,7 +198,7 @@ def test_a_growing_tables_states_follow_their_ids(any_pool, tmp_path):
         run.store.save_optimizer_states(tmp_path / f"states{gw.rank()}")
         run.optimizer.learning_rate = 0.03
         run.store.barrier()
-        run.store._client.reset_states((key, None, 0) for key in run.store._client.placements)
+        run.store.client.reset_states((key, None, 0) for key in run.store.client.placements)
         run.store.barrier()
         run.store.load_optimizer_states(tmp_path / "states0")
         return run.train(range(2, 5))
@@ -234,7 +235,7 @@ def test_the_first_version_of_the_shard_files_still_loads():
     paths = sorted(FIXTURES.glob("v1.shard-*.safetensors"))
     files = [ShardFile(str(path), path.stat().st_size, checksum(path.read_bytes())) for path in paths]
     run = Run(seed=1)
-    (checkpoint,) = run.store._checkpoint_stores()
+    (checkpoint,) = participants_of(run.store)
     checkpoint.check_shards(files)
     checkpoint.load_shards(files)
     run.optimizer.learning_rate = 0.03

@@ -260,7 +260,7 @@ def test_a_table_is_split_evenly_and_servers_run_without_torch():
 
     def work():
         table = gw.kv.Embedding(100_001, 4)
-        return [count for count, _, _ in table.store._client.ask_all("describe", table.name)]
+        return [count for count, _, _ in table.store.client.ask_all("describe", table.name)]
 
     assert sorted(pool.run(work)[0]) == [33_333, 33_334, 33_334]
     libraries = " ".join(region.path for region in psutil.Process(pool.pid("server", 0)).memory_maps())

@@ -13,7 +13,7 @@ from gradwire.kv import optimizer
 from gradwire.kv.client.client import Client, RowQuery
 from gradwire.kv.client.connections import LocalLink
 from gradwire.kv.client.values import Rows
-from gradwire.kv.optimizers import Schedule
+from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, Mode, Request
 from gradwire.kv.server.shard import Shard
@@ -23,7 +23,7 @@ ROWS, DIM = 40, 3
 FIXED = KeySpec.of("fixed", (ROWS, DIM), "float32")._replace(normal=(1, 1.0))
 GROWING = KeySpec("growing", (0, DIM), "float32", True, 1 << 16, (2, 1.0))
 ADAM, ADAGRAD, SGD = (
-    Schedule(optimizer(name, learning_rate=1)).rule() for name in ("adam", "adagrad", "sgd")
+    UpdateSchedule(optimizer(name, learning_rate=1)).rule() for name in ("adam", "adagrad", "sgd")
 )
 
 
@@ -99,7 +99,7 @@ def test_a_commit_costs_the_rows_touched_and_nothing_if_there_is_none():
     client = new_client(FIXED._replace(shape=(1_000_000, DIM), normal=(0, 0.0)))
     gradient = {"fixed": Rows(np.arange(0, 1_000_000, 10_000), np.ones((100, DIM), np.float32))}
     client.push(gradient, ADAM)
-    assert client.local_table("fixed").undo is None
+    assert client.local_tables["fixed"].undo is None
     client.commit(0)
     recover(client, 0)
     tracemalloc.start()
@@ -174,5 +174,5 @@ def test_a_replayed_asynchronous_push_is_applied_once():
     totals = []
     for _ in range(2):
         client.push(ones, SGD)
-        totals.append(client.local_table("fixed").weight.mean())
+        totals.append(client.local_tables["fixed"].weight.mean())
     assert totals == [-2, -3]

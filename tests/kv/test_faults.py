@@ -51,7 +51,9 @@ def test_a_frozen_then_killed_server():
         pool.run(lambda: gw.kv.create("local").init(0, torch.zeros(1)))
         pool.run(open_stores)
         pool.kill("server", 0, signal.SIGSTOP)
-        with pytest.raises(gw.DeadlineError, match="worker 0: kv pushpull: server 0 does not answer"):
+        with pytest.raises(
+            gw.DeadlineError, match=r"worker 0: kv pushpull: .* server 0, which does not answer"
+        ):
             pool.run(lambda: kept().pop("dist_sync").pushpull("w", torch.ones(200_000)))
         pool.kill("server", 0)
         assert_prompt(pool.run(timed_failures)[0], "worker 0: kv pushpull: server 0 was killed by SIGKILL")
@@ -89,12 +91,12 @@ def test_a_worker_keeps_serving_its_shard_after_its_script_has_ended(tmp_path):
         tmp_path,
         """
         import time, torch, gradwire as gw
-        from gradwire.collectives import runtime
+        from gradwire.collectives import world
 
         store = gw.kv.create("dist_async")
         store.set_optimizer(gw.kv.optimizer("sgd", learning_rate=1))
         store.init("w", torch.zeros(200_000))
-        while store.rank and not runtime.current().member.departure("worker", 0):
+        while store.rank and not world.current().member.departure("worker", 0):
             time.sleep(0.01)
         for _ in range(5 if store.rank else 2):
             store.push("w", torch.ones(200_000))

@@ -3,16 +3,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradwire.kv.arena import Arena
 from gradwire.kv.kernels import copies, rows, two_bit
-from gradwire.kv.placement import KeySpec, Placement
+from gradwire.kv.placement import KeyPlacement, KeySpec
+from gradwire.kv.shared_memory import Arena
 
 INT64 = st.integers(-(2**63), 2**63 - 1)
 
 
 @given(st.lists(st.integers(0, 12), max_size=3), st.integers(1, 7))
 def test_every_row_has_exactly_one_place(shape, shards):
-    placement = Placement(KeySpec("k", tuple(shape), "float32", split=True), shards)
+    placement = KeyPlacement(KeySpec("k", tuple(shape), "float32", split=True), shards)
     owned = [placement.ids(part, 0, placement.count(part)) for part in range(shards)]
     assert sorted(np.concatenate(owned)) == list(range(placement.rows))
     assert max(map(len, owned)) - min(map(len, owned)) <= 1
@@ -28,7 +28,7 @@ def test_every_row_has_exactly_one_place(shape, shards):
     ids=["zipf", "strided"],
 )
 def test_skewed_ids_load_shards_evenly(ids, shards):
-    loads = [len(own) for own in Placement(KeySpec.of("t", (10**6, 10), "float32"), shards).positions(ids)]
+    loads = [len(own) for own in KeyPlacement(KeySpec.of("t", (10**6, 10), "float32"), shards).positions(ids)]
     assert max(loads) < 1.1 * len(ids) / shards
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import os
+import threading
 import tracemalloc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,25 +15,27 @@ from hypothesis import strategies as st
 from gradwire.errors import AuthenticationError, DeadlineError, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.kv import optimizer, protocol
+from gradwire.kv.client import connections
 from gradwire.kv.client.client import Client
 from gradwire.kv.client.connections import RemoteLink
-from gradwire.kv.optimizers import Schedule
+from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, PACKED, ROWS, Mode
-from gradwire.kv.server.service import Service
-from gradwire.kv.server.workers import Roster
+from gradwire.kv.server.service import ShardService
+from gradwire.kv.server.shard import Shard
+from gradwire.kv.server.workers import StoreWorkers
 from gradwire.membership import Member
 from gradwire.wire import connect, frames
 
-SGD = Schedule(optimizer("sgd")).rule()
+SGD = UpdateSchedule(optimizer("sgd")).rule()
 SPEC = KeySpec.of("w", (4, 2), "float32")
 VALUE = np.arange(8, dtype=np.float32)
 
 
 class Bench:
-    def __init__(self):
-        self.member = Member(Settings())
-        self.service = Service(self.member)
+    def __init__(self, **options):
+        self.member = Member(Settings(**options))
+        self.service = ShardService(self.member)
         self._stores = itertools.count()
 
     def client(self):
@@ -148,7 +152,7 @@ OPERATIONS = st.sampled_from(
         "pull_small",
         "read_states",
         "write_states",
-        "_stream",
+        "_rounds_of",
         None,
     ]
 )
@@ -184,7 +188,33 @@ def test_fuzzed_bytes_leave_the_store_intact(bench, edits):
 
 
 def test_a_stalled_wait_warns_and_then_ends_naming_the_absent(caplog):
-    roster = Roster(3, Settings(stall_warning_s=0.01, stall_timeout_s=0.5))
-    with roster.changed, pytest.raises(DeadlineError, match="for workers 1, 2 to push key 'w'"):
-        roster.wait(0, lambda: [1, 2], "push key 'w'")
+    workers = StoreWorkers(3, Settings(stall_warning_s=0.01, stall_timeout_s=0.5))
+    with workers.changed, pytest.raises(DeadlineError, match="for workers 1, 2 to push key 'w'"):
+        workers.wait(0, lambda: [1, 2], "push key 'w'")
     assert "for workers 1, 2 to push" in caplog.text
+
+
+def test_a_shard_waits_in_silence_and_asleep_when_the_stall_warning_is_zero(caplog):
+    workers, missing = (
+        StoreWorkers(2, Settings(stall_warning_s=0, stall_timeout_s=0.2)),
+        Mock(return_value=[1]),
+    )
+    with workers.changed, pytest.raises(DeadlineError):
+        workers.wait(0, missing, "push key 'w'")
+    assert not caplog.records
+    assert missing.call_count < 5
+
+
+@pytest.mark.parametrize(("warning_s", "warns"), [(0, False), (0.01, True)])
+def test_a_worker_warns_of_a_silent_shard_unless_the_stall_warning_is_zero(
+    caplog, monkeypatch, warning_s, warns
+):
+    monkeypatch.setattr(connections, "_STALL_MARGIN_S", 0)
+    bench, released = Bench(stall_warning_s=warning_s, stall_timeout_s=0.6), threading.Event()
+    with contextlib.closing(bench.service), contextlib.closing(bench.client()) as client:
+        caplog.clear()
+        monkeypatch.setattr(Shard, "barrier", lambda *_: released.wait(30))
+        with pytest.raises(DeadlineError, match="the shard on worker 0, which does not answer"):
+            client.ask(0, "barrier")
+        released.set()
+    assert ("has waited" in caplog.text) == warns

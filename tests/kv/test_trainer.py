@@ -95,7 +95,9 @@ def test_pushes_overlap_backward_and_a_later_edit_still_counts(pool):
         during_backward, staged = [], []
 
         def wait_for_last_layer(_):
-            during_backward.append([key for _, sent in trainer._stager._sent for key in sent.result(30)])
+            during_backward.append(
+                [key for _, sent in trainer._parameters._early_pushes._sent for key in sent.result(30)]
+            )
 
         with (
             mock.patch.object(early_pushes, "BUCKET_BYTES", 1),

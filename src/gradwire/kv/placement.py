@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,9 +84,10 @@ class Selection(NamedTuple):
 
 
 Payload = np.ndarray | Selection
+Payloads = Sequence[Payload]
 
 
-class Placement:
+class KeyPlacement:
     """Sees a key as a matrix, and divides its rows into parts: part `p` lives on shard `shards[p]`.
 
     A 2-D key keeps its rows, and they are dealt out so that skewed ids load all shards alike. Any other key

@@ -9,7 +9,7 @@ Without an offset, the inputs are the frame's payloads and the outputs are the r
 the connection's shared memory from that offset on. A request with no arrays leaves out the sizes and the
 offset. A reply is
 
-    [error, result, offsets that are free again, {position of an output: its offset in the gallery}]
+    [error, result, offsets that are free again, {position of an output: its offset in the shared weights}]
 
 In place of a request, None says that the worker has left the store, and `REGROUPING` that it will be back
 in the next generation.
@@ -65,14 +65,14 @@ class Mode(NamedTuple):
 class Request(NamedTuple):
     """The arrays are contiguous, of any dtype. A remote shard may keep and overwrite the inputs.
 
-    `show(position, table)` offers a table's weights, which stay as they are until the worker next pushes, in
+    `share(position, table)` offers a table's weights, which stay as they are until the worker next pushes, in
     the place of an output. If it gives True, the output need not be filled.
     """
 
     worker: int
     inputs: Sequence[np.ndarray]
     outputs: Sequence[np.ndarray]
-    show: Callable[[int, Any], bool] | None = None
+    share: Callable[[int, Any], bool] | None = None
 
 
 def typed(raw: np.ndarray, dtype: Any, *shape: int) -> np.ndarray:

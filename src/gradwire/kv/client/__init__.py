@@ -1,0 +1,1 @@
+"""A worker's way to the shards, on NumPy arrays: dividing, batching and connections."""

@@ -6,52 +6,53 @@ from typing import Any, NamedTuple
 
 from gradwire.errors import Error, UsageError
 from gradwire.kv import protocol
-from gradwire.kv.client.connections import Link, LocalLink
-from gradwire.kv.placement import Payload
+from gradwire.kv.client.connections import LocalLink, ShardLink
+from gradwire.kv.placement import Payload, Payloads
 
 
-class Parcel(NamedTuple):
+class KeyRequest(NamedTuple):
     """One key's share of a request to one shard."""
 
     item: Any
-    inputs: Sequence[Payload] = ()
-    outputs: Sequence[Payload] = ()
+    inputs: Payloads = ()
+    outputs: Payloads = ()
 
 
-Parcels = defaultdict[int, list[Parcel]]  # by shard
+KeyRequests = defaultdict[int, list[KeyRequest]]  # by shard
+_Batch = tuple[list[Any], list[Payload], list[Payload]]  # the items, inputs and outputs of one frame
 
 
 def exchange(
-    links: Sequence[Link],
+    links: Sequence[ShardLink],
     operation: str,
-    parcels: Parcels,
+    requests: KeyRequests,
     arguments: Callable[[int], tuple[Any, ...]] = lambda _: (),
     *,
     reply: bool = True,
 ) -> None:
-    """A frame's arguments are its parcels' items, and then `arguments(shard)`, called anew for each frame."""
+    """A frame's arguments are its keys' items, and then `arguments(shard)`, called anew for each frame."""
     limited = not isinstance(links[0], LocalLink)
-    batches = {shard: _batches(own, limited) for shard, own in parcels.items()}
+    batches = {shard: _batches(own, limited) for shard, own in requests.items()}
     for wave in range(max(map(len, batches.values()), default=0)):
-        requests = []
+        frames = []
         for shard, own in batches.items():
             if wave < len(own):
                 items, inputs, outputs = own[wave]
-                request = operation, (items, *arguments(shard)), inputs, outputs, reply
-                requests.append((links[shard], request))
-        round_trip(requests)
+                frame = operation, (items, *arguments(shard)), inputs, outputs, reply
+                frames.append((links[shard], frame))
+        round_trip(frames)
 
 
-def round_trip(requests: Sequence[tuple[Link, tuple[Any, ...]]]) -> list[Any]:
+def round_trip(frames: Sequence[tuple[ShardLink, tuple[Any, ...]]]) -> list[Any]:
     """Collects every reply even after an error, so that all links stay in step."""
     errors, awaited, results = [], [], []
-    for link, request in requests:
+    for link, frame in frames:
         try:
-            link.send(*request)
+            link.send(*frame)
         except Error as error:
             errors.append(error)
             break
-        if request[-1]:
+        if frame[-1]:
             awaited.append(link)
     for link in awaited:
         try:
@@ -66,12 +67,10 @@ def round_trip(requests: Sequence[tuple[Link, tuple[Any, ...]]]) -> list[Any]:
         errors.clear()  # a cycle through the traceback would keep the store open
 
 
-def _batches(
-    parcels: Sequence[Parcel], limited: bool
-) -> list[tuple[list[Any], list[Payload], list[Payload]]]:
-    batches: list[tuple[list[Any], list[Payload], list[Payload]]] = [([], [], [])]
+def _batches(requests: Sequence[KeyRequest], limited: bool) -> list[_Batch]:
+    batches: list[_Batch] = [([], [], [])]
     total = 0
-    for item, inputs, outputs in parcels:
+    for item, inputs, outputs in requests:
         if limited:
             nbytes = sum([payload.nbytes for payload in (*inputs, *outputs)])
             if nbytes > protocol.LIMITS.payload_bytes:
@@ -81,9 +80,8 @@ def _batches(
                     f"{protocol.LIMITS.payload_bytes}; use more servers or fewer rows"
                 )
             total += nbytes
-            if batches[-1][0] and (
-                total > protocol.BATCH_BYTES or len(batches[-1][0]) == protocol.BATCH_ITEMS
-            ):
+            count = len(batches[-1][0])
+            if count and (total > protocol.BATCH_BYTES or count == protocol.BATCH_ITEMS):
                 batches.append(([], [], []))
                 total = nbytes
         batch = batches[-1]

@@ -13,11 +13,11 @@ import numpy as np
 from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
-from gradwire.kv.client.batching import Parcel, Parcels, exchange, round_trip
-from gradwire.kv.client.connections import Link, LocalLink, NoLink, fill
+from gradwire.kv.client.batching import KeyRequest, KeyRequests, exchange, round_trip
+from gradwire.kv.client.connections import LocalLink, NoLink, ShardLink, fill
 from gradwire.kv.client.values import Codes, Rows, Value, divide, divide_rows, first_values
 from gradwire.kv.kernels import counter
-from gradwire.kv.placement import Key, KeySpec, Placement
+from gradwire.kv.placement import Key, KeyPlacement, KeySpec
 from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.server.shard import Shard
@@ -36,7 +36,7 @@ class RowQuery(NamedTuple):
 
 
 # Gives a new link to every shard. The argument says whether these are the worker's main ones.
-LinkMaker = Callable[[bool], list[Link]]
+LinkMaker = Callable[[bool], list[ShardLink]]
 
 
 class Client:
@@ -44,7 +44,7 @@ class Client:
 
     def __init__(self, open_links: LinkMaker, rank: int, mode: Mode) -> None:
         self.mode = mode
-        self.placements: dict[Key, Placement] = {}
+        self.placements: dict[Key, KeyPlacement] = {}
         # Changes whenever this worker changes a key, which makes the rows that it prefetched stale.
         self.versions: dict[Key, int] = {}
         # Names this worker to the shards. Unlike a rank, it can be handed to a replacement and never changes.
@@ -53,11 +53,8 @@ class Client:
 
     @classmethod
     def in_process(cls, mode: Mode, settings: Settings) -> "Client":
-        return cls.of_shard(Shard(0, 1, 1, mode, settings))
-
-    @classmethod
-    def of_shard(cls, shard: Shard) -> "Client":
-        return cls(lambda _: [LocalLink(shard)], 0, shard.mode)
+        shard = Shard(0, 1, 1, mode, settings)
+        return cls(lambda _: [LocalLink(shard)], 0, mode)
 
     @property
     def is_detached(self) -> bool:
@@ -74,7 +71,7 @@ class Client:
         self._sequences = [0] * len(self.links)
         self._unsettled: dict[Key, int] = {}
         self._prefetcher: SerialExecutor | None = None
-        self._prefetch_links: list[Link] = []
+        self._prefetch_links: list[ShardLink] = []
 
     def detach(self, reason: str) -> None:
         """Leaves the generation, but not the store."""
@@ -98,71 +95,72 @@ class Client:
         if is_held:
             held = {spec.key: spec for answer in answers for spec in map(KeySpec.parse, answer)}
             specs = [held.pop(spec.key) for spec in specs if spec.key in held] + list(held.values())
-        self.placements = {spec.key: Placement(spec, len(self.links)) for spec in specs}
+        self.placements = {spec.key: KeyPlacement(spec, len(self.links)) for spec in specs}
         self.versions = {key: self.versions.get(key, 0) + 1 for key in self.placements}
-        if not is_held:
-            for shard in range(len(self.links)):
-                self.ask(
-                    shard, "declare", [own.spec for own in self.placements.values() if shard in own.shards]
-                )
+        for shard in () if is_held else range(len(self.links)):
+            self.ask(shard, "declare", [own.spec for own in self.placements.values() if shard in own.shards])
         return is_held
 
-    def open_side_links(self) -> list[Link]:
+    def open_side_links(self) -> list[ShardLink]:
         """For another thread, whose waits must not hold up training. The caller closes them."""
         return self._open_links(False)
 
-    def placement(self, key: Key) -> Placement:
+    def placement(self, key: Key) -> KeyPlacement:
         if key not in self.placements:
             raise UsageError(f"key {key!r} is unknown; init it first")
         return self.placements[key]
 
-    def local_table(self, key: Key) -> Table:
-        if self.local_shard is None:
-            raise UsageError(f"key {key!r} is not held by this process")
-        return self.local_shard.tables[key]
+    @property
+    def local_tables(self) -> dict[Key, Table]:
+        """Empty unless the store's only shard is in this process."""
+        return self.local_shard.tables if self.local_shard else {}
 
     def init(self, specs: Sequence[KeySpec], values: Sequence[np.ndarray | None]) -> None:
         """Rank 0 sends its values and the others wait for them. Follow it with `join`."""
-        made: dict[Key, Placement] = {}
+        made: dict[Key, KeyPlacement] = {}
         for spec in specs:
             if spec.key in self.placements or spec.key in made:
                 raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
-            made[spec.key] = Placement(spec, len(self.links))
+            made[spec.key] = KeyPlacement(spec, len(self.links))
         if not self.is_detached:
             self._init_on_shards(list(made.values()), values)
         self.placements.update(made)
         self.versions.update(dict.fromkeys(made, 0))
 
-    def _init_on_shards(self, placements: Sequence[Placement], values: Sequence[np.ndarray | None]) -> None:
-        parcels: Parcels = defaultdict(list)
+    def _init_on_shards(
+        self, placements: Sequence[KeyPlacement], values: Sequence[np.ndarray | None]
+    ) -> None:
+        requests: KeyRequests = defaultdict(list)
         for placement, value in zip(placements, values, strict=True):
             for part, shard in enumerate(placement.shards):
                 if self._rank == 0:
                     chunks = first_values(placement, part, value)
-                    parcels[shard] += [Parcel((placement.spec, first), (rows,)) for first, rows in chunks]
+                    requests[shard] += [
+                        KeyRequest((placement.spec, first), (rows,)) for first, rows in chunks
+                    ]
                 else:
-                    parcels[shard].append(Parcel(placement.spec))
+                    requests[shard].append(KeyRequest(placement.spec))
         if self._rank:
             # Rank 0 may see a key as smaller, and keep it on its home shard alone. So ask that one first.
-            homes: Parcels = defaultdict(list)
+            homes: KeyRequests = defaultdict(list)
             for placement in placements:
-                homes[placement.home].append(Parcel(placement.spec))
+                homes[placement.home].append(KeyRequest(placement.spec))
             exchange(self.links, "match", homes)
-        exchange(self.links, "match" if self._rank else "init", parcels)
+        exchange(self.links, "match" if self._rank else "init", requests)
 
     def join(self, keys: Iterable[Key]) -> None:
         if not (self.mode.synchronous or self.is_detached):
             exchange(self.links, "join", self._by_shard((key, key) for key in keys), reply=False)
 
     def stage(self, values: Mapping[Key, Value]) -> None:
-        parcels, threshold = self._divide(values)
-        exchange(self.links, "stage", parcels, lambda _: (threshold,), reply=False)
+        requests, threshold = self._divide(values)
+        exchange(self.links, "stage", requests, lambda _: (threshold,), reply=False)
 
     def push(self, values: Mapping[Key, Value], rule: Rule | None) -> None:
         """Returns once the values are sent. Every shard of a key hears of the push, so all count alike."""
         if overdue := [key for key in values if self._unsettled.get(key, 0) >= protocol.MAX_UNSETTLED_PUSHES]:
             self.settle(overdue)
-        parcels, threshold = self._divide(values)
+        requests, threshold = self._divide(values)
 
         def arguments(shard: int) -> tuple[Any, ...]:
             self._sequences[shard] += 1
@@ -171,7 +169,7 @@ class Client:
         # Only the shard knows if the caller is too far ahead, or if another worker set an optimizer.
         reply = not self.mode.synchronous and (rule is None or self.mode.staleness is not None)
         try:
-            exchange(self.links, "push", parcels, arguments, reply=reply)
+            exchange(self.links, "push", requests, arguments, reply=reply)
         except Error:
             if not self.mode.synchronous:  # some shard may have applied it, so its numbers are used up
                 self.pushes.update(values.keys())
@@ -193,7 +191,7 @@ class Client:
 
     def pull_small(self, key: Key, out: np.ndarray) -> None:
         link = self.links[self.placements[key].home]
-        if link.has_gallery:
+        if link.shares_weights:
             self.pull({key: out})
         else:
             link.send("pull_small", (key,), (), (), True)
@@ -213,12 +211,12 @@ class Client:
         if is_read:
             self._mark_settled(outs)
             return
-        parcels: Parcels = defaultdict(list)
+        requests: KeyRequests = defaultdict(list)
         for key, out in outs.items():
             placement = self.placements[key]
             for part, shard in enumerate(placement.shards):
-                parcels[shard].append(Parcel(key, (), (placement.select(out, part),)))
-        exchange(self.links, "pull", parcels)
+                requests[shard].append(KeyRequest(key, (), (placement.select(out, part),)))
+        exchange(self.links, "pull", requests)
         self._mark_settled(outs)
 
     def pull_rows(self, queries: Sequence[RowQuery]) -> list[np.ndarray]:
@@ -243,18 +241,11 @@ class Client:
         """Gives each key zeroed state for a kernel, and a count of updates."""
         exchange(self.links, "reset_states", self._by_shard((item[0], item) for item in items))
 
-    def ask_all(self, operation: str, *arguments: Any, links: Sequence[Link] = ()) -> list[Any]:
+    def ask_all(self, operation: str, *arguments: Any, links: Sequence[ShardLink] = ()) -> list[Any]:
         """All shards work at once. Their results come back in order."""
         return round_trip([(link, (operation, arguments, (), (), True)) for link in links or self.links])
 
-    def ask(
-        self,
-        shard: int,
-        operation: str,
-        *arguments: Any,
-        inputs: Sequence[Any] = (),
-        outputs: Sequence[Any] = (),
-    ) -> Any:
+    def ask(self, shard: int, operation: str, *arguments: Any, inputs: Any = (), outputs: Any = ()) -> Any:
         return round_trip([(self.links[shard], (operation, arguments, inputs, outputs, True))])[0]
 
     def _read_in_place(self, outs: Mapping[Key, np.ndarray], deadline: float) -> bool:
@@ -263,9 +254,9 @@ class Client:
             placement = self.placements[key]
             link = self.links[placement.shards[0]]
             # Only a reply gives back the shared memory that a push took.
-            if placement.parts > 1 or key not in link.exhibits or link.awaits_memory:
+            if placement.parts > 1 or key not in link.views or link.awaits_memory:
                 return False
-            rounds, weights = link.exhibits[key]
+            rounds, weights = link.views[key]
             while not counter.has_reached(rounds, self.pushes[key]):
                 if time.monotonic() > deadline:
                     return False
@@ -283,36 +274,36 @@ class Client:
         for key in keys:
             self._unsettled.pop(key, None)
 
-    def _by_shard(self, items: Iterable[tuple[Key, Any]]) -> Parcels:
-        parcels: Parcels = defaultdict(list)
+    def _by_shard(self, items: Iterable[tuple[Key, Any]]) -> KeyRequests:
+        requests: KeyRequests = defaultdict(list)
         for key, item in items:
             for shard in self.placements[key].shards:
-                parcels[shard].append(Parcel(item))
-        return parcels
+                requests[shard].append(KeyRequest(item))
+        return requests
 
     def _pull_rows(
-        self, queries: Sequence[RowQuery], links: Sequence[Link], sequences: Sequence[int]
+        self, queries: Sequence[RowQuery], links: Sequence[ShardLink], sequences: Sequence[int]
     ) -> list[np.ndarray]:
-        parcels: Parcels = defaultdict(list)
+        requests: KeyRequests = defaultdict(list)
         results = []
         for key, ids, state_arrays in queries:
             placement = self.placements[key]
             results.append(np.empty((len(ids), placement.width), placement.dtype))
             shares = divide_rows(placement, Rows(ids, results[-1]))
             for shard, (own_ids, rows) in zip(placement.shards, shares, strict=True):
-                parcels[shard].append(Parcel((key, state_arrays), (own_ids,), (rows,)))
-        exchange(links, "pull_rows", parcels, lambda shard: (sequences[shard],))
+                requests[shard].append(KeyRequest((key, state_arrays), (own_ids,), (rows,)))
+        exchange(links, "pull_rows", requests, lambda shard: (sequences[shard],))
         return results
 
-    def _divide(self, values: Mapping[Key, Value]) -> tuple[Parcels, float]:
+    def _divide(self, values: Mapping[Key, Value]) -> tuple[KeyRequests, float]:
         """Also gives the threshold of the compressed values."""
-        parcels: Parcels = defaultdict(list)
+        requests: KeyRequests = defaultdict(list)
         threshold = 0.0
         for key, value in values.items():
             placement = self.placements[key]
             form, shares = divide(placement, value)
             for shard, inputs in zip(placement.shards, shares, strict=True):
-                parcels[shard].append(Parcel((key, form, self.pushes[key] + 1), inputs))
+                requests[shard].append(KeyRequest((key, form, self.pushes[key] + 1), inputs))
             if isinstance(value, Codes):
                 threshold = value.threshold
-        return parcels, threshold
+        return requests, threshold

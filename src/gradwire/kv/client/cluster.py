@@ -3,14 +3,14 @@
 import sys
 import threading
 import weakref
-from dataclasses import dataclass, field
 
 from gradwire.errors import PeerError
 from gradwire.job import Role
 from gradwire.kv.client.client import Client, LinkMaker
-from gradwire.kv.client.connections import Link, NoLink, RemoteLink
+from gradwire.kv.client.connections import NoLink, RemoteLink, ShardLink
+from gradwire.kv.peers import await_departure
 from gradwire.kv.protocol import Mode, StoreId
-from gradwire.kv.server.service import Service, await_departure
+from gradwire.kv.server.service import ShardService
 from gradwire.membership import Member
 from gradwire.runtime.context import Stage, context
 
@@ -24,96 +24,89 @@ _LEFT_BEHIND = (
 )
 
 
-@dataclass
-class _Process:
-    """Outlives `gw.shutdown()`, as the member does."""
+class Cluster:
+    """This worker's dist stores, and the service of its own shards. It outlives `gw.shutdown()`."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    next_id: StoreId = (0, 0)
-    service: Service | None = None
-    clients: weakref.WeakSet[Client] = field(default_factory=weakref.WeakSet)
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._next_id: StoreId = (0, 0)
+        self._service: ShardService | None = None
+        self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
 
+    def join(self, member: Member, mode: Mode) -> tuple[Client, StoreId | None]:
+        """The n-th call of a generation on each worker joins the same store.
 
-_process = _Process()
+        A newcomer's is no store yet, and has no id. It becomes a survivor's through `rejoin`.
+        """
+        settings = member.settings
+        if settings.workers == 1 and not settings.servers and not settings.elastic:
+            return Client.in_process(mode, settings), None
+        store = None
+        if member.is_newcomer:
+            client = Client(lambda _: [NoLink(_NOT_JOINED)], settings.rank, mode)
+        else:
+            store = self._new_id(member)
+            client = Client(self._link_maker(member, store, mode), settings.rank, mode)
+        self._clients.add(client)
+        return client, store
 
+    def suspend(self, client: Client) -> None:
+        client.detach(_LEFT_BEHIND)
+        if self._service is not None:
+            self._service.retire()
 
-def join_store(member: Member, mode: Mode) -> tuple[Client, StoreId | None]:
-    """The n-th call of a generation on each worker joins the same store.
+    def rejoin(self, member: Member, client: Client, store: StoreId | None) -> StoreId:
+        """If only newcomers are left, nobody knows the store's id. A checkpoint must then fill a new one."""
+        store = store or self._new_id(member)
+        client.attach(self._link_maker(member, store, client.mode), member.settings.rank)
+        return store
 
-    A newcomer's is no store yet, and has no id. It becomes a survivor's through `rejoin_store`.
-    """
-    settings = member.settings
-    if settings.workers == 1 and not settings.servers and not settings.elastic:
-        return Client.in_process(mode, settings), None
-    store = None
-    if member.is_newcomer:
-        client = Client(lambda _: [NoLink(_NOT_JOINED)], settings.rank, mode)
-    else:
-        store = new_store_id(member)
-        client = Client(_link_maker(member, store, mode), settings.rank, mode)
-    _process.clients.add(client)
-    return client, store
+    def close_stores(self) -> None:
+        for client in list(self._clients):
+            client.close()
 
+    def _new_id(self, member: Member) -> StoreId:
+        with self._lock:
+            store = max(self._next_id, (member.generation, 0))
+            self._next_id = store[0], store[1] + 1
+        return store
 
-def new_store_id(member: Member) -> StoreId:
-    with _process.lock:
-        store = max(_process.next_id, (member.generation, 0))
-        _process.next_id = store[0], store[1] + 1
-    return store
+    def _link_maker(self, member: Member, store: StoreId, mode: Mode) -> LinkMaker:
+        """Starts this worker's service, if the job has no servers."""
+        settings = member.settings
+        role = Role.SERVER if settings.servers else Role.WORKER
+        with self._lock:
+            context.on_exit(Stage.STORES, self._finish)
+            if role is Role.WORKER:
+                self._service = self._service or ShardService(member)
+                self._service.advance()
 
+        def open_links(is_main: bool) -> list[ShardLink]:
+            if member.generation != settings.generation:
+                raise PeerError(f"generation {settings.generation} of the job has ended")
+            links: list[ShardLink] = []
+            try:
+                for rank in range(settings.counts[role]):
+                    links.append(RemoteLink(member, role, rank, store, mode, is_main=is_main))
+            except BaseException:
+                for link in links:
+                    link.close(regrouping=settings.elastic)
+                raise
+            return links
 
-def suspend_store(client: Client) -> None:
-    client.detach(_LEFT_BEHIND)
-    if _process.service is not None:
-        _process.service.retire()
+        return open_links
 
-
-def rejoin_store(member: Member, client: Client, store: StoreId) -> None:
-    client.attach(_link_maker(member, store, client.mode), member.settings.rank)
-
-
-def _link_maker(member: Member, store: StoreId, mode: Mode) -> LinkMaker:
-    """Starts this worker's service, if the job has no servers."""
-    settings = member.settings
-    role = Role.SERVER if settings.servers else Role.WORKER
-    with _process.lock:
-        context.on_exit(Stage.STORES, _finish)
-        if role is Role.WORKER:
-            _process.service = _process.service or Service(member)
-            _process.service.advance()
-
-    def open_links(is_main: bool) -> list[Link]:
-        if member.generation != settings.generation:
-            raise PeerError(f"generation {settings.generation} of the job has ended")
-        links: list[Link] = []
-        try:
-            for rank in range(settings.counts[role]):
-                links.append(RemoteLink(member, role, rank, store, mode, is_main=is_main))
-        except BaseException:
-            for link in links:
-                link.close(regrouping=settings.elastic)
-            raise
-        return links
-
-    return open_links
-
-
-def close_stores() -> None:
-    for client in list(_process.clients):
-        client.close()
-
-
-def _finish() -> None:
-    """A worker that holds shards outlasts its script, for as long as other workers use them."""
-    member = context.member
-    if member is None or (hasattr(sys, "last_value") and _has_crashed(member)):
-        return
-    close_stores()
-    if _process.service is not None:
-        # Leaving first turns a collective that waits for this worker into an error, not a deadlock.
-        member.leave()
-        while _process.service.is_needed and not member.ended.wait(0.02):
-            pass
+    def _finish(self) -> None:
+        """A worker that holds shards outlasts its script, for as long as other workers use them."""
+        member = context.member
+        if member is None or (hasattr(sys, "last_value") and _has_crashed(member)):
+            return
+        self.close_stores()
+        if self._service is not None:
+            # Leaving first turns a collective that waits for this worker into an error, not a deadlock.
+            member.leave()
+            while self._service.is_needed and not member.ended.wait(0.02):
+                pass
 
 
 def _has_crashed(member: Member) -> bool:

@@ -22,7 +22,7 @@ def threshold_of(params: Any) -> float:
     return float(threshold)
 
 
-class Compressor:
+class TwoBitCompressor:
     """Residuals change only at `commit`, so a value may be encoded again, or its push be refused."""
 
     def __init__(self) -> None:

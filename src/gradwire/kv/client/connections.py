@@ -6,21 +6,20 @@ import mmap
 import os
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, label
 from gradwire.kv import protocol
-from gradwire.kv.arena import ARENA_BYTES, Arena
-from gradwire.kv.placement import Key, Payload, Selection
+from gradwire.kv.peers import address_key, await_departure, await_input, new_poller, tune
+from gradwire.kv.placement import Key, Payload, Payloads, Selection
 from gradwire.kv.protocol import Mode, Request, StoreId
-from gradwire.kv.server.service import address_key, await_departure
 from gradwire.kv.server.shard import Shard
-from gradwire.kv.shared_weights import Exhibit
-from gradwire.kv.sockets import await_input, new_poller, tune
+from gradwire.kv.shared_memory import ARENA_BYTES, Arena, WeightsView
 from gradwire.membership import Member
+from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
 from gradwire.wire import Endpoint, SharedMemory, connect
 
@@ -38,47 +37,40 @@ def fill(output: Payload, raw: np.ndarray) -> None:
         np.frombuffer(output, np.uint8)[:] = raw
 
 
-class Link(Protocol):
+class ShardLink:
     """Not thread-safe."""
 
-    # The keys whose weights this worker can read where they lie.
-    exhibits: dict[Key, Exhibit]
-    has_gallery: bool
+    shares_weights = False
+
+    def __init__(self) -> None:
+        self.views: dict[Key, WeightsView] = {}  # the keys whose weights this worker can read where they lie
 
     @property
     def awaits_memory(self) -> bool:
         """Whether a request still holds some of the shared memory."""
+        return False
 
-    def send(
-        self,
-        operation: str,
-        arguments: Any,
-        inputs: Sequence[Payload],
-        outputs: Sequence[Payload],
-        reply: bool,
-    ) -> None:
+    def send(self, operation: str, arguments: Any, inputs: Payloads, outputs: Payloads, reply: bool) -> None:
         """The inputs are the caller's again on return. With `reply`, call `receive` before the next send."""
+        raise NotImplementedError
 
     def receive(self) -> Any:
         """Waits until the outputs are filled, and returns the operation's result."""
+        raise ProtocolError("no request awaits a reply")
 
     def close(self, *, regrouping: bool = False) -> None:
         """With `regrouping`, the shard keeps the store for the next generation."""
 
 
-class LocalLink:
+class LocalLink(ShardLink):
     """To the only shard of a store that has one worker."""
 
-    awaits_memory = has_gallery = False
-
     def __init__(self, shard: Shard) -> None:
+        super().__init__()
         self.shard = shard
-        self.exhibits: dict[Key, Exhibit] = {}
         self._result: Any = None
 
-    def send(
-        self, operation: str, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any], reply: bool
-    ) -> None:
+    def send(self, operation: str, arguments: Any, inputs: Any, outputs: Any, reply: bool) -> None:
         try:
             self._result = self.shard.handle(operation, Request(0, inputs, outputs), arguments)
         except MemoryError as error:
@@ -87,45 +79,32 @@ class LocalLink:
     def receive(self) -> Any:
         return self._result
 
-    def close(self, *, regrouping: bool = False) -> None:
-        pass
 
-
-class NoLink:
+class NoLink(ShardLink):
     """Takes a link's place while a store is in no generation of the job."""
 
-    awaits_memory = has_gallery = False
-
     def __init__(self, reason: str) -> None:
-        self.exhibits: dict[Key, Exhibit] = {}
+        super().__init__()
         self._reason = reason
 
-    def send(
-        self, operation: str, arguments: Any, inputs: Sequence[Any], outputs: Sequence[Any], reply: bool
-    ) -> None:
+    def send(self, operation: str, arguments: Any, inputs: Payloads, outputs: Payloads, reply: bool) -> None:
         raise UsageError(self._reason)
 
-    def receive(self) -> Any:
-        raise UsageError(self._reason)
 
-    def close(self, *, regrouping: bool = False) -> None:
-        pass
-
-
-class RemoteLink:
+class RemoteLink(ShardLink):
     """To a server or a worker. On one host, large arrays go through memory that both ends map."""
 
     def __init__(
         self, member: Member, role: Role, rank: int, store: StoreId, mode: Mode, *, is_main: bool
     ) -> None:
+        super().__init__()
         settings = member.settings
         self._member, self._role, self._rank = member, role, rank
         self._label = label(role, rank)
         self._is_synchronous = mode.synchronous
         self._failure: str | None = None
-        self._expected: tuple[Sequence[Payload], list[np.ndarray] | None] | None = ((), None)
-        self._waiting_since: float | None = None
-        self._warnings = 0
+        self._expected: tuple[Payloads, list[np.ndarray] | None] | None = ((), None)
+        self._wait: Wait | None = None  # made only once a request is slow
         address = member.get(address_key(role, rank), settings.start_timeout_s, owner=(role, rank))
         self._connection = connect(
             Endpoint(*address),
@@ -138,12 +117,10 @@ class RemoteLink:
         self._connection.liveness_check = self._check_liveness
         tune(self._connection)
         self._poller = new_poller(self._connection)
-        self.exhibits: dict[Key, Exhibit] = {}
         self._pulled_keys: Sequence[Key] = ()
         self._arena = Arena(ARENA_BYTES)
         self._shared: np.ndarray | None = None
-        self._gallery: np.ndarray = np.empty(0, np.uint8)
-        self.has_gallery = False
+        self._weights: np.ndarray = np.empty(0, np.uint8)
         memory = None
         if self._connection.is_local:
             try:
@@ -168,14 +145,7 @@ class RemoteLink:
     def awaits_memory(self) -> bool:
         return not self._arena.is_empty
 
-    def send(
-        self,
-        operation: str,
-        arguments: Any,
-        inputs: Sequence[Payload],
-        outputs: Sequence[Payload],
-        reply: bool,
-    ) -> None:
+    def send(self, operation: str, arguments: Any, inputs: Payloads, outputs: Payloads, reply: bool) -> None:
         if self._expected is not None:
             self._fail("a call was interrupted before its reply came")
         if self._failure is not None:
@@ -185,7 +155,7 @@ class RemoteLink:
             layout, payloads, returned = self._lay_out(operation, arguments, inputs, outputs)
         else:
             layout, payloads, returned = (), (), []
-        self._waiting_since = None
+        self._wait = None
         try:
             self._connection.send([operation, arguments, *layout, reply], payloads)
         except (PeerError, DeadlineError) as error:
@@ -196,16 +166,16 @@ class RemoteLink:
 
     def receive(self) -> Any:
         if self._expected is None:
-            raise ProtocolError("no request awaits a reply")
+            return super().receive()
         outputs, returned = self._expected
         started = time.monotonic()
         try:
             await_input(self._connection, self._poller)
             head = self._connection.receive_head()
-            error, result, freed, shown = head.header
+            error, result, freed, places = head.header
             for descriptor in head.descriptors:
-                self._gallery = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
-                self.has_gallery = True
+                self._weights = np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+                self.shares_weights = True
                 os.close(descriptor)
             if error is None and returned is None:
                 self._receive_outputs(outputs, head.sizes)
@@ -213,9 +183,9 @@ class RemoteLink:
             raise self._lost(failure) from None
         self._expected = None
         if error is None and returned:
-            for position, offset in shown.items():
-                exhibit = Exhibit.at(self._gallery, offset, len(returned[position]))
-                self.exhibits[self._pulled_keys[position]], returned[position] = exhibit, exhibit.weights
+            for position, offset in places.items():
+                view = WeightsView.at(self._weights, offset, len(returned[position]))
+                self.views[self._pulled_keys[position]], returned[position] = view, view.weights
             for item, raw in zip(outputs, returned, strict=True):
                 fill(item, raw)
         for offset in freed:
@@ -233,14 +203,14 @@ class RemoteLink:
         self._fail("the store is closed")
 
     def _lay_out(
-        self, operation: str, arguments: Any, inputs: Sequence[Payload], outputs: Sequence[Payload]
+        self, operation: str, arguments: Any, inputs: Payloads, outputs: Payloads
     ) -> tuple[tuple[Any, ...], Sequence[np.ndarray], list[np.ndarray] | None]:
         """The header's sizes and offset, the frame's payloads, and where in shared memory outputs will be."""
         input_sizes, output_sizes = [item.nbytes for item in inputs], [item.nbytes for item in outputs]
         meter.moved_bytes += sum(input_sizes) + sum(output_sizes)
         most = max(sum(input_sizes), sum(output_sizes))
         offset = None
-        if operation == "pull" and self.has_gallery:
+        if operation == "pull" and self.shares_weights:
             self._pulled_keys = arguments[0]
             most = most and _SHARED_BYTES  # to learn where even small keys lie
         if self._shared is not None and most >= _SHARED_BYTES and operation in protocol.FREQUENT_OPERATIONS:
@@ -256,7 +226,7 @@ class RemoteLink:
                 raw[:] = np.frombuffer(item, np.uint8)
         return layout, (), arrays[len(inputs) :]
 
-    def _receive_outputs(self, outputs: Sequence[Payload], sizes: Sequence[int]) -> None:
+    def _receive_outputs(self, outputs: Payloads, sizes: Sequence[int]) -> None:
         if list(sizes) != [item.nbytes for item in outputs]:
             raise ProtocolError(f"{self._label} sent a reply of the wrong size")
         for item in outputs:
@@ -271,19 +241,11 @@ class RemoteLink:
         # A worker that has "exited" goes on serving its shard until the others are done with it.
         if self._member.departure(self._role, self._rank) not in (None, "exited"):
             raise PeerError(f"{self._label} has ended")
-        settings, now = self._member.settings, time.monotonic()
+        settings = self._member.settings
         if settings.elastic and self._is_synchronous and (disruption := self._member.disruption):
             raise PeerError(disruption)
-        if self._waiting_since is None:
-            self._waiting_since, self._warnings = now, 0
-        waited_s = now - self._waiting_since - _STALL_MARGIN_S
-        if settings.stall_timeout_s is not None and waited_s > settings.stall_timeout_s:
-            raise DeadlineError(
-                f"{self._label} does not answer; if it is only slow, raise GRADWIRE_STALL_TIMEOUT_S"
-            )
-        if waited_s > settings.stall_warning_s * (self._warnings + 1):
-            self._warnings += 1
-            _log.warning("%s has waited %.0f s for the shard on %s", settings.label, waited_s, self._label)
+        self._wait = self._wait or Wait.for_peers(settings, started=time.monotonic() + _STALL_MARGIN_S)
+        self._wait.check(lambda: f"the shard on {self._label}, which does not answer")
 
     def _lost(self, error: Error) -> Error:
         if isinstance(error, PeerError):
@@ -299,5 +261,5 @@ class RemoteLink:
     def _fail(self, reason: str) -> None:
         self._failure = self._failure or reason
         self._expected = self._shared = None
-        self._gallery, self.exhibits = np.empty(0, np.uint8), {}
+        self._weights, self.views = np.empty(0, np.uint8), {}
         self._connection.close()

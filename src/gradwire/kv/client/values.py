@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire.kv import protocol
 from gradwire.kv.kernels import two_bit
-from gradwire.kv.placement import Payload, Placement, Selection
+from gradwire.kv.placement import KeyPlacement, Payload, Payloads, Selection
 
 
 class Rows(NamedTuple):
@@ -33,7 +33,7 @@ class Absent(Enum):
 Value = np.ndarray | Rows | Codes | Absent
 
 
-def divide(placement: Placement, value: Value) -> tuple[int, Sequence[Sequence[Payload]]]:
+def divide(placement: KeyPlacement, value: Value) -> tuple[int, Sequence[Payloads]]:
     """The value's form on the wire, and the inputs for each part."""
     if isinstance(value, np.ndarray):
         return protocol.DENSE, [(placement.select(value, part),) for part in range(placement.parts)]
@@ -44,7 +44,9 @@ def divide(placement: Placement, value: Value) -> tuple[int, Sequence[Sequence[P
     return value.value, [()] * placement.parts
 
 
-def first_values(placement: Placement, part: int, value: np.ndarray | None) -> Iterator[tuple[int, Payload]]:
+def first_values(
+    placement: KeyPlacement, part: int, value: np.ndarray | None
+) -> Iterator[tuple[int, Payload]]:
     """A part of an initial value, in pieces that fit a frame, each with its first slot."""
     if value is None or not value.size or not placement.count(part):
         yield 0, np.empty(0, np.uint8)
@@ -57,7 +59,7 @@ def first_values(placement: Placement, part: int, value: np.ndarray | None) -> I
         yield first, chunk
 
 
-def divide_rows(placement: Placement, value: Rows) -> Iterator[tuple[np.ndarray, Payload]]:
+def divide_rows(placement: KeyPlacement, value: Rows) -> Iterator[tuple[np.ndarray, Payload]]:
     if placement.parts == 1:
         yield value
     else:
@@ -65,6 +67,6 @@ def divide_rows(placement: Placement, value: Rows) -> Iterator[tuple[np.ndarray,
             yield value.ids[positions], Selection(value.rows, positions)
 
 
-def _pack(placement: Placement, value: Codes, part: int) -> np.ndarray:
+def _pack(placement: KeyPlacement, value: Codes, part: int) -> np.ndarray:
     share = placement.select(value.codes, part)
     return two_bit.pack((share.gather() if isinstance(share, Selection) else share).reshape(-1))

@@ -1,0 +1,1 @@
+"""Embedding tables as a worker sees them."""

@@ -30,9 +30,9 @@ def main() -> None:
     _keep_freed_memory()
     member = membership.join(settings)
 
-    from gradwire.kv.server.service import Service  # Numba is slow to import, and joining has a deadline
+    from gradwire.kv.server.service import ShardService  # Numba is slow to import, and joining has a deadline
 
-    service = Service(member)
+    service = ShardService(member)
     member.ended.wait()
     service.close()
 

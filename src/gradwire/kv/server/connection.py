@@ -11,18 +11,17 @@ import numpy as np
 
 from gradwire.errors import ProtocolError
 from gradwire.kv import protocol
-from gradwire.kv.arena import ARENA_BYTES, Arena
+from gradwire.kv.peers import await_input, new_poller, tune
 from gradwire.kv.protocol import Request
 from gradwire.kv.server.shard import Shard
-from gradwire.kv.shared_weights import Gallery
-from gradwire.kv.sockets import await_input, new_poller, tune
+from gradwire.kv.shared_memory import ARENA_BYTES, Arena, SharedWeights
 from gradwire.kv.table.table import Table
 from gradwire.wire import Connection, Head, SharedMemory
 
 _POOLED_BYTES = 64 << 10
 
 
-class Session:
+class WorkerConnection:
     """One connection's requests, in order.
 
     A request's arrays are views of one block, in the worker's shared memory or in our own pool. The shard
@@ -35,13 +34,13 @@ class Session:
         shard: Shard,
         worker: int,
         memory: SharedMemory | None,
-        gallery: Gallery | None,
+        weights: SharedWeights | None,
     ) -> None:
         self.worker = worker
         self._connection = connection
         self._shard = shard
-        self._shared = memory
-        self._gallery = gallery
+        self._memory = memory
+        self._weights = weights
         self._freed_shared: deque[int] = deque()
         self._pool: mmap.mmap | None = None
         self._arena = Arena(ARENA_BYTES)
@@ -51,23 +50,23 @@ class Session:
 
     def run(self) -> bool:
         """Returns when the worker says goodbye, and tells whether that is for good."""
-        gallery = [self._gallery.memory.descriptor] if self._gallery else []
-        self._connection.send([None, None, [], {}], descriptors=gallery)
+        descriptors = [self._weights.memory.descriptor] if self._weights else []
+        self._connection.send([None, None, [], {}], descriptors=descriptors)
         tune(self._connection)
         poller = new_poller(self._connection)
         while True:
             await_input(self._connection, poller)
             if (head := self._connection.receive_head()).header in (None, protocol.REGROUPING):
                 return head.header is None
-            shown: dict[int, int] = {}
-            wants_reply, result, payloads = self._carry_out(head, shown)
+            places: dict[int, int] = {}
+            wants_reply, result, payloads = self._carry_out(head, places)
             if wants_reply:
                 error, self._error = self._error, None
                 freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
-                self._connection.send([error, result, freed, shown], () if error else payloads)
+                self._connection.send([error, result, freed, places], () if error else payloads)
             del payloads
 
-    def _carry_out(self, head: Head, shown: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
+    def _carry_out(self, head: Head, places: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
         for descriptor in head.descriptors:
             os.close(descriptor)
         if len(head.header) == 3 and not head.sizes:
@@ -92,14 +91,14 @@ class Session:
             for array in inputs:
                 self._connection.receive_into(array)
 
-        def show(position: int, table: Table) -> bool:
+        def share(position: int, table: Table) -> bool:
             if offset is None:
                 outputs[position] = table.weight
-            elif self._gallery and (place := self._gallery.offset_of(table)) is not None:
-                shown[position] = place
-            return offset is None or position in shown
+            elif self._weights and (place := self._weights.offset_of(table)) is not None:
+                places[position] = place
+            return offset is None or position in places
 
-        result = self._handle(operation, Request(self.worker, inputs, outputs, show), arguments, wants_reply)
+        result = self._handle(operation, Request(self.worker, inputs, outputs, share), arguments, wants_reply)
         return wants_reply, result, outputs if offset is None else []
 
     def _handle(self, operation: str, request: Request, arguments: Any, wants_reply: bool) -> Any:
@@ -111,9 +110,9 @@ class Session:
         return None
 
     def _shared_block(self, offset: int, nbytes: int) -> np.ndarray:
-        if self._shared is None or not 0 <= offset <= self._shared.nbytes - nbytes:
+        if self._memory is None or not 0 <= offset <= self._memory.nbytes - nbytes:
             raise ProtocolError("a request points outside the connection's shared memory")
-        return _lease(self._shared.view, offset, nbytes, self._freed_shared)
+        return _lease(self._memory.view, offset, nbytes, self._freed_shared)
 
     def _private_block(self, operation: str, nbytes: int) -> np.ndarray:
         if nbytes < _POOLED_BYTES or operation not in protocol.FREQUENT_OPERATIONS:

@@ -16,7 +16,7 @@ from gradwire.kv import protocol
 from gradwire.kv.kernels import two_bit
 from gradwire.kv.protocol import typed
 from gradwire.kv.rule import STATE_COUNTS, Rule
-from gradwire.kv.server.workers import Roster
+from gradwire.kv.server.workers import StoreWorkers
 from gradwire.kv.table.table import Table, Term
 
 
@@ -25,17 +25,17 @@ class _Push(NamedTuple):
     rule: Rule | None
 
 
-class Stream:
-    """All methods expect the roster's lock to be held."""
+class KeyRounds:
+    """All methods expect the shard's lock to be held."""
 
-    def __init__(self, table: Table, roster: Roster, *, is_new: bool = True) -> None:
+    def __init__(self, table: Table, workers: StoreWorkers, *, is_new: bool = True) -> None:
         self.table = table
         self.unfilled = table.count if is_new and not table.placement.spec.normal else 0  # rows
-        self.unjoined = set(range(roster.workers if is_new else 0))
-        self.clocks = [0] * roster.workers  # each worker's count of asynchronous pushes
+        self.unjoined = set(range(workers.count if is_new else 0))
+        self.clocks = [0] * workers.count  # each worker's count of asynchronous pushes
         self.staged: dict[int, Term | None] = {}
-        self._roster = roster
-        self._queues: list[deque[_Push]] = [deque() for _ in range(roster.workers)]
+        self._workers = workers
+        self._queues: list[deque[_Push]] = [deque() for _ in range(workers.count)]
         self._failure: list[str] | None = None
 
     def read_term(
@@ -87,12 +87,12 @@ class Stream:
             return [rank for rank, queue in enumerate(self._queues) if self._queues[worker] and not queue]
 
         if self._queues[worker]:
-            self._roster.wait(worker, missing, f"push key {self.table.key!r}")
+            self._workers.wait(worker, missing, f"push key {self.table.key!r}")
         if self._failure is not None:
             raise protocol.unpack_error(self._failure)
 
     def await_joins(self, worker: int) -> None:
         def missing() -> list[int]:
-            return sorted(filter(self._roster.is_running, self.unjoined))
+            return sorted(filter(self._workers.is_running, self.unjoined))
 
-        self._roster.wait(worker, missing, f"init key {self.table.key!r}")
+        self._workers.wait(worker, missing, f"init key {self.table.key!r}")

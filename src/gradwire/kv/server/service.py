@@ -3,50 +3,36 @@
 import contextlib
 import logging
 import threading
-import time
 from dataclasses import dataclass, field
 
 from gradwire.errors import Error, MismatchError, PeerError, ProtocolError
 from gradwire.job import Role
 from gradwire.kv import protocol
+from gradwire.kv.peers import address_key, await_departure
 from gradwire.kv.protocol import Mode, StoreId
-from gradwire.kv.server.connection import Session
+from gradwire.kv.server.connection import WorkerConnection
 from gradwire.kv.server.shard import Shard
-from gradwire.kv.shared_weights import Gallery
+from gradwire.kv.shared_memory import SharedWeights
 from gradwire.membership import Member, MemberRecord
+from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Listener, SharedMemory
 
 _HELLO_TIMEOUT_S = 60.0
-_NEWS_TIMEOUT_S = 1.5
 _log = logging.getLogger("gradwire")
 
 
-def address_key(role: Role, rank: int) -> str:
-    return f"kv/{role}/{rank}"
-
-
-def await_departure(member: Member, role: Role, rank: int) -> str | None:
-    """How a process ended. The news can trail the end of its connection."""
-    deadline = time.monotonic() + _NEWS_TIMEOUT_S
-    while not (how := member.departure(role, rank)) and time.monotonic() < deadline:
-        if member.settings.elastic and member.disruption:
-            break
-        time.sleep(0.02)
-    return how
-
-
 @dataclass
-class _Store:
+class _HostedStore:
     """This process's part in one store, for one generation."""
 
     id: StoreId
     shard: Shard
-    gallery: Gallery | None = None
+    weights: SharedWeights | None = None
     connected: set[int] = field(default_factory=set)  # the workers whose main connection is open
-    sessions: set[Connection] = field(default_factory=set)
+    connections: set[Connection] = field(default_factory=set)
 
 
-class Service:
+class ShardService:
     """Holds this process's shard of every store.
 
     A server's follows the job's generations by itself. A worker calls `retire` and `advance`.
@@ -55,8 +41,8 @@ class Service:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._changed = threading.Condition(threading.Lock())
-        self._stores: dict[StoreId, _Store] = {}
-        self._retired: dict[StoreId, _Store] = {}  # those with a commit, until their workers are back
+        self._stores: dict[StoreId, _HostedStore] = {}
+        self._retired: dict[StoreId, _HostedStore] = {}  # those with a commit, until their workers are back
         settings = member.settings
         self._generation: int | None = settings.generation
         self._listener = Listener(
@@ -64,7 +50,7 @@ class Service:
             address=settings.bind_address,
             generation=settings.generation,
             limits=protocol.LIMITS,
-            on_connection=self._start_session,
+            on_connection=self._start_serving,
         )
         self.endpoint = self._listener.endpoint
         self._subscriptions = [member.subscribe(self._on_news)]
@@ -83,16 +69,16 @@ class Service:
         self._listener.close()
 
     def retire(self) -> None:
-        """Ends this generation's sessions. On return, none of them can touch a table any more."""
+        """Ends this generation's connections. On return, none of them can touch a table any more."""
         with self._changed:
             stores, self._stores, self._generation = list(self._stores.values()), {}, None
             for store in stores:
-                for connection in store.sessions:
+                for connection in store.connections:
                     connection.close()
-                for worker in range(store.shard.roster.workers):
-                    store.shard.roster.depart(worker, "is of a past generation", orderly=False)
-            # With its connection closed and its waits failed, a session has only work of its own to finish.
-            self._changed.wait_for(lambda: not any(store.sessions for store in stores))
+                for worker in range(store.shard.workers.count):
+                    store.shard.workers.depart(worker, "is of a past generation", orderly=False)
+            # With its connection closed and its waits failed, a thread has only work of its own to finish.
+            self._changed.wait_for(lambda: not any(store.connections for store in stores))
             self._retired.update({store.id: store for store in stores if store.shard.has_commit})
 
     def advance(self) -> None:
@@ -108,43 +94,45 @@ class Service:
         settings = self._member.settings
         self._member.put(address_key(settings.role, settings.rank), list(self.endpoint))
 
-    def _start_session(self, connection: Connection) -> None:
-        threading.Thread(target=self._serve, args=(connection,), name="gradwire-kv", daemon=True).start()
+    def _start_serving(self, connection: Connection) -> None:
+        Background("kv", self._serve, connection)
 
     def _serve(self, connection: Connection) -> None:
         with connection:
             try:
-                session, store, is_main = self._greet(connection)
+                served, store, is_main = self._greet(connection)
             except Exception as error:
                 with contextlib.suppress(Error):
                     connection.send([protocol.pack_error(error), None, [], {}])
                 return
-            how, orderly = self._run(session, store, connection)
+            how, orderly = self._run(served, store, connection)
             if not is_main:
                 return
             if how is None:
-                how = await_departure(self._member, Role.WORKER, session.worker) or "lost its connection"
+                how = await_departure(self._member, Role.WORKER, served.worker) or "lost its connection"
                 orderly = how == "exited"
             with self._changed:
-                store.connected.discard(session.worker)
-                self._depart(store, session.worker, how, orderly=orderly)
+                store.connected.discard(served.worker)
+                self._depart(store, served.worker, how, orderly=orderly)
 
-    def _run(self, session: Session, store: _Store, connection: Connection) -> tuple[str | None, bool]:
+    def _run(
+        self, served: WorkerConnection, store: _HostedStore, connection: Connection
+    ) -> tuple[str | None, bool]:
         """How the worker left, if it is known, and whether in good order."""
         try:
-            return ("left the store", True) if session.run() else ("left to recover from a loss", False)
+            return ("left the store", True) if served.run() else ("left to recover from a loss", False)
         except Exception as error:
             if isinstance(error, PeerError) or self._stores.get(store.id) is not store:
                 return None, False
             how = f"sent a frame that was refused ({error})"
-            _log.warning("%s: worker %d %s", self._member.settings.label, session.worker, how)
+            _log.warning("%s: worker %d %s", self._member.settings.label, served.worker, how)
             return how, False
         finally:
             with self._changed:
-                store.sessions.discard(connection)
+                store.connections.discard(connection)
                 self._changed.notify_all()
 
-    def _greet(self, connection: Connection) -> tuple[Session, _Store, bool]:
+    def _greet(self, connection: Connection) -> tuple[WorkerConnection, _HostedStore, bool]:
         """A worker has one main connection to a shard, whose end is its departure, and perhaps side ones."""
         hello = connection.receive_head(_HELLO_TIMEOUT_S)
         memories = [SharedMemory(descriptor) for descriptor in hello.descriptors]
@@ -164,32 +152,32 @@ class Service:
                     "all workers must create the same stores in the same order"
                 )
             if is_main:
-                if how := store.shard.roster.departures.get(worker):
+                if how := store.shard.workers.departures.get(worker):
                     raise PeerError(f"worker {worker} {how}, and cannot come back to store {serial}")
                 if worker in store.connected:
                     raise ProtocolError(f"worker {worker} has connected to store {serial} before")
                 store.connected.add(worker)
             memory = memories[0] if memories else None
-            if memory and mode.synchronous and store.gallery is None:
+            if memory and mode.synchronous and store.weights is None:
                 with contextlib.suppress(OSError):
-                    store.gallery = Gallery()
-            store.sessions.add(connection)
+                    store.weights = SharedWeights()
+            store.connections.add(connection)
             for rank in range(settings.workers):
                 self._note_departure(rank)
         connection.peer = f"worker {worker}"
-        gallery = store.gallery if memory and is_main else None
-        return Session(connection, store.shard, worker, memory, gallery), store, is_main
+        weights = store.weights if memory and is_main else None
+        return WorkerConnection(connection, store.shard, worker, memory, weights), store, is_main
 
-    def _open(self, store_id: StoreId, mode: Mode) -> _Store:
+    def _open(self, store_id: StoreId, mode: Mode) -> _HostedStore:
         settings = self._member.settings
         shard = Shard(settings.rank, settings.counts[settings.role], settings.workers, mode, settings)
-        store = self._stores[store_id] = _Store(store_id, shard)
+        store = self._stores[store_id] = _HostedStore(store_id, shard)
         if store_id[0] == self._generation:
             self._retired.clear()  # workers resume old stores before they create any
         else:
             previous = self._retired.pop(store_id, None)
             shard.succeed(previous.shard if previous else None)
-            store.gallery = previous.gallery if previous and shard.has_commit else None
+            store.weights = previous.weights if previous and shard.has_commit else None
         return store
 
     def _on_news(self, record: MemberRecord) -> None:
@@ -207,13 +195,10 @@ class Service:
             if not (how == "exited" and worker in store.connected):
                 self._depart(store, worker, how, orderly=how == "exited")
 
-    def _depart(self, store: _Store, worker: int, how: str, *, orderly: bool) -> None:
-        roster = store.shard.roster
-        roster.depart(worker, how, orderly=orderly)
-        may_resume = roster.casualty is not None and store.shard.has_commit
-        if (
-            len(roster.departures) == roster.workers
-            and not may_resume
-            and self._stores.get(store.id) is store
-        ):
+    def _depart(self, store: _HostedStore, worker: int, how: str, *, orderly: bool) -> None:
+        workers = store.shard.workers
+        workers.depart(worker, how, orderly=orderly)
+        may_resume = workers.casualty is not None and store.shard.has_commit
+        is_deserted = len(workers.departures) == workers.count
+        if is_deserted and not may_resume and self._stores.get(store.id) is store:
             del self._stores[store.id]

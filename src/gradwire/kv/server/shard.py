@@ -15,14 +15,14 @@ import numpy as np
 from gradwire.errors import Error, MismatchError, ProtocolError, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
-from gradwire.kv.placement import Key, KeySpec, Placement
+from gradwire.kv.placement import Key, KeyPlacement, KeySpec
 from gradwire.kv.protocol import Mode, Request, typed
 from gradwire.kv.rule import Rule
-from gradwire.kv.server.journal import Journal
-from gradwire.kv.server.rounds import Stream
-from gradwire.kv.server.workers import Roster
+from gradwire.kv.server.rounds import KeyRounds
+from gradwire.kv.server.workers import StoreWorkers
 from gradwire.kv.table.files import ShardFiles
 from gradwire.kv.table.table import Table, Term, new_table
+from gradwire.kv.table.undo import Journal
 
 _OPERATIONS = (
     {"init", "match", "join", "set_rule", "barrier"}
@@ -40,31 +40,31 @@ class Shard:
         self.index = index
         self.shard_count = shard_count
         self.mode = mode
-        self.roster = Roster(workers, settings)
+        self.workers = StoreWorkers(workers, settings)
         self.tables: dict[Key, Table] = {}
-        self._lock = self.roster.changed
+        self._lock = self.workers.changed
         self._files = ShardFiles(self.tables, self._lock, index, shard_count)
-        self._streams: dict[Key, Stream] = {}
+        self._rounds: dict[Key, KeyRounds] = {}
         self._sequences = [0] * workers  # of each worker's last push
-        self._shared_rule: Rule | None = None
-        self._journal = Journal(self.tables, undoes=mode.synchronous)
+        self.shared_rule: Rule | None = None
+        self.journal = Journal(self.tables, undoes=mode.synchronous)
         self._committers: set[int] = set()
         # Asynchronous pushes are never undone, so replays must be told apart: the last by key and sender.
-        self._applied: dict[tuple[Key, int], int] = {}
+        self.applied: dict[tuple[Key, int], int] = {}
         self._outlives_workers = settings.elastic and not mode.synchronous
         self._is_blank = False
         self._restored_specs: list[KeySpec] | None = None
 
     @property
     def has_commit(self) -> bool:
-        return not self._journal.is_empty
+        return not self.journal.is_empty
 
     def succeed(self, previous: "Shard | None") -> None:
         """For a store of an earlier generation. `previous` is its shard here, which nobody uses any more."""
         self._is_blank = True
         if previous and (previous.index, previous.shard_count) == (self.index, self.shard_count):
-            self.tables, self._journal = previous.tables, previous._journal
-            self._applied, self._shared_rule = previous._applied, previous._shared_rule
+            self.tables, self.journal = previous.tables, previous.journal
+            self.applied, self.shared_rule = previous.applied, previous.shared_rule
             self._files = ShardFiles(self.tables, self._lock, self.index, self.shard_count)
 
     def handle(self, operation: str, request: Request, arguments: Sequence[Any]) -> Any:
@@ -78,27 +78,27 @@ class Shard:
 
     def init(self, request: Request, items: Sequence[tuple[Any, int]]) -> None:
         """Rank 0 makes keys and fills them. An item is a spec and the first slot of its input."""
-        made: dict[Key, Stream] = {}
+        made: dict[Key, KeyRounds] = {}
         writes = []
         for (fields, first), raw in zip(items, request.inputs, strict=True):
             spec = KeySpec.parse(fields)
-            stream = made.get(spec.key) or self._streams.get(spec.key)
-            if stream is None:
-                stream = made[spec.key] = Stream(self._new_table(spec), self.roster)
-            elif not (first and stream.unfilled):
+            rounds = made.get(spec.key) or self._rounds.get(spec.key)
+            if rounds is None:
+                rounds = made[spec.key] = KeyRounds(self._new_table(spec), self.workers)
+            elif not (first and rounds.unfilled):
                 raise UsageError(f"key {spec.key!r} is already initialised; init each key once")
             if raw.nbytes:
-                rows = typed(raw, stream.table.weight.dtype, -1, stream.table.placement.width)
-                writes.append((stream, stream.table.weight[first : first + len(rows)], rows))
-            elif not stream.table.weight.size:
-                stream.unfilled = 0
+                rows = typed(raw, rounds.table.weight.dtype, -1, rounds.table.placement.width)
+                writes.append((rounds, rounds.table.weight[first : first + len(rows)], rows))
+            elif not rounds.table.weight.size:
+                rounds.unfilled = 0
         for _, destination, rows in writes:
             np.copyto(destination, rows)
         with self._lock:
-            for stream, _, rows in writes:
-                stream.unfilled -= len(rows)
-            self._streams.update(made)
-            self.tables.update({key: stream.table for key, stream in made.items()})
+            for rounds, _, rows in writes:
+                rounds.unfilled -= len(rows)
+            self._rounds.update(made)
+            self.tables.update({key: rounds.table for key, rounds in made.items()})
             self._lock.notify_all()
 
     def match(self, request: Request, specs: Sequence[Any]) -> None:
@@ -106,10 +106,10 @@ class Shard:
         for spec in map(KeySpec.parse, specs):
 
             def missing(key: Key = spec.key) -> list[int]:
-                return [] if key in self._streams and not self._streams[key].unfilled else [0]
+                return [] if key in self._rounds and not self._rounds[key].unfilled else [0]
 
             with self._lock:
-                self.roster.wait(request.worker, missing, f"init key {spec.key!r}")
+                self.workers.wait(request.worker, missing, f"init key {spec.key!r}")
             first = self.tables[spec.key].placement.spec
             if _without_seed(first) != _without_seed(spec):
                 raise MismatchError(
@@ -121,18 +121,18 @@ class Shard:
         """Ends a worker's init. Asynchronous pushes wait for this, so that all start from rank 0's value."""
         with self._lock:
             for key in keys:
-                self._stream(key).unjoined.discard(request.worker)
+                self._rounds_of(key).unjoined.discard(request.worker)
             self._lock.notify_all()
 
     def set_rule(self, request: Request, rule: Any) -> None:
         """For the asynchronous pushes of workers that set no optimizer themselves."""
-        self._shared_rule = Rule.parse(rule)
+        self.shared_rule = Rule.parse(rule)
 
     def stage(self, request: Request, items: Sequence[Any], threshold: float) -> None:
         """Keeps values for a later push to name. Staging a key again replaces its value."""
         with self._lock:
-            for stream, term in list(self._read_terms(request, items, threshold, None)):
-                stream.staged[request.worker] = term
+            for rounds, term in list(self._read_terms(request, items, threshold, None)):
+                rounds.staged[request.worker] = term
 
     def push(
         self, request: Request, items: Sequence[Any], threshold: float, sequence: int, rule: Any, sender: int
@@ -149,7 +149,7 @@ class Shard:
                 if self.mode.synchronous:
                     self._push_into_rounds(request, items, threshold, rule)
                 else:
-                    self._push_alone(request, items, threshold, rule or self._shared_rule, sender)
+                    self._push_alone(request, items, threshold, rule or self.shared_rule, sender)
             finally:
                 self._sequences[worker] = sequence
                 self._lock.notify_all()
@@ -158,16 +158,16 @@ class Shard:
         """A synchronous `push` of one dense value."""
         worker, rule = request.worker, rule and Rule.parse(rule)
         with self._lock:
-            stream = self._stream(key)
+            rounds = self._rounds_of(key)
             if sequence <= self._sequences[worker]:
                 raise _out_of_order(worker, sequence)
             self._sequences[worker] = sequence
             self._lock.notify_all()
-            weight = stream.table.weight
-            if stream.is_full(worker) or len(value) != weight.nbytes:
+            weight = rounds.table.weight
+            if rounds.is_full(worker) or len(value) != weight.nbytes:
                 raise ProtocolError(f"worker {worker} is too many rounds ahead, or sent the wrong size")
-            stream.table.check(rule)
-            stream.add_to_round(worker, Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule)
+            rounds.table.check(rule)
+            rounds.add_to_round(worker, Term(np.ndarray(weight.shape, weight.dtype, bytearray(value))), rule)
 
     def pull_small(self, request: Request, key: Key) -> bytes:
         """A synchronous `pull` of one value."""
@@ -181,13 +181,13 @@ class Shard:
         """Returns once this worker's pushes of `keys` are applied."""
         with self._lock:
             for key in keys:
-                self._stream(key).await_round(request.worker)
+                self._rounds_of(key).await_round(request.worker)
 
     def pull(self, request: Request, keys: Sequence[Key]) -> None:
         for position, (key, raw) in enumerate(zip(keys, request.outputs, strict=True)):
             with self._reading(request.worker, key) as table:
                 out = typed(raw, table.weight.dtype, *table.weight.shape)
-                if not (self.mode.synchronous and request.show and request.show(position, table)):
+                if not (self.mode.synchronous and request.share and request.share(position, table)):
                     np.copyto(out, table.weight)
 
     def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> None:
@@ -195,7 +195,7 @@ class Shard:
         worker = request.worker
         if self._sequences[worker] < after:
             with self._lock:
-                self.roster.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
+                self.workers.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
         for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
             with self._reading(worker, key) as table:
                 ids = typed(raw_ids, np.int64, -1)
@@ -204,11 +204,11 @@ class Shard:
 
     def barrier(self, request: Request) -> None:
         def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one
-            for stream in self._streams.values():
-                stream.clocks = [max(stream.clocks)] * len(stream.clocks)
+            for rounds in self._rounds.values():
+                rounds.clocks = [max(rounds.clocks)] * len(rounds.clocks)
 
         with self._lock:
-            self.roster.barrier(request.worker, level_clocks)
+            self.workers.barrier(request.worker, level_clocks)
 
     def describe(self, request: Request, key: Key) -> tuple[int, str | None, int]:
         """A key's number of rows here, its optimizer kernel and its count of updates."""
@@ -219,7 +219,7 @@ class Shard:
     def read_states(self, request: Request, key: Key, first: int) -> None:
         """Fills the first output with ids from slot `first` on, and any others with their state."""
         with self._lock:
-            table = self._stream(key).table
+            table = self._rounds_of(key).table
             ids = typed(request.outputs[0], np.int64, -1)
             np.copyto(ids, table.ids(first, len(ids)))
             for index, raw in enumerate(request.outputs[1:]):
@@ -234,7 +234,7 @@ class Shard:
     def write_states(self, request: Request, key: Key) -> None:
         """The inputs are laid out as the outputs of `read_states`."""
         with self._lock:
-            table = self._stream(key).table
+            table = self._rounds_of(key).table
             slots = table.slots(typed(request.inputs[0], np.int64, -1))
             if table.undo:
                 table.undo.save_rows(table, slots)
@@ -244,21 +244,21 @@ class Shard:
     def commit(self, request: Request, number: int) -> None:
         """The last worker to call this makes the mark. The others must not go on until it has."""
         with self._lock:
-            for stream in list(self._streams.values()):
-                stream.await_round(request.worker)
+            for rounds in list(self._rounds.values()):
+                rounds.await_round(request.worker)
             self._committers.add(request.worker)
-            if len(self._committers) == self.roster.workers:
+            if len(self._committers) == self.workers.count:
                 self._committers.clear()
-                self._journal.mark(number)
+                self.journal.mark(number)
 
     def roll_back(self, request: Request, number: int | None) -> list[KeySpec] | None:
         """Every worker calls it. Gives the keys as of that commit, or None if it is not held here."""
         with self._lock:
-            if self._is_blank and self._journal.return_to(number):
-                self._applied = {
-                    (key, sender): last for (key, sender), last in self._applied.items() if key in self.tables
+            if self._is_blank and self.journal.return_to(number):
+                self.applied = {
+                    (key, sender): last for (key, sender), last in self.applied.items() if key in self.tables
                 }
-                self._open_streams()
+                self._open_rounds()
                 self._restored_specs = [table.placement.spec for table in self.tables.values()]
                 self._is_blank = False
             return self._restored_specs
@@ -267,114 +267,114 @@ class Shard:
         """Some shard of the store is lost, so all make room for these keys and await a checkpoint."""
         with self._lock:
             self._is_blank = True
-            self._journal.forget()
+            self.journal.forget()
             for spec in map(KeySpec.parse, specs):
                 if spec.key not in self.tables:
                     self.tables[spec.key] = self._new_table(spec)
-            self._open_streams()
+            self._open_rounds()
 
     def load(self, request: Request, files: Sequence[Any]) -> None:
         with self._lock:
             self._is_blank = True  # and stays so if a file fails halfway
-            self._journal.forget()
-            self._applied.clear()
+            self.journal.forget()
+            self.applied.clear()
         self._files.load(files)
         self._is_blank = False
 
     def _new_table(self, spec: KeySpec) -> Table:
-        placement = Placement(spec, self.shard_count)
+        placement = KeyPlacement(spec, self.shard_count)
         return new_table(placement, placement.shards.index(self.index))
 
-    def _open_streams(self) -> None:
+    def _open_rounds(self) -> None:
         for key, table in self.tables.items():
             table.set_rounds(0)
-            self._streams[key] = Stream(table, self.roster, is_new=False)
+            self._rounds[key] = KeyRounds(table, self.workers, is_new=False)
 
     def _require_workers(self) -> None:
         if not self._outlives_workers:
-            self.roster.require_no_casualty()
+            self.workers.require_no_casualty()
 
-    def _stream(self, key: Key) -> Stream:
-        stream = self._streams.get(key)
-        if stream is None or stream.unfilled:
+    def _rounds_of(self, key: Key) -> KeyRounds:
+        rounds = self._rounds.get(key)
+        if rounds is None or rounds.unfilled:
             raise UsageError(f"key {key!r} is unknown; init it first")
-        return stream
+        return rounds
 
     def _read_terms(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
-    ) -> Iterator[tuple[Stream, Term | None]]:
+    ) -> Iterator[tuple[KeyRounds, Term | None]]:
         if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form, _ in items):
             raise ProtocolError("a push has the wrong number of payloads")
         inputs = iter(request.inputs)
         for key, form, _ in items:
-            stream = self._stream(key)
-            yield stream, stream.read_term(request.worker, form, inputs, threshold, rule)
+            rounds = self._rounds_of(key)
+            yield rounds, rounds.read_term(request.worker, form, inputs, threshold, rule)
 
     def _admit(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
-    ) -> list[tuple[Stream, Term | None]]:
+    ) -> list[tuple[KeyRounds, Term | None]]:
         for key, _, _ in items:
-            self._stream(key).table.check(rule)
+            self._rounds_of(key).table.check(rule)
         return list(self._read_terms(request, items, threshold, rule))
 
     def _push_into_rounds(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
     ) -> None:
         admitted = self._admit(request, items, threshold, rule)
-        if any(stream.is_full(request.worker) for stream, _ in admitted):
+        if any(rounds.is_full(request.worker) for rounds, _ in admitted):
             raise ProtocolError(f"worker {request.worker} is too many rounds ahead")
-        for stream, term in admitted:
-            stream.add_to_round(request.worker, term, rule)
+        for rounds, term in admitted:
+            rounds.add_to_round(request.worker, term, rule)
 
     def _push_alone(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None, sender: int
     ) -> None:
         worker = request.worker
         for key, _, _ in items:
-            stream = self._stream(key)
+            rounds = self._rounds_of(key)
             if rule is None:
                 raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
-            if stream.unjoined:
-                stream.await_joins(worker)
+            if rounds.unjoined:
+                rounds.await_joins(worker)
             if self.mode.staleness is not None:
-                self._await_slowest(worker, stream, stream.clocks[worker] + 1 - max(self.mode.staleness, 1))
+                self._await_slowest(worker, rounds, rounds.clocks[worker] + 1 - max(self.mode.staleness, 1))
         self._require_workers()
         admitted = self._admit(request, items, threshold, rule)
-        for (key, _, number), (stream, term) in zip(items, admitted, strict=True):
-            stream.clocks[worker] += 1
-            if term is not None and number > self._applied.get((key, sender), 0):
-                stream.table.apply([term], rule)
-                self._applied[key, sender] = number
+        for (key, _, number), (rounds, term) in zip(items, admitted, strict=True):
+            rounds.clocks[worker] += 1
+            if term is not None and number > self.applied.get((key, sender), 0):
+                rounds.table.apply([term], rule)
+                self.applied[key, sender] = number
 
-    def _await_slowest(self, worker: int, stream: Stream, step: int) -> None:
+    def _await_slowest(self, worker: int, rounds: KeyRounds, step: int) -> None:
         """A worker that has finished, or waits at the barrier, holds nobody back."""
 
         def behind() -> list[int]:
             self._require_workers()
-            return [r for r, clock in enumerate(stream.clocks) if clock < step and self.roster.is_running(r)]
+            return [r for r, clock in enumerate(rounds.clocks) if clock < step and self.workers.is_running(r)]
 
-        self.roster.wait(worker, behind, f"catch up on key {stream.table.key!r}")
+        self.workers.wait(worker, behind, f"catch up on key {rounds.table.key!r}")
 
     def _settled(self, worker: int, key: Key) -> Table:
-        stream = self._stream(key)
-        stream.await_round(worker)
-        return stream.table
+        rounds = self._rounds_of(key)
+        rounds.await_round(worker)
+        return rounds.table
 
     @contextmanager
     def _reading(self, worker: int, key: Key) -> Iterator[Table]:
         """A synchronous table of fixed size is stable until this worker pushes, so all read it at once."""
         with self._lock:
-            stream = self._stream(key)
+            rounds = self._rounds_of(key)
             if self.mode.synchronous:
-                stream.await_round(worker)
+                rounds.await_round(worker)
             else:
                 self._require_workers()
                 if self.mode.staleness is not None:
-                    self._await_slowest(worker, stream, stream.clocks[worker] - self.mode.staleness)
-            if not self.mode.synchronous or stream.table.placement.spec.max_bytes:
-                yield stream.table
+                    self._await_slowest(worker, rounds, rounds.clocks[worker] - self.mode.staleness)
+            if not self.mode.synchronous or rounds.table.placement.spec.max_bytes:
+                yield rounds.table
                 return
-        yield stream.table
+        yield rounds.table
 
 
 def _out_of_order(worker: int, sequence: int) -> ProtocolError:

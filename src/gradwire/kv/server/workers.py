@@ -1,23 +1,20 @@
 """The workers of one store as a shard sees them, and every wait for one of them."""
 
-import logging
 import threading
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from gradwire.errors import DeadlineError, MismatchError, PeerError
+from gradwire.errors import MismatchError, PeerError
 from gradwire.job import Role, Settings
 from gradwire.membership.records import list_ranks
+from gradwire.runtime.waiting import Wait
 
-_log = logging.getLogger("gradwire")
 
-
-class Roster:
+class StoreWorkers:
     """`changed` is the shard's one lock. All methods but `depart` expect it to be held."""
 
-    def __init__(self, workers: int, settings: Settings) -> None:
-        self.workers = workers
+    def __init__(self, count: int, settings: Settings) -> None:
+        self.count = count
         self.changed = threading.Condition(threading.Lock())
         self.departures: dict[int, str] = {}
         self.casualty: int | None = None  # the first worker that did not leave in good order
@@ -42,10 +39,16 @@ class Roster:
 
     def wait(self, worker: int, missing: Callable[[], list[int]], deed: str) -> None:
         """Returns once `missing` names no worker that has yet to do `deed`, or raises if one never will."""
-        started = time.monotonic()
-        warn_at = started + self._settings.stall_warning_s
-        limit_s = self._settings.stall_timeout_s
-        while ranks := missing():
+        if not (ranks := missing()):
+            return
+        settings = self._settings
+        label = f"{settings.label}: worker {worker}"
+        wait = Wait(label, warning_s=settings.stall_warning_s, timeout_s=settings.stall_timeout_s)
+
+        def awaited() -> str:
+            return f"{list_ranks(Role.WORKER, ranks)} to {deed}"
+
+        while ranks:
             for rank in (*ranks, worker):
                 if rank in self.departures:
                     self._fail_for(rank, deed)
@@ -54,26 +57,21 @@ class Roster:
                         f"worker {rank} waits at the barrier and did not {deed}; "
                         "all workers must make the same calls before a barrier"
                     )
-            now = time.monotonic()
-            story = f"waited {now - started:.0f} s for {list_ranks(Role.WORKER, ranks)} to {deed}"
-            if limit_s is not None and now >= started + limit_s:
-                raise DeadlineError(f"{story}; if that is normal, raise GRADWIRE_STALL_TIMEOUT_S")
-            if now >= warn_at:
-                _log.warning("%s: worker %d has %s", self._settings.label, worker, story)
-                warn_at = now + self._settings.stall_warning_s
-            self.changed.wait(min(warn_at, warn_at if limit_s is None else started + limit_s) - now)
+            wait.check(awaited)
+            self.changed.wait(wait.sleep_s)
+            ranks = missing()
 
     def barrier(self, worker: int, on_completion: Callable[[], None]) -> None:
         number = self._barriers
         self.at_barrier.add(worker)
-        if len(self.at_barrier) == self.workers:
+        if len(self.at_barrier) == self.count:
             on_completion()
             self.at_barrier.clear()
             self._barriers += 1
         self.changed.notify_all()
 
         def absent() -> list[int]:
-            ranks = range(self.workers if self._barriers == number else 0)
+            ranks = range(self.count if self._barriers == number else 0)
             return [rank for rank in ranks if rank not in self.at_barrier]
 
         try:

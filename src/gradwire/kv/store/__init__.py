@@ -1,0 +1,1 @@
+"""`KVStore` on a worker: checks tensors, hands them to the client, and takes part in checkpoints."""

@@ -1,80 +1,87 @@
-"""A store's part in `gw.State`, on the workers' side. `storage.shards.StoreCheckpoint` is the contract."""
+"""A store's part in commits, recoveries and checkpoints, on the workers' side."""
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.kv.client import cluster
-from gradwire.kv.placement import Key
-from gradwire.kv.server.shard import Shard
-from gradwire.kv.store.interface import Call
+from gradwire.kv.client.cluster import Cluster
+from gradwire.kv.store.interface import StoreCall, StoreParticipant
 from gradwire.kv.table import contents
+from gradwire.runtime.context import context
+from gradwire.runtime.participant import STORE
 from gradwire.storage.shards import ShardFile
 
 if TYPE_CHECKING:
     from gradwire.kv.store.sharded import ShardedStore
 
 
-class StoreCheckpointer:
+class ShardsParticipant(StoreParticipant):
     """A dist store's shards write files. A one-process store belongs to its worker, as its residuals do."""
 
-    def __init__(self, store: "ShardedStore") -> None:
-        self._store = store
+    store: "ShardedStore"
+    kind = STORE
+
+    def leave_generation(self) -> None:
+        store = self.store
+        with StoreCall(store, "recovery"):
+            for reference in store.tables.values():
+                if table := reference():
+                    table.leave_generation()
+            store.compressor.discard_all()
+            if store.client.local_shard is None:
+                context.part(Cluster).suspend(store.client)
 
     def settle(self) -> None:
-        with Call(self._store, "checkpoint"):
-            self._store._client.settle()
+        with StoreCall(self.store, "checkpoint"):
+            self.store.client.settle()
 
     def commit(self, number: int) -> None:
-        if self._store._id is not None:
-            with Call(self._store, "commit"):
-                self._store._client.commit(number)
+        if self.store.id is not None:
+            with StoreCall(self.store, "commit"):
+                self.store.client.commit(number)
 
     def suspend(self) -> Any:
-        self._store._leave_generation()
-        return self._store._id and list(self._store._id)
+        self.leave_generation()
+        return self.store.id and list(self.store.id)
 
-    def resume(self, facts: Any, number: int | None) -> bool:
-        store, client = self._store, self._store._client
-        store._enter_generation()
+    def roll_back(self, facts: Any, number: int | None) -> bool:
+        store, client = self.store, self.store.client
+        self.enter_generation()
         if client.local_shard is not None:
             return True
-        with Call(store, "recovery"):
-            member = world.current().member
-            # If only newcomers are left, nobody knows the store. A checkpoint must fill a new one.
-            store._id = cluster.new_store_id(member) if facts is None else (facts[0], facts[1])
-            cluster.rejoin_store(member, client, store._id)
-            store._share_rule()
+        with StoreCall(store, "recovery"):
+            store.id = context.part(Cluster).rejoin(world.current().member, client, facts and tuple(facts))
+            store.share_rule()
             return client.roll_back(number)
 
     def worker_state(self) -> Any:
-        store, client = self._store, self._store._client
-        shard = None if store._distributed else client.local_shard
+        store, client = self.store, self.store.client
         sent = {"sender": client.sender, "pushes": [*map(list, client.pushes.items())]}
         return {
-            "optimizers": {name: schedule.state() for name, schedule in store._schedules().items()},
-            "residuals": store._compressor.residuals,
-            "contents": shard and dump(shard),
+            "optimizers": {name: schedule.state() for name, schedule in store.schedules().items()},
+            "residuals": store.compressor.residuals,
+            "contents": None if store.is_distributed else contents.dump(client.local_tables),
             "sent": None if client.mode.synchronous else sent,
         }
 
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
-        store, client = self._store, self._store._client
-        with Call(store, "checkpoint"):
-            if store._distributed == bool(state["contents"]):
+        store, client = self.store, self.store.client
+        with StoreCall(store, "checkpoint"):
+            if store.is_distributed == bool(state["contents"]):
                 raise _other_kind(store.type)
-            for name, schedule in store._schedules().items():
+            for name, schedule in store.schedules().items():
                 if name in state["optimizers"]:
                     schedule.load(state["optimizers"][name])
             if state["contents"] and client.local_shard:
-                restore(client.local_shard, state["contents"])
+                with client.local_shard.workers.changed:  # a prefetch may be adding rows
+                    contents.restore(client.local_tables, state["contents"])
             # With other workers, some residuals would be lost and rank 0's would be sent several times.
-            residuals = {} if resized and store._distributed else state["residuals"]
-            store._compressor.residuals = {key: list(map(np.asarray, own)) for key, own in residuals.items()}
+            residuals = {} if resized and store.is_distributed else state["residuals"]
+            store.compressor.residuals = {key: list(map(np.asarray, own)) for key, own in residuals.items()}
             # A replay repeats its pushes' numbers, so shards know them. An added worker has rank 0's state.
             sent = None if client.mode.synchronous else state.get("sent")
             if sent and (not resized or sent["sender"] == client.sender):
@@ -83,10 +90,10 @@ class StoreCheckpointer:
                 client.versions[key] += 1
 
     def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
-        if not self._store._distributed:
+        if not self.store.is_distributed:
             return list
-        client = self._store._client
-        with Call(self._store, "checkpoint"):
+        client = self.store.client
+        with StoreCall(self.store, "checkpoint"):
             client.ask_all("start_save", prefix, background)
             links = client.open_side_links()
 
@@ -100,10 +107,10 @@ class StoreCheckpointer:
         return finish
 
     def check_shards(self, files: list[ShardFile]) -> None:
-        client = self._store._client
-        with Call(self._store, "checkpoint"):
-            if self._store._distributed != bool(files):
-                raise _other_kind(self._store.type)
+        client = self.store.client
+        with StoreCall(self.store, "checkpoint"):
+            if self.store.is_distributed != bool(files):
+                raise _other_kind(self.store.type)
             if files:
                 entries = [entry for share in client.ask_all("verify", files) for entry in share]
                 contents.require_same_keys(entries, {key: own.spec for key, own in client.placements.items()})
@@ -111,8 +118,8 @@ class StoreCheckpointer:
 
     def load_shards(self, files: list[ShardFile]) -> None:
         if files:
-            with Call(self._store, "checkpoint"):
-                self._store._client.ask_all("load", files)
+            with StoreCall(self.store, "checkpoint"):
+                self.store.client.ask_all("load", files)
 
 
 def _other_kind(name: str) -> UsageError:
@@ -120,22 +127,3 @@ def _other_kind(name: str) -> UsageError:
         f"this store is {name}, but one-process and dist stores cannot load each other's checkpoints; "
         "use the kind that saved it (a dist store also runs in a lone process)"
     )
-
-
-def dump(shard: Shard, without_weights: Container[Key] = ()) -> dict[str, Any]:
-    """Views of all that a shard in this process holds."""
-    entries, arrays = contents.export(shard.tables, without_weights)
-    return {"entries": entries, "arrays": arrays}
-
-
-def restore(shard: Shard, dumped: dict[str, Any]) -> None:
-    entries = dumped["entries"]
-    with shard.roster.changed:
-        contents.require_same_keys(
-            entries, {key: table.placement.spec for key, table in shard.tables.items()}
-        )
-        for entry in entries:
-            contents.require_room(shard.tables[entry["key"]], entry, entry["rows"])
-        contents.prepare(shard.tables, entries)
-        arrays = sorted(dumped["arrays"].items(), key=lambda item: not item[0].endswith(".ids"))
-        contents.absorb(shard.tables, entries, ((name, np.asarray(array)) for name, array in arrays))

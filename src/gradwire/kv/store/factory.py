@@ -1,13 +1,16 @@
 """Makes a store from its name."""
 
+from typing import cast
+
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.kv.client import cluster
 from gradwire.kv.client.client import Client
+from gradwire.kv.client.cluster import Cluster
 from gradwire.kv.protocol import Mode
 from gradwire.kv.store.horovod import HorovodStore
-from gradwire.kv.store.interface import KVStore
+from gradwire.kv.store.interface import BaseStore, KVStore
 from gradwire.kv.store.sharded import ShardedStore
+from gradwire.runtime.context import context
 
 ONE_PROCESS_NAMES = ("local", "device", "local_allreduce_cpu", "local_allreduce_device", "nccl")
 NAMES = (
@@ -40,12 +43,13 @@ def create(name: str = "local", *, staleness: int | None = None) -> KVStore:
     elif name in ONE_PROCESS_NAMES:
         store = ShardedStore(name, job.settings, Client.in_process(Mode(), job.settings))
     else:
-        client, store_id = cluster.join_store(job.member, Mode(name != "dist_async", staleness))
+        cluster = context.part(Cluster)
+        client, store_id = cluster.join(job.member, Mode(name != "dist_async", staleness))
         store = ShardedStore(name, job.settings, client, store_id)
         job.on_shutdown(cluster.close_stores)
     job.follow(store)
     return store
 
 
-def as_store(store: KVStore | str) -> KVStore:
-    return store if isinstance(store, KVStore) else create(store)
+def as_store(store: KVStore | str) -> BaseStore:
+    return cast(BaseStore, store if isinstance(store, KVStore) else create(store))

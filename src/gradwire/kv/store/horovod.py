@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from gradwire.collectives import api, async_api, world
+from gradwire.collectives import api, world
 from gradwire.errors import UsageError
 from gradwire.job import Settings
 from gradwire.kv.placement import Key
 from gradwire.kv.store import tensors
-from gradwire.kv.store.interface import Call, Keys, KVStore, Tensor, Values
+from gradwire.kv.store.interface import BaseStore, Keys, StoreCall, Tensor, Values
 
 
-class HorovodStore(KVStore):
+class HorovodStore(BaseStore):
     """Keys pair the calls of different workers. Values stay on their device."""
 
     def __init__(self, settings: Settings) -> None:
@@ -20,32 +20,32 @@ class HorovodStore(KVStore):
         self._prefix = f"kv store {world.current().next_serial('kv horovod')}"
 
     def broadcast(self, key: Keys, value: Values, out: Values, priority: int = 0) -> None:
-        with Call(self, "broadcast"):
+        with StoreCall(self, "broadcast"):
             values, outs = _checked(key, value, out)
             if world.current().is_newcomer:
-                _deliver({one: group[0].detach() for one, group in values.items()}, outs)
+                tensors.overwrite_all(outs, {one: group[0].detach() for one, group in values.items()})
                 return
             futures = {
-                one: async_api.broadcast_async(group[0].detach(), name=f"{self._prefix} broadcast {one!r}")
+                one: api.broadcast_async(group[0].detach(), name=f"{self._prefix} broadcast {one!r}")
                 for one, group in values.items()
             }
-            _deliver({one: future.wait() for one, future in futures.items()}, outs)
+            tensors.overwrite_all(outs, {one: future.wait() for one, future in futures.items()})
 
     def pushpull(self, key: Keys, value: Values, out: Values | None = None, priority: int = 0) -> None:
-        with Call(self, "pushpull"):
+        with StoreCall(self, "pushpull"):
             values, outs = _checked(key, value, value if out is None else out)
-            _deliver(self._sum(values), outs)
+            tensors.overwrite_all(outs, self.sum(values))
 
     def barrier(self) -> None:
         api.barrier(name=f"{self._prefix} barrier")
 
-    def _sum(self, values: Mapping[Key, Sequence[Tensor]]) -> dict[Key, Tensor]:
+    def sum(self, values: Mapping[Key, Sequence[Tensor]]) -> dict[Key, Tensor]:
         futures = {}
         for key, (first, *rest) in values.items():
             total = first.detach().clone(memory_format=torch.contiguous_format)
             for tensor in rest:
                 total += tensor.detach().to(total.device)
-            futures[key] = async_api.allreduce_async_(total, "sum", name=f"{self._prefix} key {key!r}")
+            futures[key] = api.allreduce_async_(total, "sum", name=f"{self._prefix} key {key!r}")
         return {key: future.wait() for key, future in futures.items()}
 
 
@@ -62,9 +62,3 @@ def _checked(
         if any(tensor.is_sparse for tensor in (*group, *outs[one])):
             raise UsageError(f"key {one!r} is sparse, and a horovod store is dense; use dist_sync")
     return values, outs
-
-
-def _deliver(results: Mapping[Key, Tensor], outs: Mapping[Key, Sequence[Tensor]]) -> None:
-    for key, result in results.items():
-        for out in outs[key]:
-            tensors.overwrite(out, result)

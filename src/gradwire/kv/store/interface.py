@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +13,7 @@ from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv.optimizers import Optimizer
 from gradwire.kv.placement import Key
-from gradwire.storage.shards import StoreCheckpoint
+from gradwire.runtime.participant import Participant
 
 Tensor = torch.Tensor
 Keys = Key | Sequence[Key]
@@ -22,26 +23,6 @@ Updater = Callable[[Key, Tensor, Tensor], object]
 Path = str | os.PathLike[str]
 
 
-class Call:
-    """Lets one thread at a time into a store, and names the worker and the operation in its errors."""
-
-    def __init__(self, store: "KVStore", operation: str) -> None:
-        self._store = store
-        self._operation = operation
-
-    def __enter__(self) -> None:
-        if self._store._pid != os.getpid():
-            raise UsageError(
-                f"kv {self._operation}: a forked child, such as a loader, cannot use its parent's store"
-            )
-        self._store._lock.acquire()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._store._lock.release()
-        if isinstance(error, Error):
-            error.args = (f"{self._store._settings.label}: kv {self._operation}: {error}",)
-
-
 class KVStore:
     """Made by `gw.kv.create`. Thread-safe.
 
@@ -49,12 +30,9 @@ class KVStore:
     `gw.UsageError` has changed nothing. `priority` is accepted and unused: calls are sent as they are made.
     """
 
-    def __init__(self, name: str, settings: Settings, *, distributed: bool) -> None:
-        self._name = name
-        self._settings = settings
-        self._distributed = distributed
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
+    _name: str
+    _settings: Settings
+    _distributed: bool
 
     @property
     def type(self) -> str:
@@ -150,14 +128,58 @@ class KVStore:
     def _set_updater(self, updater: Updater) -> None:
         self.set_updater(updater)
 
-    def _checkpoint_stores(self) -> list[StoreCheckpoint]:
-        return []
-
-    def _leave_generation(self) -> None:
-        """Drops the step that was under way, and the connections."""
-
-    def _enter_generation(self) -> None:
-        self._settings = world.current().settings
-
     def _unsupported(self, operation: str) -> NoReturn:
         raise UsageError(f"kv: a {self._name} store has no {operation}; use dist_sync")
+
+
+class BaseStore(KVStore):
+    """Every store is one of these. `KVStore` is what scripts may use of it, and the rest is gradwire's."""
+
+    def __init__(self, name: str, settings: Settings, *, distributed: bool) -> None:
+        self._name, self._settings, self._distributed = name, settings, distributed
+        self.lock = threading.RLock()
+        self.pid = os.getpid()
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._distributed
+
+    def refresh_settings(self) -> None:
+        self._settings = world.current().settings
+
+    def __participants__(self) -> list[Participant]:
+        return [StoreParticipant(self)]
+
+
+@dataclass(frozen=True)
+class StoreParticipant(Participant):
+    """Two are equal if their store is the same, so that a store with several owners is saved once."""
+
+    store: BaseStore
+
+    def enter_generation(self) -> None:
+        self.store.refresh_settings()
+
+
+class StoreCall:
+    """Lets one thread at a time into a store, and names the worker and the operation in its errors."""
+
+    def __init__(self, store: BaseStore, operation: str) -> None:
+        self._store = store
+        self._operation = operation
+
+    def __enter__(self) -> None:
+        if self._store.pid != os.getpid():
+            raise UsageError(
+                f"kv {self._operation}: a forked child, such as a loader, cannot use its parent's store"
+            )
+        self._store.lock.acquire()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._store.lock.release()
+        if isinstance(error, Error):
+            error.args = (f"{self._store.settings.label}: kv {self._operation}: {error}",)

@@ -11,8 +11,8 @@ from gradwire import storage
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import Client
-from gradwire.kv.optimizers import Schedule
-from gradwire.kv.placement import Key, Placement
+from gradwire.kv.optimizers import UpdateSchedule
+from gradwire.kv.placement import Key, KeyPlacement
 from gradwire.kv.rule import STATE_COUNTS
 from gradwire.kv.table import contents
 from gradwire.kv.table.files import decode_metadata, encode_metadata
@@ -23,7 +23,7 @@ VERSION = 1
 
 
 def save(
-    url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Schedule], *, options: bool
+    url: str, holders: Mapping[Key, Client], schedules: Mapping[str, UpdateSchedule], *, options: bool
 ) -> None:
     entries, arrays = [], {}
     for i, (key, client) in enumerate(holders.items()):
@@ -60,7 +60,7 @@ def read_rows(client: Client, key: Key, state_arrays: int) -> tuple[np.ndarray, 
     return ids, states
 
 
-def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Schedule]) -> None:
+def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, UpdateSchedule]) -> None:
     """Every worker may call this. No round completes until the last has, and all write the same."""
     header, arrays = _read(url)
     entries, saved = header["entries"], header["optimizers"]
@@ -94,7 +94,7 @@ def _write_rows(client: Client, key: Key, ids: np.ndarray | None, states: list[n
             )
 
 
-def _chunks(placement: Placement, count: int) -> Iterator[slice]:
+def _chunks(placement: KeyPlacement, count: int) -> Iterator[slice]:
     step = max(protocol.BATCH_BYTES // (8 + 3 * placement.width * placement.dtype.itemsize), 1)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 

@@ -1,7 +1,7 @@
 """Users' keys and tensors, checked and turned into the arrays that shards take."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import torch.cuda.comm
 from gradwire.errors import UsageError
 from gradwire.kv.client.values import Rows
 from gradwire.kv.kernels import rows as row_kernels
-from gradwire.kv.placement import STORED_DTYPES, Key, KeySpec, Placement
+from gradwire.kv.placement import STORED_DTYPES, Key, KeyPlacement, KeySpec
+from gradwire.runtime import torch_compat
 
 Tensor = torch.Tensor
 
@@ -100,7 +101,7 @@ def shares_memory(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype is dtype and tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous()
 
 
-def id_array(placement: Placement, ids: Tensor) -> np.ndarray:
+def id_array(placement: KeyPlacement, ids: Tensor) -> np.ndarray:
     """Flat int64 ids, all in range."""
     array = host_array(ids, torch.int64).reshape(-1)
     if (stray := placement.first_stray(array)) is not None:
@@ -110,15 +111,15 @@ def id_array(placement: Placement, ids: Tensor) -> np.ndarray:
     return array
 
 
-def add_up(placement: Placement, tensors: Sequence[Tensor], device: str) -> np.ndarray | Rows:
+def add_up(placement: KeyPlacement, tensors: Sequence[Tensor], device: str) -> np.ndarray | Rows:
     """The sum, in the order given. `device` is where: "cpu", "first" for the first tensor's, or "nccl"."""
     dtype = stored_dtype(placement.spec)
     if len(tensors) == 1 and not tensors[0].is_sparse:
         return host_array(tensors[0], dtype)
     sparse = [tensor for tensor in tensors if tensor.is_sparse]
-    ids = [id_array(placement, tensor._indices()) for tensor in sparse]
+    ids = [id_array(placement, torch_compat.sparse_indices(tensor)) for tensor in sparse]
     if len(sparse) == len(tensors):
-        rows = [host_array(tensor._values(), dtype) for tensor in sparse]
+        rows = [host_array(torch_compat.sparse_values(tensor), dtype) for tensor in sparse]
         if len(sparse) == 1 and sparse[0].is_coalesced():
             return Rows(ids[0], rows[0])
         return Rows(*row_kernels.sum_duplicates(ids, rows))
@@ -148,7 +149,13 @@ def overwrite(out: Tensor, value: Tensor) -> None:
             out.copy_(value)
 
 
-class Landing:
+def overwrite_all(outs: Mapping[Key, Sequence[Tensor]], values: Mapping[Key, Tensor]) -> None:
+    for key, group in outs.items():
+        for out in group:
+            overwrite(out, values[key])
+
+
+class PullBuffer:
     """Where a pulled key arrives: the first output itself when possible, so that it needs no second copy."""
 
     def __init__(self, spec: KeySpec, outs: Sequence[Tensor]) -> None:

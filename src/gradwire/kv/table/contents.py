@@ -104,6 +104,22 @@ def absorb(
             destination[table.slots(ids[own])] = rows[own]
 
 
+def dump(tables: Mapping[Key, Table], without_weights: Container[Key] = ()) -> dict[str, Any]:
+    """`export` for a store's only shard, as a part of its worker's state."""
+    entries, arrays = export(tables, without_weights)
+    return {"entries": entries, "arrays": arrays}
+
+
+def restore(tables: Mapping[Key, Table], dumped: dict[str, Any]) -> None:
+    entries = dumped["entries"]
+    require_same_keys(entries, {key: table.placement.spec for key, table in tables.items()})
+    for entry in entries:
+        require_room(tables[entry["key"]], entry, entry["rows"])
+    prepare(tables, entries)
+    arrays = sorted(dumped["arrays"].items(), key=lambda item: not item[0].endswith(".ids"))
+    absorb(tables, entries, ((name, np.asarray(array)) for name, array in arrays))
+
+
 def _copy_overlap(source: np.ndarray, source_start: int, destination: np.ndarray, start: int) -> None:
     low, high = max(source_start, start), min(source_start + len(source), start + len(destination))
     if low < high:

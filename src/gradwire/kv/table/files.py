@@ -4,13 +4,13 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from gradwire.errors import UsageError
 from gradwire.kv.placement import PLACEMENT_VERSION, Key
 from gradwire.kv.table import contents
 from gradwire.kv.table.table import GrowingTable, Table
+from gradwire.runtime.threads import Background
 from gradwire.storage.shards import ShardFile, read_shard, read_shard_metadata, verify_shard, write_shard
 
 FORMAT = "gradwire-kv-shard"
@@ -27,7 +27,7 @@ class ShardFiles:
         self._lock = lock
         self._index = index
         self._count = count
-        self._saves: dict[str, Future[ShardFile]] = {}
+        self._saves: dict[str, Background[ShardFile]] = {}
 
     def start_save(self, prefix: str, background: bool) -> None:
         with self._lock:
@@ -36,17 +36,7 @@ class ShardFiles:
                 arrays = {name: array.copy() for name, array in arrays.items()}
         url = f"{prefix}.shard-{self._index}.safetensors"
         metadata = encode_metadata(FORMAT, VERSION, entries=entries, layout=self._layout())
-        saved = self._saves[prefix] = Future()
-
-        def write() -> None:
-            try:
-                saved.set_result(write_shard(url, arrays, metadata))
-            except Exception as error:
-                saved.set_exception(error)
-            finally:
-                arrays.clear()
-
-        threading.Thread(target=write, name="gradwire-kv-save", daemon=True).start()
+        self._saves[prefix] = Background("kv-save", write_shard, url, arrays, metadata, awaits_result=True)
 
     def finish_save(self, prefix: str) -> ShardFile:
         return self._saves.pop(prefix).result()

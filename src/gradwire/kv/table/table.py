@@ -8,7 +8,7 @@ import numpy as np
 from gradwire.errors import UsageError
 from gradwire.kv.kernels import copies, counter, updates
 from gradwire.kv.kernels import rows as row_kernels
-from gradwire.kv.placement import Placement
+from gradwire.kv.placement import KeyPlacement
 from gradwire.kv.rule import STATE_COUNTS, Rule
 from gradwire.kv.table.undo import Undo
 
@@ -28,7 +28,7 @@ class Term(NamedTuple):
 class Table:
     """A part with a fixed number of rows. Not thread-safe. Training changes it only through `apply`."""
 
-    def __init__(self, placement: Placement, part: int) -> None:
+    def __init__(self, placement: KeyPlacement, part: int) -> None:
         self.placement = placement
         self.part = part
         self.key = placement.spec.key
@@ -36,7 +36,7 @@ class Table:
         self.weight = np.zeros((self._capacity(0), placement.width), placement.dtype)
         self.undo: Undo | None = None  # only in a job that commits
         self.rounds = 0
-        self.shared_rounds: np.ndarray | None = None  # see `gallery`
+        self.shared_rounds: np.ndarray | None = None  # see `SharedWeights`
         self.reset_state(None)
         if normal := placement.spec.normal:
             for first in range(0, self.count, _FILL_ROWS):
@@ -131,7 +131,7 @@ class Table:
 class GrowingTable(Table):
     """A part whose rows appear at first use. Arrays are reserved at their cap, so growth copies nothing."""
 
-    def __init__(self, placement: Placement, part: int) -> None:
+    def __init__(self, placement: KeyPlacement, part: int) -> None:
         super().__init__(placement, part)
         self.clear(placement.spec.normal or ())
 
@@ -207,5 +207,5 @@ class GrowingTable(Table):
         return min(self.placement.spec.max_bytes // self.placement.parts // row_bytes, _MAX_GROWN_ROWS)
 
 
-def new_table(placement: Placement, part: int) -> Table:
+def new_table(placement: KeyPlacement, part: int) -> Table:
     return (GrowingTable if placement.spec.max_bytes else Table)(placement, part)

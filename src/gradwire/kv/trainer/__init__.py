@@ -1,0 +1,1 @@
+"""Gluon's Trainer, on a worker."""

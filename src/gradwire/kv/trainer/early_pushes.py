@@ -17,8 +17,9 @@ from torch import Tensor
 
 from gradwire.kv.kernels.fingerprint import fingerprint
 from gradwire.kv.store import tensors
-from gradwire.kv.store.interface import Call
+from gradwire.kv.store.interface import StoreCall
 from gradwire.kv.store.sharded import ShardedStore
+from gradwire.runtime import torch_compat
 from gradwire.runtime.threads import SerialExecutor
 from gradwire.trace.meter import meter
 
@@ -33,7 +34,7 @@ class _Ready(NamedTuple):
     computed: Any  # a CUDA event, or None
 
 
-class Stager:
+class EarlyPushes:
     def __init__(self, store: ShardedStore, params: Mapping[int, Tensor]) -> None:
         self._store = store
         self._params = params
@@ -48,16 +49,12 @@ class Stager:
 
     def on_gradient(self, key: int, passes: int) -> None:
         gradient = self._params[key].grad
-        if (
-            not self._enabled
-            or passes != self._expected_passes.get(key, 1)
-            or gradient is None
-            or gradient.is_sparse
-        ):
+        is_last = passes == self._expected_passes.get(key, 1)
+        if not (self._enabled and is_last) or gradient is None or gradient.is_sparse:
             return
         computed = torch.cuda.current_stream(gradient.device).record_event() if gradient.is_cuda else None
         with self._lock:
-            self._bucket[key] = _Ready(gradient, gradient._version, passes, computed)
+            self._bucket[key] = _Ready(gradient, torch_compat.version(gradient), passes, computed)
             self._bucket_bytes += gradient.nbytes
             if self._bucket_bytes >= BUCKET_BYTES:
                 bucket, self._bucket, self._bucket_bytes = self._bucket, {}, 0
@@ -66,7 +63,7 @@ class Stager:
     def collect(self, passes: Mapping[int, int]) -> set[int]:
         """Waits for the sender, and gives the keys whose staged gradient is still the one in `.grad`.
 
-        Call it outside any `Call`, which the sender needs.
+        Call it outside any `StoreCall`, which the sender needs.
         """
         sent, self._sent, self._bucket, self._bucket_bytes = self._sent, [], {}, 0
         self._expected_passes = dict(passes)
@@ -80,7 +77,7 @@ class Stager:
                 if ready.passes != passes[key] or gradient is None:
                     continue
                 # Writes through `.data` or NumPy leave the version as it was.
-                same = gradient is ready.gradient and gradient._version == ready.version
+                same = gradient is ready.gradient and torch_compat.version(gradient) == ready.version
                 if same and _fingerprint(gradient) == staged_prints[key]:
                     intact.add(key)
                 elif self._enabled:
@@ -101,9 +98,9 @@ class Stager:
                 ready.computed.synchronize()
         # Taken before the send, so that an edit which races with it is noticed.
         fingerprints = {key: _fingerprint(ready.gradient) for key, ready in bucket.items()}
-        with Call(self._store, "Trainer push"):
-            values = {key: self._store._encode(key, [ready.gradient]) for key, ready in bucket.items()}
-            self._store._client.stage(dict(values.items()))
+        with StoreCall(self._store, "Trainer push"):
+            values = {key: self._store.encode(key, [ready.gradient]) for key, ready in bucket.items()}
+            self._store.client.stage(dict(values.items()))
         return fingerprints
 
 

@@ -10,26 +10,27 @@ from gradwire.job import Settings
 from gradwire.kv.client.client import Client
 from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
-from gradwire.kv.server.shard import Shard
-from gradwire.kv.store import checkpoint, tensors
-from gradwire.kv.store.sharded import init_keys
+from gradwire.kv.store import tensors
+from gradwire.kv.table import contents
+from gradwire.runtime import torch_compat
 
 
-class Replica:
+class LocalUpdate:
     """A parameter that a kernel cannot write, being half precision, strided or on a GPU, has a copy here."""
 
     def __init__(self, params: Mapping[int, Tensor], settings: Settings) -> None:
-        self._shard = Shard(0, 1, 1, Mode(), settings)
-        self.client = Client.of_shard(self._shard)
+        self.client = Client.in_process(Mode(), settings)
+        self._tables = self.client.local_tables
         self._params = params
         self._versions: dict[int, int] = {}
         for key, param in params.items():
-            init_keys(self.client, {key: param})
+            spec = tensors.spec_of(key, param)
+            self.client.init([spec], [tensors.host_array(param, tensors.stored_dtype(spec))])
             self._bind(key)
 
     def update(self, keys: list[int], rule: Rule) -> None:
         for key in keys:
-            param, table = self._params[key], self._shard.tables[key]
+            param, table = self._params[key], self._tables[key]
             gradient = param.grad if param.grad is not None else torch.zeros_like(param)
             tensors.require_value(table.placement.spec, gradient)
             is_shared = self._bind(key)
@@ -38,26 +39,26 @@ class Replica:
                 torch.autograd.graph.increment_version(param)
             else:
                 tensors.overwrite(param, torch.from_numpy(table.weight).view(param.shape))
-            self._versions[key] = param._version
+            self._versions[key] = torch_compat.version(param)
 
     def dump(self) -> dict[str, Any]:
         """Weights are the model's to save, except where ours have more precision."""
         exact = {key for key, param in self._params.items() if param.element_size() >= 4}
-        return checkpoint.dump(self._shard, without_weights=exact)
+        return contents.dump(self._tables, without_weights=exact)
 
     def restore(self, dumped: dict[str, Any]) -> None:
-        checkpoint.restore(self._shard, dumped)
+        contents.restore(self._tables, dumped)
         self._versions.clear()
 
     def _bind(self, key: int) -> bool:
         """Makes the table hold the parameter's present value. Tells whether they share memory."""
-        param, table = self._params[key], self._shard.tables[key]
+        param, table = self._params[key], self._tables[key]
         dtype = tensors.stored_dtype(table.placement.spec)
         if tensors.shares_memory(param, dtype):
             table.weight = tensors.host_array(param, dtype).reshape(table.weight.shape)
             return True
         copy = torch.from_numpy(table.weight).view(param.shape)
-        may_differ = param.is_cpu or self._versions.get(key) != param._version
+        may_differ = param.is_cpu or self._versions.get(key) != torch_compat.version(param)
         if may_differ and not torch.equal(copy.to(param.device, param.dtype), param):
             tensors.overwrite(copy, param)
         return False

@@ -7,6 +7,8 @@ from functools import partial
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from gradwire.runtime import torch_compat
+
 # On a gradient that a step has used: who used it, and its version then.
 _MARK = "_gradwire_used"
 
@@ -31,39 +33,46 @@ class GradientWatch:
         if self.passes[key] or user != id(self):
             return True
         # `zero_grad(set_to_none=False)` writes too, but brings no news.
-        return gradient._version != version and bool(
-            (gradient._values() if gradient.is_sparse else gradient).any()
+        is_written = torch_compat.version(gradient) != version
+        return is_written and bool(
+            (torch_compat.sparse_values(gradient) if gradient.is_sparse else gradient).any()
         )
 
     def mark_used(self) -> None:
         for key, param in self._params.items():
             self.passes[key] = 0
             if (gradient := param.grad) is not None:
-                setattr(gradient, _MARK, (id(self), gradient._version))
+                setattr(gradient, _MARK, (id(self), torch_compat.version(gradient)))
         self._hook_trainable()
+
+    def before_accumulating(self, key: int) -> None:
+        gradient = self._params[key].grad
+        if gradient is not None and getattr(gradient, _MARK, None) == (
+            id(self),
+            torch_compat.version(gradient),
+        ):
+            self._params[key].grad = None
+
+    def after_accumulating(self, key: int) -> None:
+        self.passes[key] += 1
+        if self.on_gradient is not None:
+            self.on_gradient(key, self.passes[key])
 
     def _hook_trainable(self) -> None:
         watch = weakref.ref(self)  # parameters must not keep their Trainer alive
         for key, param in self._params.items():
             if param.requires_grad and key not in self._hooks:
+                before = partial(_relay, watch, GradientWatch.before_accumulating, key)
+                after = partial(_relay, watch, GradientWatch.after_accumulating, key)
                 self._hooks[key] = (
-                    param.register_hook(partial(_before_accumulating, watch, key)),
-                    param.register_post_accumulate_grad_hook(partial(_after_accumulating, watch, key)),
+                    param.register_hook(before),
+                    param.register_post_accumulate_grad_hook(after),
                 )
 
 
-def _before_accumulating(reference: "weakref.ref[GradientWatch]", key: int, _: Tensor) -> None:
+def _relay(reference: "weakref.ref[GradientWatch]", method: Callable[..., None], key: int, _: Tensor) -> None:
     if watch := reference():
-        param = watch._params[key]
-        if param.grad is not None and getattr(param.grad, _MARK, None) == (id(watch), param.grad._version):
-            param.grad = None
-
-
-def _after_accumulating(reference: "weakref.ref[GradientWatch]", key: int, _: Tensor) -> None:
-    if watch := reference():
-        watch.passes[key] += 1
-        if watch.on_gradient is not None:
-            watch.on_gradient(key, watch.passes[key])
+        method(watch, key)
 
 
 def _remove(hooks: Mapping[int, tuple[RemovableHandle, ...]]) -> None:

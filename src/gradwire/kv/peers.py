@@ -1,14 +1,32 @@
-"""Two economies on a shard's connections."""
+"""What both ends of a shard's connection do: find the other, tune the socket, and learn of its end."""
 
 import contextlib
 import os
 import select
 import socket
+import time
 
+from gradwire.job import Role
+from gradwire.membership import Member
 from gradwire.wire import Connection
 
 _WAIT_MS = 200
+_NEWS_TIMEOUT_S = 1.5
 _LOOPBACK_BUFFER_BYTES = 512 << 10
+
+
+def address_key(role: Role, rank: int) -> str:
+    return f"kv/{role}/{rank}"
+
+
+def await_departure(member: Member, role: Role, rank: int) -> str | None:
+    """How a process ended. The news can trail the end of its connection."""
+    deadline = time.monotonic() + _NEWS_TIMEOUT_S
+    while not (how := member.departure(role, rank)) and time.monotonic() < deadline:
+        if member.settings.elastic and member.disruption:
+            break
+        time.sleep(0.02)
+    return how
 
 
 def new_poller(connection: Connection) -> select.poll:
