@@ -15,7 +15,7 @@ KEPT = {}  # in each worker: stores that outlive one call
 
 
 def kept():
-    from tests.kv import test_faults  # a function that travels by value would get a copy
+    from tests.kv.client import test_faults  # a function that travels by value would get a copy
 
     return test_faults.KEPT
 

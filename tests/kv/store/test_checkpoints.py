@@ -13,7 +13,7 @@ from gradwire.storage.tensor_file import checksum
 from tests.kv.conftest import pool_of
 from tests.kv.helpers import seeded, splitting_at
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Run:
