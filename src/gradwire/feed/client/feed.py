@@ -99,17 +99,14 @@ class Feed:
         current = world.current()
         member, settings = current.member, current.settings
         self._worker = FeedWorker(member)
-        rank, workers = self._worker.place
         has_peers = settings.workers > 1 and not member.is_newcomer
         self._agreement = Agreement(member, traceback.extract_stack(limit=2)[0]) if has_peers else None
-        self._plan = EpochPlan(
+        self._plan = EpochPlan(  # `_sized_plan` adds the rank
             size=len(source) if is_map_style(source) else UNKNOWN_SIZE,
             global_batch_size=samples * self._worker.initial_workers if per_worker else samples,
             drop_last=bool(drop_last),
             shuffle=bool(shuffle),
             seed=seed,
-            rank=rank,
-            workers=workers,
         )
         self._at = _Bookmark()
         self._waiting_s = 0.0

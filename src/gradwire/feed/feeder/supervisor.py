@@ -7,12 +7,13 @@ import ctypes
 import gc
 import logging
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 import psutil
 import torch
@@ -48,7 +49,7 @@ def supervise(
         for number, feeder in enumerate(feeders):
             announce(number, feeder.start())
         while not stopped():
-            multiprocessing.connection.wait([feeder.process.sentinel for feeder in feeders], _POLL_S)
+            wait([feeder.process.sentinel for feeder in feeders], _POLL_S)
             for number, feeder in enumerate(feeders):
                 if evict_after_s is not None and feeder.frozen_s() > evict_after_s:
                     _log.warning("%s has been frozen for %g s; evicting it", names[number], evict_after_s)
@@ -61,13 +62,24 @@ def supervise(
             feeder.stop()
 
 
-def end_with_parent(parent_pid: int) -> None:
-    """For a forked child. The kernel sends the signal, so it reaches a child that is frozen or stuck."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:
-        os._exit(0)
+def fork(name: str, function: Callable[[Connection], object]) -> tuple[BaseProcess, Connection]:
+    """Runs `function` in a child that ends with this process. It gets one end of a pipe, and we the other."""
+    parent_pid = os.getpid()
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def run() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # The kernel sends this signal, so it reaches a child that is frozen or stuck.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent_pid:
+            os._exit(0)
+        function(sender)
+
+    process = multiprocessing.get_context("fork").Process(target=run, name=name)
+    with sender:
+        process.start()
+    return process, receiver
 
 
 class _Feeder:
@@ -77,17 +89,12 @@ class _Feeder:
         self._current = CurrentSample()
         self._crashes: deque[FeederCrash] = deque(maxlen=_CRASHES_KEPT)
         self._frozen_since: float | None = None
-        self.process = multiprocessing.get_context("fork").Process()
+        self.process: BaseProcess = multiprocessing.Process()
 
     def start(self) -> FeederInfo:
-        receiver, sender = multiprocessing.Pipe(duplex=False)
         self._current, self._frozen_since = CurrentSample(), None
-        self.process = multiprocessing.get_context("fork").Process(
-            target=self._serve, args=(os.getpid(), sender), name=self._name
-        )
+        self.process, receiver = fork(self._name, self._serve)
         with receiver:
-            with sender:
-                self.process.start()
             try:
                 outcome = receiver.recv() if receiver.poll(_START_TIMEOUT_S) else "it did not answer"
             except EOFError:
@@ -117,8 +124,7 @@ class _Feeder:
             self.process.kill()
             self.process.join(5)
 
-    def _serve(self, parent_pid: int, sender: multiprocessing.connection.Connection) -> None:
-        end_with_parent(parent_pid)
+    def _serve(self, sender: Connection) -> None:
         torch.set_num_threads(1)
         _keep_freed_memory()
         gc.freeze()  # collections would walk all of torch, and copy the pages shared with the parent

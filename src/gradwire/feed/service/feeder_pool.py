@@ -1,14 +1,13 @@
 """A service's own feeders."""
 
-import multiprocessing
-import multiprocessing.connection
-import os
 import threading
+from functools import partial
+from multiprocessing.connection import Connection
 
 from gradwire.errors import Error
 from gradwire.feed.client.directory import FeederDirectory, Notice
 from gradwire.feed.feeder.server import FeederOptions
-from gradwire.feed.feeder.supervisor import end_with_parent, supervise
+from gradwire.feed.feeder.supervisor import fork, supervise
 from gradwire.feed.protocol.messages import FeederInfo
 from gradwire.runtime.threads import Background
 
@@ -25,12 +24,7 @@ class FeederPool:
         self.failure: str | None = None
         self._lock = threading.Lock()
         self._watchers: set[Notice] = set()
-        self._news, sender = multiprocessing.Pipe(duplex=False)
-        self._supervisor = multiprocessing.get_context("fork").Process(
-            target=_supervise, args=(os.getpid(), count, options, sender), name="feed supervisor"
-        )
-        with sender:
-            self._supervisor.start()
+        self._supervisor, self._news = fork("feed supervisor", partial(_supervise, count, options))
         try:
             while len(self.feeders) < count and self.failure is None:
                 self._receive()
@@ -97,10 +91,7 @@ def _name(number: int) -> str:
     return f"feeder {number}"
 
 
-def _supervise(
-    parent_pid: int, count: int, options: FeederOptions, sender: multiprocessing.connection.Connection
-) -> None:
-    end_with_parent(parent_pid)
+def _supervise(count: int, options: FeederOptions, sender: Connection) -> None:
     names = [_name(number) for number in range(count)]
     try:
         supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False)
