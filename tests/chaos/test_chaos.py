@@ -6,8 +6,7 @@ import pytest
 from tests.chaos import harness, plan
 from tests.chaos.run import Run, require_identical
 from tests.chaos.saboteur import Saboteur
-from tests.support import hosts
-from tests.support.requirements import missing, require_program
+from tests.support.requirements import require_program
 
 pytestmark = pytest.mark.slow
 
@@ -28,10 +27,7 @@ def test_kills_and_freezes_change_no_bit(reference, tmp_path, seed, count):
 
 @pytest.mark.service
 def test_a_partition_changes_no_bit(reference, tmp_path):
-    if reason := hosts.unavailable():
-        missing(reason)
-    require_program("/usr/sbin/sshd", "install openssh-server")
-    require_program("/usr/sbin/nft", "install nftables")
+    require_program("nft", "install nftables")
     faults = plan.draw(6, 2, SHAPE, partitions=True)
     assert faults[0][:3] == ("partition", "worker", 0)
     with harness.hosts_for(SHAPE) as network:
@@ -62,20 +58,8 @@ def test_a_job_that_grows_and_shrinks_sees_each_sample_once(tmp_path):
             slots.write_text(f"localhost:{wanted.pop(point.step)}\n")
             return "resize_wanted"
 
-    options = [
-        "-n",
-        2,
-        "--servers",
-        2,
-        "--feeders",
-        1,
-        "--min-workers",
-        1,
-        "--max-workers",
-        3,
-        "--discovery-script",
-        f"cat {slots}",
-    ]
+    options = ["-n", 2, "--servers", 2, "--feeders", 1, "--min-workers", 1, "--max-workers", 3]
+    options += ["--discovery-script", f"cat {slots}"]
     run = Run(tmp_path / "resized", options, arguments, on_point=on_point).finish()
     assert list(dict.fromkeys(point.workers for point in run.steps())) == [2, 3, 1], run.log
     for step, expected in enumerate(reference.steps()):

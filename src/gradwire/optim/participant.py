@@ -45,6 +45,10 @@ class OptimizerParticipant(Participant):
         self._optimizer.load_state_dict(state)
         optimizer_state.match_layouts(self._optimizer)
 
+    def load_in_place(self, state: Any) -> None:
+        """For Horovod, whose scripts may hold on to the groups' dicts across a rollback."""
+        optimizer_state.load_in_place(self._optimizer, lambda: self._optimizer.load_state_dict(state))
+
     def load_slice(self, state: Any) -> None:
         pieces = [optimizer_state.StatePiece(**piece) for piece in state["pieces"]]
         optimizer_state.load_pieces(self._optimizer, state["param_groups"], pieces)

@@ -144,8 +144,8 @@ def _participant(part: Any) -> Participant | None:
     if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
         return _Object(part)
     if isinstance(part, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
-        return _Generator(part)
-    return None if own else _Value(part)
+        return _RandomGenerator(part)
+    return None if own else _PlainValue(part)
 
 
 def _misfit(participant: Participant, saved: Captured | None) -> str | None:
@@ -215,7 +215,7 @@ class _Module(_Adapter):
             parameter.grad = None
 
 
-class _Generator(_Adapter):
+class _RandomGenerator(_Adapter):
     kind = GENERATOR
 
     def worker_state(self) -> Any:
@@ -232,7 +232,7 @@ class _Generator(_Adapter):
             self._part.set_state(state)
 
 
-class _Value(_Adapter):
+class _PlainValue(_Adapter):
     """`Parts.restore` loads these itself, since most are replaced in the State."""
 
     kind = VALUE

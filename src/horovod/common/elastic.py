@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gradwire.trace.meter import meter
 from horovod.common import generations
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
-from horovod.common.generations import Attendance
+from horovod.common.generations import ElasticCall
 
 Result = TypeVar("Result")
 
@@ -116,23 +116,23 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
 
     @wraps(func)
     def run(state: State, *args: Any, **kwargs: Any) -> Result:
-        attendance = Attendance()
+        call = ElasticCall()
         cause: HorovodInternalError | HostsUpdatedInterrupt | None = None
         while True:
             try:
                 with nullcontext() if cause is None else meter.recovering(cause):
-                    _resume(state, attendance, reset, cause)
+                    _resume(state, call, reset, cause)
                 cause = None  # its traceback holds the failed step's tensors
                 try:
                     result = func(state, *args, **kwargs)
                 except SystemExit as request:
                     if not request.code:
-                        attendance.quit()
+                        call.quit()
                     raise
-                attendance.leave()
+                call.leave()
                 return result
             except HorovodInternalError as error:
-                if not attendance.can_recover(error):
+                if not call.can_recover(error):
                     raise
                 state.restore()
                 cause = error
@@ -146,19 +146,19 @@ def run_fn(func: Callable[..., Result], reset: Callable[[], object]) -> Callable
 
 def _resume(
     state: State,
-    attendance: Attendance,
+    call: ElasticCall,
     reset: Callable[[], object],
     cause: HorovodInternalError | HostsUpdatedInterrupt | None,
 ) -> None:
     if cause is not None:
-        attendance.regroup(cause if isinstance(cause, HorovodInternalError) else None)
-    if cause is not None or attendance.is_newcomer:
+        call.regroup(cause if isinstance(cause, HorovodInternalError) else None)
+    if cause is not None or call.is_newcomer:
         reset()
-    root = attendance.agree(isinstance(cause, HostsUpdatedInterrupt) and cause.skip_sync)
+    root = call.agree(isinstance(cause, HostsUpdatedInterrupt) and cause.skip_sync)
     if cause is not None:
         state.on_reset()
     if root is not None:
-        with attendance.syncing_from(root):
+        with call.syncing_from(root):
             state.sync()
             # Otherwise a newcomer's next rollback would go back to its untrained state.
             state.save()

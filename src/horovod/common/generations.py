@@ -18,10 +18,10 @@ from horovod.common import session
 from horovod.common.exceptions import HorovodInternalError, internal_error
 from horovod.common.options import Options, place_variables
 from horovod.common.process_sets import register_world
-from horovod.common.session import Session
+from horovod.common.session import HorovodSession
 
 
-def open_session(options: Options, comm: Any) -> Session:
+def open_session(options: Options, comm: Any) -> HorovodSession:
     """Waits for the other ranks."""
     current = world.start(options.settings)
     if not current.is_newcomer:
@@ -32,8 +32,8 @@ def open_session(options: Options, comm: Any) -> Session:
     return opened
 
 
-class Attendance:
-    """This worker's stay in one call of an elastic function."""
+class ElasticCall:
+    """One call of an elastic function, on this worker."""
 
     def __init__(self) -> None:
         current = session.current()
@@ -105,23 +105,23 @@ class Attendance:
 
 def count_commit() -> None:
     """The launcher tells a bug from bad luck by whether commits were made between two failures."""
-    if session.active is not None and (member := world.current().member).step is not None:
+    if session.is_open() and (member := world.current().member).step is not None:
         member.step += 1
 
 
 def resize_wanted() -> bool:
-    return session.active is not None and world.current().member.resize_wanted
+    return session.is_open() and world.current().member.resize_wanted
 
 
-def _open(options: Options, comm: Any) -> Session:
-    opened = session.active = Session(options, comm)
+def _open(options: Options, comm: Any) -> HorovodSession:
+    opened = HorovodSession(options, comm)
     register_world(opened)
     if options.timeline_path is not None:
         opened.start_timeline(options.timeline_path, options.mark_cycles)
     return opened
 
 
-def _open_next_generation(options: Options, error: Error | None) -> Session:
+def _open_next_generation(options: Options, error: Error | None) -> HorovodSession:
     while True:
         with _same_gpu():
             world.renew(error)

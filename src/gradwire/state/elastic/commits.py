@@ -41,7 +41,7 @@ class Commit:
     common: contents.Common
 
 
-class Requests(NamedTuple):
+class ChangeRequests(NamedTuple):
     """What a worker has heard that the job should do after this commit."""
 
     stop: bool
@@ -64,7 +64,7 @@ class Commits:
         self.next_number = first_number
         self._renew_buffers()
 
-    def make(self, state: parts.Parts, step: int, requests: Requests) -> Requests:
+    def make(self, state: parts.Parts, step: int, requests: ChangeRequests) -> ChangeRequests:
         """Every worker calls this, and gets all workers' requests. No error leaves `held` half changed."""
         await_gpu_results()
         state.settle()
@@ -94,7 +94,7 @@ class Commits:
         self._buffers = [(copies.Buffer(), copies.Buffer()) for _ in range(2)]
 
     def _exchange(
-        self, live: contents.Contents, requests: Requests, buffer: copies.Buffer
+        self, live: contents.Contents, requests: ChangeRequests, buffer: copies.Buffer
     ) -> tuple[list[_Announcement], dict[int, Tensor]]:
         def run(transport: Transport, match: Match) -> tuple[list[_Announcement], dict[int, Tensor]]:
             notes = [_Announcement(*note) for note in match.notes]
@@ -112,10 +112,10 @@ class Commits:
         self._buffers.reverse()
 
 
-def share_requests(requests: Requests) -> Requests:
+def share_requests(requests: ChangeRequests) -> ChangeRequests:
     """All there is to a commit in a job that cannot recover, and so has no use for a copy."""
     operation = Operation(_NAME, {"kind": "commit"}, lambda _, match: match.notes, note=requests)
-    return _combined([Requests(*note) for note in world.resolve(None).run(operation)])
+    return _combined([ChangeRequests(*note) for note in world.resolve(None).run(operation)])
 
 
 def choose_keepers(hosts: Sequence[str]) -> list[int]:
@@ -131,8 +131,8 @@ def choose_keepers(hosts: Sequence[str]) -> list[int]:
     return keepers
 
 
-def _combined(notes: Sequence[_Announcement | Requests]) -> Requests:
-    return Requests(any(note.stop for note in notes), any(note.resize for note in notes))
+def _combined(notes: Sequence[_Announcement | ChangeRequests]) -> ChangeRequests:
+    return ChangeRequests(any(note.stop for note in notes), any(note.resize for note in notes))
 
 
 def _trade(

@@ -76,7 +76,9 @@ class ElasticLoop:
         step, live = self.step + is_step, parts.Parts(vars(self.state))
         # A checkpoint holds no gradients, so a stop waits for the end of an accumulation.
         may_stop = not self._is_accumulating(live)
-        requests = commits.Requests(self._member.stop_requested and may_stop, self._member.resize_wanted)
+        requests = commits.ChangeRequests(
+            self._member.stop_requested and may_stop, self._member.resize_wanted
+        )
         if self._member.settings.elastic:
             requests = self._commits.make(live, step, requests)
         else:

@@ -3,13 +3,13 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwire.optim.optimizer_state import load_in_place
+from gradwire.optim.participant import OptimizerParticipant
+from gradwire.runtime.context import context
 from horovod.common import basics
 from horovod.common.elastic import ObjectState
 from horovod.torch.elastic.sampler import ElasticSampler
@@ -62,11 +62,10 @@ class ModelStateHandler(_StateDictHandler):
 
 class OptimizerStateHandler(_StateDictHandler):
     def restore(self) -> None:
-        load_in_place(self.value, partial(_StateDictHandler.restore, self))
+        participant = OptimizerParticipant(self.value)
+        participant.load_in_place(copy.deepcopy(self._saved))
         # A loop that clears gradients after its step would add to those of the step that failed.
-        for group in self.value.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        participant.forget_step()
 
     def sync(self) -> None:
         had_gradient = {
@@ -85,22 +84,25 @@ class SamplerStateHandler(_StateDictHandler):
     pass
 
 
-_Registry = list[tuple[type, type[StateHandler]]]
-_registry: _Registry = [
-    (nn.Module, ModelStateHandler),
-    (Optimizer, OptimizerStateHandler),
-    (ElasticSampler, SamplerStateHandler),
-]
+_Pairs = list[tuple[type, type[StateHandler]]]
 
 
-def get_handler_registry() -> _Registry:
+class _Registry:
+    def __init__(self) -> None:
+        self.pairs: _Pairs = [
+            (nn.Module, ModelStateHandler),
+            (Optimizer, OptimizerStateHandler),
+            (ElasticSampler, SamplerStateHandler),
+        ]
+
+
+def get_handler_registry() -> _Pairs:
     """Pairs of a type and its handler. The first that fits a value wins."""
-    return _registry
+    return context.part(_Registry).pairs
 
 
-def set_handler_registry(registry: _Registry) -> None:
-    global _registry
-    _registry = registry
+def set_handler_registry(registry: _Pairs) -> None:
+    context.part(_Registry).pairs = registry
 
 
 class TorchState(ObjectState):
@@ -149,7 +151,7 @@ class TorchState(ObjectState):
 
 
 def _handler_for(value: Any) -> StateHandler | None:
-    for kind, handler in _registry:
+    for kind, handler in get_handler_registry():
         if isinstance(value, kind):
             return handler(value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type):
