@@ -129,32 +129,4 @@ class Participant:
 def participants_of(owner: object) -> Sequence[Participant]:
     """Empty for an object that is none of gradwire's."""
     find = getattr(type(owner), "__participants__", None)
-    return _by_earlier_names(owner) if find is None else find(owner)
-
-
-def _by_earlier_names(owner: Any) -> list[Participant]:
-    """For owners that have no `__participants__` yet."""
-    found: list[Participant] = []
-    if hasattr(type(owner), "_checkpoint_stores"):
-        found += map(_EarlierStore, owner._checkpoint_stores())
-    if hasattr(type(owner), "_leave_generation"):
-        found.append(Participant())
-        vars(found[-1]).update(
-            leave_generation=owner._leave_generation, enter_generation=owner._enter_generation
-        )
-    return found
-
-
-class _EarlierStore(Participant):
-    kind = STORE
-
-    def __init__(self, store: Any) -> None:
-        self.store = store
-        vars(self).update({name: getattr(store, name) for name in vars(type(store)) if name[0] != "_"})
-        vars(self)["roll_back"] = store.resume
-
-    def __eq__(self, other: Any) -> bool:
-        return self.store is other.store
-
-    def __hash__(self) -> int:
-        return id(self.store)
+    return () if find is None else find(owner)

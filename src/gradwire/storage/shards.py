@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -22,44 +22,6 @@ class ShardFile(NamedTuple):
     @property
     def digest(self) -> tensor_file.Digest:
         return tensor_file.Digest(self.size, self.checksum)
-
-
-class StoreCheckpoint(Protocol):
-    """The `_shards` methods are called on rank 0, while all workers wait; the others on every worker."""
-
-    def settle(self) -> None:
-        """Return once everything that this worker pushed is applied. Precedes a save and a load."""
-
-    def commit(self, number: int) -> None:
-        """Settle, and have the shards mark a commit. A barrier must follow. Shards keep the last two."""
-
-    def suspend(self) -> Any:
-        """Leave the generation, and drop the step under way. Returns plain facts, or None in a newcomer."""
-
-    def resume(self, facts: Any, number: int | None) -> bool:
-        """Reconnect with a survivor's facts, and take the shards back to a commit. A barrier must follow.
-
-        False, on all workers alike, means that a shard lacks it. The store is then unusable until a load.
-        """
-
-    def worker_state(self) -> Any:
-        """What only this worker holds, as a nest of plain values, tensors and arrays. Needs no copies."""
-
-    def load_worker_state(self, state: Any, *, resized: bool) -> None:
-        """Follows `load_shards`. `resized` means another number of workers; new ranks get rank 0's state."""
-
-    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
-        """Have shard i write `{prefix}.shard-{i}.safetensors`, from a copy if `background`.
-
-        The result is called once, perhaps from another thread while training goes on. It waits until every
-        shard has finished or failed.
-        """
-
-    def check_shards(self, files: list[ShardFile]) -> None:
-        """Change nothing. Raise `DamagedError` for a damaged file, `UsageError` if the keys do not fit."""
-
-    def load_shards(self, files: list[ShardFile]) -> None:
-        """Replace the store's contents with those of any number of saved shards."""
 
 
 def write_shard(url: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> ShardFile:
