@@ -88,7 +88,7 @@ class Console:
 class ProcessOutput:
     """One stream of one process.
 
-    A carriage return starts the line again, as on a terminal. If the stream is `live`, each new state
+    A carriage return starts the line again, as on a terminal. If this is `live`, each new state
     of such a line shows at once, which keeps a progress bar moving. Otherwise only the last one does.
     """
 

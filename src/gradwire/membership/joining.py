@@ -12,7 +12,7 @@ from gradwire.membership.records import Crash
 from gradwire.runtime.context import Stage, context
 
 
-class _Joining:
+class _JoinLock:
     """Threads that call `join` together must end up with one member."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ def join(settings: Settings, info: Any = None) -> Member:
     Under gradwire's launcher this returns at once. Under another engine it waits for all workers, and it
     does not return at all in a process that the engine meant for another role.
     """
-    with context.part(_Joining).lock:
+    with context.part(_JoinLock).lock:
         member = context.member
         if member is not None and not member.is_inherited:
             member.settings = member.settings.with_options_of(settings)

@@ -28,54 +28,22 @@ from gradwire.wire import Connection, Endpoint, Listener, connect
 _GREETING_TIMEOUT_S = 30.0
 
 
-class SageMakerCluster(Cluster):
-    """The first host's side. It has no slots until `gather` returns, and always ends with `announce`."""
-
-    can_reopen = False
+class Followers:
+    """The first host's lines to the others. They outlast the job, to carry its outcome."""
 
     def __init__(self, environment: Environment) -> None:
-        super().__init__([])
+        self.connections: dict[str, Connection] = {}
+        # What each host has said of itself, this one too.
+        self.facts = {environment.current_host: _describe(environment)}
+        # At which the others found us.
+        self.address = ""
         self._environment = environment
-        self._followers: dict[str, Connection] = {}
-        self._facts = {environment.current_host: _describe(environment)}
 
-    def gather(self, spec: JobSpec, options: LaunchOptions) -> None:
-        """Waits for the other hosts to call, and gives each its roles."""
-        if len(self._environment.hosts) > 1:
-            self._await_followers(options)
-        roles = spec.hosts or (parse_hosts(options.roles) if options.roles else None)
-        servers = options.servers if spec.servers is None else spec.servers
-        feeders = options.feeders if spec.feeders is None else spec.feeders
-        hosts = assign_roles(self._environment, roles, self._facts)
-        super().__init__(place(hosts, spec.workers, servers, feeders))
-        _warn_of_unread_shards(self.slots, self._facts)
-
-    def announce(self, outcome: Message) -> None:
-        """Tells each host that has called how the job ended, and hangs up."""
-        for connection in self._followers.values():
-            with contextlib.suppress(Error):
-                connection.send({"kind": "outcome", **outcome}, timeout_s=_GREETING_TIMEOUT_S)
-        for connection in self._followers.values():
-            # Closing with something unread would reset the connection, and might lose the outcome.
-            with connection, contextlib.suppress(Error):
-                while True:
-                    connection.receive(_GREETING_TIMEOUT_S)
-
-    def is_here(self, host: str) -> bool:
-        return host == self._environment.current_host
-
-    def open(self, host: str) -> AgentLink:
-        return RelayLink(self._followers[host])
-
-    def environment(self, slot: Slot) -> Mapping[str, str]:
-        return {"NCCL_SOCKET_IFNAME": self._environment.network_interface}
-
-    def _await_followers(self, options: LaunchOptions) -> None:
+    def await_calls(self, options: LaunchOptions) -> None:
         deadline = time.monotonic() + options.start_timeout_s
-        address = _own_address(self._environment, deadline)
-        self.addresses = [address]
-        with Listener(options.password, address=address, port=options.port) as listener:
-            while missing := [host for host in self._environment.hosts if host not in self._facts]:
+        self.address = _own_address(self._environment, deadline)
+        with Listener(options.password, address=self.address, port=options.port) as listener:
+            while missing := [host for host in self._environment.hosts if host not in self.facts]:
                 try:
                     connection = listener.accept(max(deadline - time.monotonic(), 0))
                 except DeadlineError:
@@ -89,7 +57,43 @@ class SageMakerCluster(Cluster):
                         stack.pop_all()
                         limit_unacknowledged_time(connection)
                         host = connection.peer = greeting["host"]
-                        self._followers[host], self._facts[host] = connection, greeting
+                        self.connections[host], self.facts[host] = connection, greeting
+
+    def announce(self, outcome: Message) -> None:
+        """Tells each host that has called how the job ended, and hangs up."""
+        for connection in self.connections.values():
+            with contextlib.suppress(Error):
+                connection.send({"kind": "outcome", **outcome}, timeout_s=_GREETING_TIMEOUT_S)
+        for connection in self.connections.values():
+            # Closing with something unread would reset the connection, and might lose the outcome.
+            with connection, contextlib.suppress(Error):
+                while True:
+                    connection.receive(_GREETING_TIMEOUT_S)
+
+
+class SageMakerCluster(Cluster):
+    can_reopen = False
+
+    def __init__(
+        self, spec: JobSpec, environment: Environment, options: LaunchOptions, followers: Followers
+    ) -> None:
+        roles = spec.hosts or (parse_hosts(options.roles) if options.roles else None)
+        servers = options.servers if spec.servers is None else spec.servers
+        feeders = options.feeders if spec.feeders is None else spec.feeders
+        hosts = assign_roles(environment, roles, followers.facts)
+        super().__init__(place(hosts, spec.workers, servers, feeders))
+        _warn_of_unread_shards(self.slots, followers.facts)
+        self.addresses = [followers.address]
+        self._environment, self._followers = environment, followers
+
+    def is_here(self, host: str) -> bool:
+        return host == self._environment.current_host
+
+    def open(self, host: str) -> AgentLink:
+        return RelayLink(self._followers.connections[host])
+
+    def environment(self, slot: Slot) -> Mapping[str, str]:
+        return {"NCCL_SOCKET_IFNAME": self._environment.network_interface}
 
 
 def call_leader(environment: Environment, options: LaunchOptions) -> Connection:

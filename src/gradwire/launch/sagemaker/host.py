@@ -10,7 +10,7 @@ from dataclasses import replace
 from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job.sagemaker import Environment, LaunchOptions, read_environment, read_launch_options
 from gradwire.launch.clusters.relay import serve_launcher
-from gradwire.launch.clusters.sagemaker import SageMakerCluster, call_leader
+from gradwire.launch.clusters.sagemaker import Followers, SageMakerCluster, call_leader
 from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
@@ -41,10 +41,12 @@ def run_host(spec: JobSpec) -> None:
 
 
 def _lead(spec: JobSpec, environment: Environment, options: LaunchOptions) -> None:
-    cluster = SageMakerCluster(environment)
+    followers = Followers(environment)
     outcome: Message = {"message": f"the launcher on {environment.current_host} failed", "status": 1}
     try:
-        cluster.gather(spec, options)
+        if len(environment.hosts) > 1:
+            followers.await_calls(options)
+        cluster = SageMakerCluster(spec, environment, options, followers)
         # Only what is in this folder outlasts the job.
         runs_dir = os.environ.get("GRADWIRE_RUNS_DIR") or str(environment.output_data_dir / "gradwire-runs")
         spec = replace(spec, environment={"GRADWIRE_RUNS_DIR": runs_dir, **spec.environment})
@@ -56,7 +58,7 @@ def _lead(spec: JobSpec, environment: Environment, options: LaunchOptions) -> No
         _write_failure(environment, str(error))
         raise
     finally:
-        cluster.announce(outcome)
+        followers.announce(outcome)
 
 
 def _follow(environment: Environment, options: LaunchOptions) -> None:

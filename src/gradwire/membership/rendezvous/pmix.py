@@ -20,20 +20,20 @@ _BOOL, _STRING = 1, 3
 _GLOBAL_SCOPE = 3
 
 
-class _Process(ctypes.Structure):
+class _PmixProcess(ctypes.Structure):
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
 
 
-class _Data(ctypes.Union):
+class _PmixData(ctypes.Union):
     _fields_ = (("flag", ctypes.c_bool), ("string", ctypes.c_char_p), ("largest", ctypes.c_void_p * 3))
 
 
-class _Value(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_uint16), ("data", _Data))
+class _PmixValue(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_uint16), ("data", _PmixData))
 
 
-class _Info(ctypes.Structure):
-    _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
+class _PmixInfo(ctypes.Structure):
+    _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _PmixValue))
 
 
 class PmixStore:
@@ -43,7 +43,7 @@ class PmixStore:
 
     def __init__(self, library: ctypes.CDLL, namespace: bytes, timeout_s: float) -> None:
         self._library = library
-        self._poster = _Process(namespace, 0)
+        self._poster = _PmixProcess(namespace, 0)
         self._timeout_s = timeout_s
 
     @classmethod
@@ -53,7 +53,7 @@ class PmixStore:
         beside_mpirun = [Path(mpirun).resolve().parent.parent / "lib" / _LIBRARY] if mpirun else []
         for path in [*beside_mpirun, _LIBRARY]:
             with contextlib.suppress(OSError):
-                library, ourselves = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL), _Process()
+                library, ourselves = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL), _PmixProcess()
                 if library.PMIx_Init(ctypes.byref(ourselves), None, ctypes.c_size_t(0)) == 0:
                     # PMIx counts its users. Finishing early would break an MPI_Init that comes later.
                     context.on_exit(Stage.ENGINE, partial(library.PMIx_Finalize, None, ctypes.c_size_t(0)))
@@ -61,13 +61,13 @@ class PmixStore:
         return None
 
     def post(self, invitation: bytes) -> None:
-        value = _Value(_STRING, _Data(string=invitation))
+        value = _PmixValue(_STRING, _PmixData(string=invitation))
         _check("Put", self._library.PMIx_Put(ctypes.c_uint8(_GLOBAL_SCOPE), _KEY, ctypes.byref(value)))
         self._exchange()
 
     def read(self) -> bytes | None:
         self._exchange()
-        value = ctypes.POINTER(_Value)()
+        value = ctypes.POINTER(_PmixValue)()
         status = self._library.PMIx_Get(
             ctypes.byref(self._poster), _KEY, None, ctypes.c_size_t(0), ctypes.byref(value)
         )
@@ -78,7 +78,7 @@ class PmixStore:
         """PMIx forgets the job's data when the job ends."""
 
     def _exchange(self) -> None:
-        collect = _Info(b"pmix.collect", 0, _Value(_BOOL, _Data(flag=True)))
+        collect = _PmixInfo(b"pmix.collect", 0, _PmixValue(_BOOL, _PmixData(flag=True)))
         arguments = None, ctypes.c_size_t(0), ctypes.byref(collect), ctypes.c_size_t(1)
         _check("Commit", self._library.PMIx_Commit())
         # In a thread, because not every launcher honours PMIx's own timeout.
