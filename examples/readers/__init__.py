@@ -1,1 +1,1 @@
-"""Readers for the examples' data, on `files` and `delimited`, which take files as people have them."""
+"""Readers for the examples' data, on `files` and `table`, which take files as people have them."""
