@@ -10,7 +10,7 @@ import gradwire as gw
 from gradwire.runtime.participant import participants_of
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tensor_file import checksum
-from tests.kv.conftest import pool_of
+from tests.kv.conftest import LAYOUTS, pool_of
 from tests.kv.helpers import seeded, splitting_at
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -77,12 +77,14 @@ def resume(folder, name="dist_sync", **options):
     ("saver", "background"),
     [("one server", False), ("three servers over tcp", True), ("shards in three workers", True)],
 )
-def test_shards_write_their_own_files_and_any_layout_resumes_exactly(saver, background, any_pool, tmp_path):
+def test_shards_write_their_own_files_and_any_layout_resumes_exactly(saver, background, tmp_path):
     expected = undisturbed()
     assert_equal(pool_of(saver).run(save, tmp_path, background=background)[0], expected)
     assert len(list(tmp_path.rglob("*.shard-*.safetensors"))) == (1 if saver == "one server" else 3)
-    for results in [*any_pool.run(resume, tmp_path), resume(tmp_path)]:
-        assert_equal(results, expected)
+    assert_equal(resume(tmp_path), expected)
+    for layout in LAYOUTS:
+        for results in pool_of(layout).run(resume, tmp_path):
+            assert_equal(results, expected)
 
 
 def test_a_one_process_store_resumes_exactly(tmp_path):

@@ -1,13 +1,10 @@
 """Optimizer states as one safetensors file, whole for each key, however the keys are divided."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from gradwire import storage
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import Client
@@ -16,7 +13,7 @@ from gradwire.kv.placement import Key, KeyPlacement
 from gradwire.kv.rule import STATE_COUNTS
 from gradwire.kv.table import contents
 from gradwire.kv.table.files import decode_metadata, encode_metadata
-from gradwire.storage.shards import write_shard
+from gradwire.storage.shards import read_arrays, write_shard
 
 FORMAT = "gradwire-kv-optimizer-states"
 VERSION = 1
@@ -62,7 +59,8 @@ def read_rows(client: Client, key: Key, state_arrays: int) -> tuple[np.ndarray, 
 
 def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, UpdateSchedule]) -> None:
     """Every worker may call this. No round completes until the last has, and all write the same."""
-    header, arrays = _read(url)
+    metadata, arrays = read_arrays(url)
+    header = decode_metadata(metadata, url, FORMAT, VERSION)
     entries, saved = header["entries"], header["optimizers"]
     if set(saved) != set(schedules):
         raise UsageError(
@@ -97,17 +95,3 @@ def _write_rows(client: Client, key: Key, ids: np.ndarray | None, states: list[n
 def _chunks(placement: KeyPlacement, count: int) -> Iterator[slice]:
     step = max(protocol.BATCH_BYTES // (8 + 3 * placement.width * placement.dtype.itemsize), 1)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
-
-
-def _read(url: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    with storage.open(url, "rb") as file:
-        data = file.read()
-    try:
-        arrays = safetensors.numpy.load(data)
-    except safetensors.SafetensorError as error:
-        raise storage.DamagedError(
-            f"{url} is damaged, or holds no optimizer states of gradwire's: {error}"
-        ) from None
-    # The library gives metadata only for a local path, and has just checked this header.
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
-    return decode_metadata(metadata, url, FORMAT, VERSION), arrays
