@@ -1,6 +1,7 @@
 """Runs the job in counting.py."""
 
 import json
+import re
 from pathlib import Path
 
 from tests.support.jobs import GRADWIRE
@@ -23,7 +24,8 @@ def counting(folder, options, *faults):
 
 def results(outcome, workers):
     """Each last worker's report, by rank, once the job has got the right total."""
-    lines = [line for line in outcome.succeeded().stdout.splitlines() if '{"total"' in line]
+    # Ray may print a dead node's log, which has totals of its own.
+    lines = re.findall(r'^\[\d+\] \{"total"', outcome.succeeded().stdout, re.MULTILINE)
     reports = [json.loads(*outcome.lines(rank)) for rank in range(workers)]
     assert len(lines) == workers and [report["total"] for report in reports] == [TOTAL] * workers, outcome
     return reports
