@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from gradwire.storage import tensor_file
 from gradwire.storage.errors import DamagedError
@@ -47,6 +46,8 @@ def read_shard(file: ShardFile) -> Iterator[tuple[str, np.ndarray]]:
 
 def read_arrays(url: str) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     """The metadata and arrays of a file that no manifest lists, and that therefore has no checksum."""
+    import safetensors.numpy  # late, since servers need only the rest
+
     content = locate(url).read_bytes()
     try:
         arrays = safetensors.numpy.load(content)
