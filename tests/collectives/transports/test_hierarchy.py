@@ -11,7 +11,7 @@ import pytest
 
 import gradwire as gw
 from gradwire.collectives.mesh.links import PeerLinks
-from tests.collectives.suite import TransportSuite
+from tests.collectives.transports.suite import TransportSuite
 from tests.optim.reference import compare, large_mlp
 from tests.support import hosts
 from tests.support.jobs import run_command, started, write_script

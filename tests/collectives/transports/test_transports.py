@@ -3,7 +3,7 @@ import torch
 
 import gradwire as gw
 from gradwire.collectives.transports import process_group
-from tests.collectives.suite import TransportSuite
+from tests.collectives.transports.suite import TransportSuite
 from tests.support.gpus import nccl_pool, one_gpu_pool
 from tests.support.pool import shared_pool
 
