@@ -1,5 +1,7 @@
 """Each collective's gradient equals that of one process which holds all ranks' inputs and losses."""
 
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -70,3 +72,15 @@ def test_a_parameter_is_overwritten_outside_autograd():
         return weight.tolist(), weight.is_leaf
 
     assert shared_pool(2).run(check) == [([2.0, 2.0], True)] * 2
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "allgather", "broadcast", "alltoall", "reducescatter"])
+def test_the_graph_does_not_keep_the_input_alive(collective):
+    weight = torch.ones(2, 3, requires_grad=True)
+    source = weight * 2
+    result, alive = getattr(gw, collective)(source), weakref.ref(source.untyped_storage())
+    del source
+    assert alive() is None
+    result.sum().backward()
+    assert weight.grad.unique().tolist() == [2.0]
+    gw.shutdown()

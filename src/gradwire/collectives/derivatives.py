@@ -46,9 +46,9 @@ def has_history(tensor: Tensor) -> bool:
 def run(group: Communicator, operation: Operation, source: Tensor) -> Any:
     """`group.run`, with a gradient for `source`."""
     result = group.run(operation)
-    return (
-        _tie(group, operation, source, result) if source.requires_grad and torch.is_grad_enabled() else result
-    )
+    if source.requires_grad and torch.is_grad_enabled():
+        return _tie(group, operation, source, result)
+    return result
 
 
 def submit(
@@ -83,13 +83,11 @@ def _tie(group: Communicator, operation: Operation, source: Tensor, outcome: Any
         if kind == "reducescatter":
             whole, _ = run(group, operations.allgather(gradient, name), gradient)
             return whole * weights() if weights else whole / group.size if op == "mean" else whole
-        total = run(
-            group, operations.allreduce(gradient, "sum" if weights else op, name, in_place=False), gradient
-        )
+        backward = operations.allreduce(gradient, "sum" if weights else op, name, in_place=False)
+        total = run(group, backward, gradient)
         if kind == "broadcast":
-            return torch.where(
-                torch.tensor(signature["root"] == group.own_rank, device=total.device), total, 0
-            )
+            is_root = signature["root"] == group.own_rank
+            return torch.where(torch.tensor(is_root, device=total.device), total, 0)
         return total * weights() if weights else total
 
     (result,) = with_gradient([source], [result], lambda gradients: [rule(*gradients)])

@@ -34,7 +34,6 @@ _NEWCOMER_REFUSAL = (
     "can make no collective call: move this one into the elastic function, or after it"
 )
 
-
 Ranks = Group | Iterable[int] | None
 
 
@@ -179,8 +178,8 @@ class World:
         settings = self.settings
         if self._directory is None or settings.rank not in members or len(members) == 1:
             return None
-        make_links = partial(PeerLinks, self._directory, key, members, members.index(settings.rank))
-        engine = GroupEngine(settings, members, make_links, self._make_routes)
+        links = PeerLinks(self._directory, key, members, members.index(settings.rank))
+        engine = GroupEngine(settings, links, self._make_routes)
         if self.is_newcomer:
             engine.refuse(_NEWCOMER_REFUSAL)
         return engine

@@ -3,9 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
-from gradwire.job import Settings
-from gradwire.job.hosts import Slot
-from gradwire.job.variables import Variables
+from gradwire.job import Settings, Slot, Variables
 
 LOG_LEVELS = {
     "TRACE": "DEBUG",

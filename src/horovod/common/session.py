@@ -13,8 +13,7 @@ from weakref import WeakSet
 from gradwire import allgather_object
 from gradwire.collectives import Communicator, Future, Match, Operation, Transport, world
 from gradwire.errors import Error, UsageError
-from gradwire.job import Role
-from gradwire.job.hosts import number
+from gradwire.job import Role, number
 from gradwire.runtime.context import context
 from gradwire.trace.timeline import Timeline
 from horovod.common.exceptions import HorovodInternalError, internal_error
@@ -142,12 +141,6 @@ class HorovodSession:
         if self._timeline is not None:
             self._trace(self._timeline, operation, rows)
 
-    def lend(self, group: Communicator) -> Communicator:  # OLD
-        return group
-
-    def submit(self, group: Any, operation: Operation, **options: Any) -> Future[Any]:  # OLD
-        return group.submit(operation, **options)
-
     def start_timeline(self, path: str, mark_cycles: bool) -> None:
         self.stop_timeline()
         if self.slot.rank == 0:
@@ -178,24 +171,14 @@ class HorovodSession:
         operation.run = run_and_record
 
     def _close(self) -> None:
-        global active  # OLD
         if process.session is self:
-            active = process.session = None
+            process.session = None
             for reducer in list(process.reducers):
                 reducer.forget()
         self.stop_timeline()
         for set_id, registered in self.process_sets.items():
             for process_set in registered.aliases:
                 process_set.process_set_id = None if set_id else 0
-
-
-Session = HorovodSession  # OLD
-active: HorovodSession | None = None  # OLD
-reducers = process.reducers  # OLD
-
-
-def wait(future: Future[Any]) -> Any:  # OLD
-    return future.wait()
 
 
 def is_open() -> bool:

@@ -11,8 +11,7 @@ import gradwire
 from gradwire.collectives import eager
 from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import replication
-from gradwire.optim.named_gradients import zero_gradient
-from gradwire.optim.slicing import sparse_weights
+from gradwire.optim.named_gradients import set_zero_gradients
 from horovod.common import session
 from horovod.common.exceptions import internal_error
 from horovod.common.process_sets import ProcessSet, global_process_set
@@ -61,7 +60,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: nn.Mo
         error = MismatchError(f"the ranks' optimizers have groups of {sizes} parameters: build them alike")
         raise internal_error(error) from error
     if not optimizer.state:
-        _set_zero_gradients(optimizer, model)
+        set_zero_gradients(optimizer, model)
     replication.copy_optimizer(optimizer, root, current.default_group)
 
 
@@ -80,12 +79,3 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Every rank's object, in rank order."""
     call = calls.CollectiveCall("allgather_object", name, global_process_set)
     return gradwire.allgather_object(obj, name=call.name, group=call.group)
-
-
-def _set_zero_gradients(optimizer: Optimizer, model: nn.Module | None) -> None:
-    sparse = set() if model is None else sparse_weights(model)
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.requires_grad:
-                is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
-                parameter.grad = zero_gradient(parameter, 1 if is_sparse else None)

@@ -16,7 +16,6 @@ from tests.optim.reference import compare, large_mlp
 from tests.support import hosts
 from tests.support.jobs import run_command, started, write_script
 from tests.support.pool import shared_pool
-from tests.support.requirements import missing, require_program
 
 
 class Hosts:
@@ -57,9 +56,6 @@ class TestHierarchy(TransportSuite):
 
 @pytest.mark.service
 def test_each_byte_crosses_the_network_once_per_host(tmp_path):
-    if reason := hosts.unavailable():
-        missing(reason)
-    require_program("ssh", "install openssh-client and openssh-server")
     script = write_script(
         tmp_path,
         """
@@ -84,8 +80,6 @@ def test_each_byte_crosses_the_network_once_per_host(tmp_path):
 
 @pytest.mark.service
 def test_a_call_to_a_host_that_has_vanished_ends_without_our_launcher(tmp_path):
-    if reason := hosts.unavailable():
-        missing(reason)
     script = write_script(
         tmp_path,
         """

@@ -28,19 +28,10 @@ class PeerLinks:
     `on_wait` is told ten times a second which positions a wait is for, and may raise to end it.
     """
 
-    def __init__(
-        self,
-        directory: PeerDirectory,
-        key: str,
-        ranks: Sequence[int],
-        position: int,
-        on_wait: Callable[[Sequence[int]], None],
-    ) -> None:
-        self.directory = directory
-        self.key = key
-        self.ranks = ranks
-        self.position = position
-        self._on_wait = on_wait
+    def __init__(self, directory: PeerDirectory, key: str, ranks: Sequence[int], position: int) -> None:
+        self.directory, self.member = directory, directory.member
+        self.key, self.ranks, self.position = key, ranks, position
+        self.on_wait: Callable[[Sequence[int]], None] = lambda missing: None
         self._connections: dict[int, Connection] = {}
         # A peer is at most one message ahead of us, which bounds these.
         self._inboxes: list[deque[Frame]] = [deque() for _ in ranks]
@@ -97,22 +88,21 @@ class PeerLinks:
         for peer, ending in self._endings.items():
             if peer in missing or (not ending.orderly and now - ending.noticed_at > _GRACE_S):
                 raise self._blame(peer)
-        if disruption := self.directory.member.disruption:  # a frozen peer's connection never ends
+        if disruption := self.member.disruption:  # a frozen peer's connection never ends
             raise PeerError(disruption)
-        self._on_wait(missing)
+        self.on_wait(missing)
 
     def explain(self, error: Exception) -> Error:
         """Our error for a failure that Gloo or NCCL reported, with the lost peer if there is one."""
         deadline = time.monotonic() + _GRACE_S
-        member = self.directory.member
-        while not (self._endings or member.disruption) and time.monotonic() < deadline:
+        while not (self._endings or self.member.disruption) and time.monotonic() < deadline:
             time.sleep(0.02)
             for peer in self._connections:
                 self._read(peer)
         if self._endings:
             return self._blame(next(iter(self._endings)))
-        if member.disruption:
-            return PeerError(member.disruption)
+        if self.member.disruption:
+            return PeerError(self.member.disruption)
         return PeerError(f"the transport failed, though all peers are alive; check the network: {error}")
 
     def close(self, cause: str | None) -> None:

@@ -18,7 +18,7 @@ import msgpack
 import torch
 
 from gradwire.collectives.mesh.links import PeerLinks
-from gradwire.collectives.negotiation.matching import JOIN, Matcher, OperationHeader, disagreement, name_ranks
+from gradwire.collectives.negotiation.matching import JOIN, CallHeader, Matcher, disagreement, name_ranks
 from gradwire.collectives.operation import Match, Operation, StandIn
 from gradwire.collectives.transports.routes import Routes
 from gradwire.collectives.transports.shared import SharedMemoryTransport
@@ -38,16 +38,11 @@ class GroupEngine:
     """This rank's side of one group. It connects to the peers in its first round."""
 
     def __init__(
-        self,
-        settings: Settings,
-        ranks: Sequence[int],
-        make_links: Callable[[Callable[[Sequence[int]], None]], PeerLinks],
-        make_routes: Callable[[PeerLinks], Routes],
+        self, settings: Settings, links: PeerLinks, make_routes: Callable[[PeerLinks], Routes]
     ) -> None:
-        self._settings, self._ranks = settings, ranks
-        self._position = ranks.index(settings.rank)
-        self._links = make_links(self._while_waiting)
-        self._make_routes = make_routes
+        self._settings, self._links, self._make_routes = settings, links, make_routes
+        self._ranks, self._position = links.ranks, links.position
+        links.on_wait = self._while_waiting
         self._pack = msgpack.Packer().pack
         self._cores = usable_cores()
 
@@ -65,7 +60,7 @@ class GroupEngine:
 
         # Used only by the thread that leads.
         self._routes: Routes | None = None
-        self._matcher = Matcher(len(ranks))
+        self._matcher = Matcher(len(links.ranks))
         self._announced: dict[str | None, deque[Operation]] = {}
         self._join: Operation | None = None
         self._serial = 0
@@ -227,7 +222,7 @@ class GroupEngine:
         for position, theirs in enumerate(messages):
             for header in msgpack.unpackb(theirs, use_list=False):
                 self._idle_rounds = 0
-                for headers in matcher.add(position, OperationHeader(*header)):
+                for headers in matcher.add(position, CallHeader(*header)):
                     self._settle(routes, headers)
 
     def _pause(self) -> None:
@@ -237,7 +232,7 @@ class GroupEngine:
             self._sleep(lambda: self._unannounced, pause_s)
         self._while_waiting(())
 
-    def _settle(self, routes: Routes, headers: dict[int, OperationHeader]) -> None:
+    def _settle(self, routes: Routes, headers: dict[int, CallHeader]) -> None:
         first = next(iter(headers.values()))
         problem = disagreement(headers, self._ranks)
         if first.signature["kind"] == JOIN:
@@ -262,9 +257,8 @@ class GroupEngine:
             operation = self.stand_in(first.name, first.signature)
         everyone = range(len(self._ranks))
         notes = [headers[position].note if position in headers else None for position in everyone]
-        self._execute(
-            routes, operation, Match(notes, [position for position in everyone if position not in headers])
-        )
+        absent = [position for position in everyone if position not in headers]
+        self._execute(routes, operation, Match(notes, absent))
 
     def _execute(self, routes: Routes, operation: Operation, match: Match) -> None:
         if operation.in_inference_mode != torch.is_inference_mode_enabled():
@@ -310,10 +304,10 @@ class GroupEngine:
         self._stall.check(report)
 
     def _missing(self, operation: Operation, silent: Sequence[int]) -> str:
-        unmatched = self._matcher.missing(operation.name) if operation.name in self._announced else ()
-        return (
-            name_ranks([self._ranks[at] for at in silent or unmatched]) if silent or unmatched else "its data"
+        missing = silent or (
+            self._matcher.missing(operation.name) if operation.name in self._announced else ()
         )
+        return name_ranks([self._ranks[at] for at in missing]) if missing else "its data"
 
     def _fail(self, failure: Error, *, orderly: bool = False) -> None:
         """Ends every outstanding operation, and tells the peers, so that none of them waits for us."""

@@ -9,7 +9,7 @@ from gradwire.collectives.operation import describe
 JOIN = "join"
 
 
-class OperationHeader(NamedTuple):
+class CallHeader(NamedTuple):
     name: str | None
     signature: Mapping[str, Any]
     note: Any
@@ -24,10 +24,10 @@ class Matcher:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self.unmatched: dict[str | None, list[deque[OperationHeader]]] = {}
-        self.joined: dict[int, OperationHeader] = {}  # in order of arrival
+        self.unmatched: dict[str | None, list[deque[CallHeader]]] = {}
+        self.joined: dict[int, CallHeader] = {}  # in order of arrival
 
-    def add(self, position: int, header: OperationHeader) -> Iterator[dict[int, OperationHeader]]:
+    def add(self, position: int, header: CallHeader) -> Iterator[dict[int, CallHeader]]:
         """Yields each operation that this header completes, as its headers by position."""
         if header.signature["kind"] == JOIN:
             self.joined[position] = header
@@ -55,7 +55,7 @@ class Matcher:
         ]
 
 
-def disagreement(headers: Mapping[int, OperationHeader], ranks: Sequence[int]) -> str | None:
+def disagreement(headers: Mapping[int, CallHeader], ranks: Sequence[int]) -> str | None:
     """Why these headers cannot run together, saying who sent what; None if they can."""
     first = next(iter(headers.values()))
     if any(header.signature != first.signature for header in headers.values()):

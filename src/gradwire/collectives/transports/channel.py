@@ -51,7 +51,7 @@ def create_segment(size: int) -> SharedMemory:
     return segment
 
 
-class SharedMemoryChannel(Exchange):
+class SlotChannel(Exchange):
     """`positions` are those of the group that share `segment`; ranks here are indices into them."""
 
     def __init__(self, segment: SharedMemory, links: PeerLinks, positions: Sequence[int]) -> None:
@@ -68,7 +68,7 @@ class SharedMemoryChannel(Exchange):
         # Calls through PyDLL keep the interpreter lock; only those that wait give it up.
         quick, self._libc = ctypes.PyDLL(None), ctypes.CDLL(None)
         self._post, self._try_wait = quick.sem_post, quick.sem_trywait
-        self._spins = _SPINS if links.directory.member.settings.local_size <= usable_cores() else 0
+        self._spins = _SPINS if links.member.settings.local_size <= usable_cores() else 0
 
         def slots(first: int, nbytes: int, parity: int) -> list[int]:
             numbers = (parity, 1 - parity) if size == 2 else range(parity, 2 * size, 2)

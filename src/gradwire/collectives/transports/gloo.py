@@ -4,6 +4,7 @@ import ctypes
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.transports.arithmetic import reduce_into
 from gradwire.collectives.transports.base import offsets
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
-from gradwire.collectives.transports.store import CoordinatorStore
 from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
@@ -35,32 +35,25 @@ def has_abandoned_calls() -> bool:
 
 
 class GlooTransport(ProcessGroupTransport):
-    """Among these `positions` of a group, which all construct it together.
-
-    Gloo hands each call through two threads, which costs several times a message's round trip. So small
+    """Gloo hands each call through two threads, which costs several times a message's round trip. So small
     tensors go over the group's own links instead.
     """
 
     name = "gloo"
 
     def __init__(self, links: PeerLinks, positions: Sequence[int], purpose: str) -> None:
-        self._links = links
+        super().__init__(links, positions, purpose)
         self._exchange = SocketExchange(links, positions)
-        self._small_bytes = PIECE_BYTES // len(positions)
-        self._store = CoordinatorStore(links, f"gloo/{purpose}")
+        self._small_bytes = PIECE_BYTES // self.size
         self._unfinished: set[Any] = set()
-        settings = links.directory.member.settings
-        options = torch_compat.gloo_options(
-            settings.bind_address, timedelta(seconds=settings.start_timeout_s), threads=2
-        )
-        index = positions.index(links.position)
+        settings = links.member.settings
+        timeout = timedelta(seconds=settings.start_timeout_s)
+        options = torch_compat.gloo_options(settings.bind_address, timeout, threads=2)
+        connect = partial(dist.ProcessGroupGloo, self._store, self.index, self.size, options)
         try:
-            backend = links.directory.unless_disrupted(
-                lambda: dist.ProcessGroupGloo(self._store, index, len(positions), options)
-            )
+            self._backend = links.directory.unless_disrupted(connect)
         except RuntimeError as error:
             raise links.explain(error) from error
-        super().__init__(backend, index, len(positions))
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         if 0 < source.nbytes <= self._small_bytes:

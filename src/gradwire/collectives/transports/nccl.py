@@ -12,8 +12,6 @@ from torch import Tensor
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.transports.base import only
 from gradwire.collectives.transports.process_group import BACKEND_TIMEOUT, ProcessGroupTransport, Shift
-from gradwire.collectives.transports.store import CoordinatorStore
-from gradwire.job import Role
 from gradwire.runtime import torch_compat
 from gradwire.trace.meter import meter
 
@@ -31,20 +29,17 @@ _LEAVE_FAILURES_TO_US = {
 
 
 class NcclTransport(ProcessGroupTransport):
-    """Calls only queue work on the current stream. All of the group's ranks construct it together."""
+    """Calls only queue work on the current stream."""
 
     name = "nccl"
 
     def __init__(self, links: PeerLinks, purpose: str, device: torch.device) -> None:
-        self._links = links
-        self._store = CoordinatorStore(links, f"nccl/{purpose}")
+        super().__init__(links, range(len(links.ranks)), purpose)
         options = dist.ProcessGroupNCCL.Options()
         torch_compat.set_timeout(options, BACKEND_TIMEOUT)
-        size = len(links.ranks)
         with _environment(_LEAVE_FAILURES_TO_US):
-            backend = dist.ProcessGroupNCCL(self._store, links.position, size, options)
+            backend = self._backend = dist.ProcessGroupNCCL(self._store, self.index, self.size, options)
         links.directory.unless_disrupted(lambda: backend.eager_connect_single_device(device))
-        super().__init__(backend, links.position, size)
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         if not (out.numel() and out.dtype in _FLOATS and op in ("sum", "mean")):
@@ -72,12 +67,12 @@ class NcclTransport(ProcessGroupTransport):
 
     def is_broken(self) -> bool:
         """Whether a kernel that is still running may wait for ever."""
-        member, backend = self._links.directory.member, self._backend
+        member, backend = self._links.member, self._backend
         if member.ended.is_set() or member.disruption:
             return True
         if backend is not None and backend.get_error().name != "SUCCESS":
             return True
-        return any(member.departure(Role.WORKER, rank) for rank in self._links.ranks)
+        return any(map(self._links.directory.departure, self._links.ranks))
 
     def abort(self) -> None:
         """Ends kernels that wait for a lost peer, and with them any wait of the script for the GPU."""

@@ -9,7 +9,7 @@ from gradwire.collectives.mesh.exchange import Exchange, SocketExchange
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Alone, Transport
-from gradwire.collectives.transports.channel import SharedMemoryChannel, create_segment
+from gradwire.collectives.transports.channel import SlotChannel, create_segment
 from gradwire.collectives.transports.gloo import GlooTransport
 from gradwire.collectives.transports.hierarchy import HierarchicalTransport
 from gradwire.collectives.transports.shared import SharedMemoryTransport
@@ -35,11 +35,8 @@ class Routes:
         hosts = self._find_hosts()
         neighbours = next(ranks for ranks in hosts if links.position in ranks)
         channel = self._attach(neighbours)
-        failures = [
-            failure
-            for failure in self.exchange.share(channel if isinstance(channel, str) else None)
-            if failure
-        ]
+        reports = self.exchange.share(channel if isinstance(channel, str) else None)
+        failures = [failure for failure in reports if failure]
         if choice == "shm" and (failures or len(hosts) > 1):
             cause = failures[0] if failures else "the ranks are on several hosts"
             raise UsageError(f"shared memory is forced, but {cause}; unset GRADWIRE_TRANSPORT")
@@ -47,12 +44,12 @@ class Routes:
             logger.warning("gradwire: no shared memory (%s); falling back to the slower Gloo", failures[0])
 
         self.cpu: Transport
-        within = SharedMemoryTransport(channel) if isinstance(channel, SharedMemoryChannel) else Alone()
+        within = SharedMemoryTransport(channel) if isinstance(channel, SlotChannel) else Alone()
         if failures or len(hosts) == len(everyone):
             within.close()
             self.cpu = GlooTransport(links, everyone, "all")
         elif len(hosts) == 1:
-            assert isinstance(channel, SharedMemoryChannel)
+            assert isinstance(channel, SlotChannel)
             self.cpu, self.exchange = within, channel
         else:
             firsts = [ranks[0] for ranks in hosts]
@@ -87,7 +84,7 @@ class Routes:
             hosts.setdefault(position if self._choice == "gloo" else first, []).append(position)
         return list(hosts.values())
 
-    def _attach(self, positions: Sequence[int]) -> SharedMemoryChannel | str | None:
+    def _attach(self, positions: Sequence[int]) -> SlotChannel | str | None:
         """A channel among this host's ranks, None if we are alone here, or the reason why there is none."""
         links = self._links
         if len(positions) == 1:
@@ -95,9 +92,7 @@ class Routes:
         try:
             if links.position != positions[0]:
                 (offer,) = links.receive(positions[:1])
-                return offer.header or SharedMemoryChannel(
-                    SharedMemory(offer.descriptors[0]), links, positions
-                )
+                return offer.header or SlotChannel(SharedMemory(offer.descriptors[0]), links, positions)
             segment = create_segment(len(positions))
         except OSError as error:
             if links.position == positions[0]:
@@ -106,7 +101,7 @@ class Routes:
             return str(error)
         for peer in positions[1:]:
             links.send(peer, None, [segment.descriptor])
-        return SharedMemoryChannel(segment, links, positions)
+        return SlotChannel(segment, links, positions)
 
     def _announce(self, transport: Transport, kind: str) -> None:
         choice = f"{kind} tensors travel over {transport.name}"

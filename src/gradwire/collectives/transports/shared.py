@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradwire.collectives.transports.arithmetic import reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
-from gradwire.collectives.transports.channel import SLOT_BYTES, SharedMemoryChannel
+from gradwire.collectives.transports.channel import SLOT_BYTES, SlotChannel
 from gradwire.trace.meter import meter
 
 # Up to here a step costs more than the arithmetic, so every rank reduces everything.
@@ -18,7 +18,7 @@ class SharedMemoryTransport(Transport):
     name = "shm"
     pack_below_bytes = 128 << 10
 
-    def __init__(self, channel: SharedMemoryChannel) -> None:
+    def __init__(self, channel: SlotChannel) -> None:
         self._channel = channel
         self.index, self.size = channel.index, channel.size
 

@@ -1,3 +1,0 @@
-"""Moved to `api`."""
-
-from gradwire.collectives.api import *  # noqa: F403
