@@ -99,7 +99,7 @@ def test_adopt_tensors():
 def test_uncompiled():
     model = nn.Linear(1, 1)
     assert compat.uncompiled(torch.compile(model, backend="eager")) is model
-    assert compat.uncompiled(model) is None
+    assert compat.uncompiled(model) is compat.uncompiled(torch.jit.script(model)) is None
 
 
 def test_layer_versions_decide_how_a_state_loads():

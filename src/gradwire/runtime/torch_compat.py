@@ -71,7 +71,8 @@ def adopt_tensors(target: nn.Module, source: nn.Module) -> None:
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` wrapped, if the module is such a wrapper."""
-    return module._modules.get("_orig_mod")
+    children = module._modules  # not a dict in a scripted module
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 def layer_versions(state_dict: Any) -> Any:
