@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -11,6 +12,10 @@ from tests.support.turns import Turns
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 _runs = tempfile.TemporaryDirectory(prefix="gradwire-runs-", ignore_cleanup_errors=True)
 os.environ["GRADWIRE_RUNS_DIR"] = _runs.name
+if not os.environ.get("GRADWIRE_TEST_STRICT"):  # CI's whole-job tests start and end just as a user's do
+    _path = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _path))
+gc.set_threshold(20_000)
 # A shell's background job ignores SIGINT, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

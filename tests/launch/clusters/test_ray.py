@@ -15,7 +15,7 @@ from tests.support.hosts import Network
 from tests.support.jobs import is_running, run_command, started, wait_until, write_script
 from tests.support.requirements import missing
 
-pytestmark = pytest.mark.service
+pytestmark = [pytest.mark.service, pytest.mark.slow]
 
 # Ray's own way to run several nodes on one machine. `ray start` adds none while Ray is held to loopback.
 TWO_NODES = """
