@@ -4,13 +4,17 @@ PYTEST_ARGS ?= -m "not slow"
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test test-versions lint install
 
 demo: $(INSTALLED)
 	$(BIN)/gradwire run -n 2 examples/digits.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(PYTEST_ARGS)
+
+test-versions:
+	.ci/versions lowest
+	.ci/versions newest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
