@@ -84,16 +84,12 @@ def test_batch_norm_is_the_base_of_all():
     assert not issubclass(nn.InstanceNorm1d, compat.BatchNorm)
 
 
-def test_child_slots_has_a_shared_child_twice_and_is_live():
-    model = nn.Sequential(*[nn.ReLU()] * 2)
-    compat.child_slots(model)["1"] = last = nn.Tanh()
-    assert list(compat.child_slots(model)) == ["0", "1"] and model[1] is last
-
-
-def test_adopt_tensors():
-    source, target = nn.BatchNorm1d(2, affine=False), nn.BatchNorm1d(2)
-    compat.adopt_tensors(target, source)
-    assert target.weight is None and target.running_mean is source.running_mean
+def test_fills_all_gradients():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    (doubled := 2 * leaf).register_hook(lambda _: seen.append(compat.fills_all_gradients()))
+    doubled.backward(retain_graph=True)
+    torch.autograd.grad(doubled, leaf)
+    assert seen == [True, False]
 
 
 def test_uncompiled():

@@ -48,6 +48,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def fills_all_gradients() -> bool:
+    """Whether the running pass is a plain `backward()`, and not one toward chosen inputs, as `grad` is."""
+    return bool(Variable._execution_engine.is_checkpoint_valid())
+
+
 def gradient_hooks(parameter: Tensor) -> Iterable[Callable[..., Any]]:
     """Those given to `register_post_accumulate_grad_hook`."""
     return (parameter._post_accumulate_grad_hooks or {}).values()
@@ -56,17 +61,6 @@ def gradient_hooks(parameter: Tensor) -> Iterable[Callable[..., Any]]:
 # Modules
 
 BatchNorm = _BatchNorm  # the base of every batch norm layer
-
-
-def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
-    """The module's own table of children. Unlike `named_children`, it has each name of a shared child."""
-    return module._modules
-
-
-def adopt_tensors(target: nn.Module, source: nn.Module) -> None:
-    """Gives one module the very parameters and buffers of another, those that are None included."""
-    target._parameters.update(source._parameters)
-    target._buffers.update(source._buffers)
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:

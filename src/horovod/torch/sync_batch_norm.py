@@ -24,4 +24,4 @@ class SyncBatchNorm(gradwire.SyncBatchNorm):
 
     def _resolve_group(self) -> Communicator:
         """Looked up at each use: a model may be built before `init`, and outlive a `shutdown`."""
-        return session.current().default_group
+        return session.current().default_group if self._group is None else super()._resolve_group()
