@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from gradwire.optim.ddp_hook import ddp_hook as ddp_hook
     from gradwire.optim.optimizer import DistributedOptimizer as DistributedOptimizer
     from gradwire.state.elastic.loop import elastic as elastic
+    from gradwire.state.frozen import skip_frozen as skip_frozen
     from gradwire.state.state import State as State
 
 _SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
@@ -78,6 +79,7 @@ _NAMES_BY_MODULE = {
     "state.elastic.loop": "elastic",
     "feed.client.sampler": "Sampler",
     "state.state": "State",
+    "state.frozen": "skip_frozen",
     "launch.function": "run",
 }
 _MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

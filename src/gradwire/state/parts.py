@@ -16,9 +16,12 @@ import torch
 from torch import nn
 
 from gradwire.errors import UsageError
+from gradwire.optim.optimizer_state import parameters_by_group
 from gradwire.optim.participant import OPTIMIZER, OptimizerParticipant
 from gradwire.runtime import torch_compat
 from gradwire.runtime.participant import SLICE, STORE, Participant, participants_of
+from gradwire.state import dtensors, frozen
+from gradwire.state.checkpoint.codec import key_of
 
 MODULE = "module"
 OBJECT = "object"
@@ -42,11 +45,32 @@ class Parts:
 
     `participants` has them by name, but for the stores. A store may have several owners, deep in a module,
     so it goes by `store_name`. Without `with_stores`, the stores are left as they are.
+    `rereads_frozen` is for a save, which must notice any change to a weight before it leaves that out.
     """
 
-    def __init__(self, named: MutableMapping[str, Any], *, with_stores: bool = True) -> None:
+    def __init__(
+        self, named: MutableMapping[str, Any], *, with_stores: bool = True, rereads_frozen: bool = False
+    ) -> None:
         self.named, self._with_stores = named, with_stores
-        self.participants = {name: found for name, part in named.items() if (found := _participant(part))}
+        self.participants = {
+            name: found for name, part in named.items() if (found := _participant(part, rereads_frozen))
+        }
+
+    @cached_property
+    def first_with_dtensors(self) -> str | None:
+        """Other objects are not asked, since some have no state to give before their first use."""
+        names = (name for name, participant in self.participants.items() if participant.kind != OBJECT)
+        return next((name for name in names if self.layouts(name)), None)
+
+    def layouts(self, name: str) -> dict[str, dtensors.Layout]:
+        """Those of a part's DTensors, by key. An optimizer gives its parameters', under their state's key."""
+        if not dtensors.may_exist() or name not in self.participants:
+            return {}
+        if isinstance(part := self.named[name], torch.optim.Optimizer):
+            nest: Any = {"state": [parameter for group in parameters_by_group(part) for parameter in group]}
+        else:
+            nest = self.participants[name].worker_state()
+        return {key_of(path): dtensors.Layout.of(tensor) for path, tensor in dtensors.find(nest)}
 
     @cached_property
     def stores(self) -> dict[Participant, list[str]]:
@@ -87,13 +111,12 @@ class Parts:
 
     def restore(self, captured: Mapping[str, Captured], *, resized: bool) -> None:
         """Restore all but the stores, and add the plain values that are lacking. Tensors may be kept."""
-        refilled: set[int] = (
-            set()
-        )  # two parts may start out as one tensor, and have been saved with two values
+        # Two parts may start out as one tensor, and have been saved with two values.
+        refilled: set[int] = set()
         for name, (kind, state, versions) in captured.items():
             part: Any = self.named.get(name)
-            if kind == VALUE and _can_refill(part, state) and part.data_ptr() not in refilled:
-                refilled.add(part.data_ptr())
+            if kind == VALUE and _can_refill(part, state) and _address(part) not in refilled:
+                refilled.add(_address(part))
                 part.detach().copy_(state)
             elif kind == VALUE:
                 self.named[name] = _restored_value(part, state)
@@ -132,10 +155,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if (inner := torch_compat.uncompiled(module)) is None else unwrapped(inner)
 
 
-def _participant(part: Any) -> Participant | None:
+def _participant(part: Any, rereads_frozen: bool) -> Participant | None:
     """None for an object that holds nothing but stores."""
     if isinstance(part, nn.Module):
-        return _Module(part)
+        return _Module(part, rereads_frozen)
     own = participants_of(part)
     if saving := next((each for each in own if each.kind), None):
         return None if saving.kind == STORE else saving
@@ -179,8 +202,17 @@ class _Object(_Adapter):
 class _Module(_Adapter):
     kind = MODULE
 
+    def __init__(self, part: nn.Module, rereads_frozen: bool) -> None:
+        super().__init__(part)
+        self._rereads_frozen = rereads_frozen
+
     def worker_state(self) -> Any:
-        return unwrapped(self._part).state_dict()
+        module = unwrapped(self._part)
+        state = module.state_dict()
+        for key, weight in module.state_dict(keep_vars=True).items() if frozen.is_in_use() else ():
+            if skipped := frozen.stand_in(weight, reread=self._rereads_frozen):
+                state[key] = skipped
+        return state
 
     def misfit(self, kind: str, state: Any) -> str | None:
         """Buffers may resize themselves as they load."""
@@ -188,15 +220,19 @@ class _Module(_Adapter):
         problems = [f"{key} was not saved" for key in present if key not in state]
         problems += [f"{key} is not in the module" for key in state if key not in present]
         problems += [
-            f"{key} was saved with the shape {tuple(state[key].shape)}, not {tuple(value.shape)}"
+            f"{key} {problem}"
             for key, value in present.items()
-            if key in state and type(value) is nn.Parameter and state[key].shape != value.shape
+            if key in state and (problem := _tensor_misfit(value, state[key]))
         ]
         more = len(problems) - _NAMES_IN_A_MESSAGE
         return "; ".join(problems[:_NAMES_IN_A_MESSAGE]) + (f", and {more} more" if more > 0 else "") or None
 
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
-        unwrapped(self._part).load_state_dict(state)
+        module = unwrapped(self._part)
+        if skipped := [key for key, value in state.items() if isinstance(value, frozen.Skipped)]:
+            present = module.state_dict()  # `misfit` has compared these
+            state.update((key, present[key]) for key in skipped)
+        module.load_state_dict(state)
 
     def progress(self) -> list[bytes]:
         """Which layers train, and which parameters are frozen: a loss may strike during an evaluation."""
@@ -213,6 +249,19 @@ class _Module(_Adapter):
     def forget_step(self) -> None:
         for parameter in self._part.parameters():
             parameter.grad = None
+
+
+def _tensor_misfit(present: Any, saved: Any) -> str | None:
+    if isinstance(saved, frozen.Skipped):
+        if saved.matches(present):
+            return None
+        return "was left out by gw.skip_frozen, and had other values then than it has now"
+    is_dtensor = dtensors.is_dtensor(present)
+    if is_dtensor and present.is_meta:
+        return "is on the meta device, so call to_empty() first"
+    if (is_dtensor or type(present) is nn.Parameter) and saved.shape != present.shape:
+        return f"was saved with the shape {tuple(saved.shape)}, not {tuple(present.shape)}"
+    return None
 
 
 class _RandomGenerator(_Adapter):
@@ -257,6 +306,10 @@ def _restored_value(present: Any, saved: Any) -> Any:
     if type(present) in (list, tuple) and type(saved) in (list, tuple) and len(present) == len(saved):
         return type(saved)(map(_restored_value, present, saved))
     return saved
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return id(tensor) if dtensors.is_dtensor(tensor) else tensor.data_ptr()
 
 
 def _can_refill(present: Any, saved: Any) -> bool:

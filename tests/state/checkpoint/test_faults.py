@@ -168,7 +168,7 @@ def test_a_later_format_or_an_unreadable_file_is_an_error_not_a_reason_to_go_bac
         patch.setattr(local.LocalPath, "reader", deny_the_newest)
         loaded_step(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "VERSION", 2)
+        patch.setattr(manifest, "FIRST_VERSION", manifest.VERSION + 1)
         save_steps(tmp_path, [3])
     with pytest.raises(gw.UsageError, match="upgrade gradwire"):
         loaded_step(tmp_path)

@@ -7,11 +7,12 @@ import torch
 import xxhash
 
 import gradwire as gw
-from tests.state.checkpoint import sample
+from tests.state.checkpoint import sample, sample_slices
 from tests.state.checkpoint.support import assert_identical
 from tests.support.pool import shared_pool
 
-V1 = Path(__file__).parent / "fixtures/v1"
+FIXTURES = Path(__file__).parent / "fixtures"
+V1 = FIXTURES / "v1"
 
 
 def check_v1():
@@ -33,6 +34,19 @@ def check_v1():
 def test_version_1_loads_at_its_own_size_and_another():
     assert sorted(index for share in shared_pool(workers=2).run(check_v1) for index in share) == [4, 5, 6, 7]
     assert check_v1() == [4, 5, 6, 7]
+
+
+def test_slices_and_skipped_weights_of_version_2_load_into_whole_tensors():
+    state = sample_slices.build()
+    assert state.load(FIXTURES / "v2-slices")
+    assert_identical(state.model.weight.data, sample_slices.WEIGHT - 0.5)
+    assert_identical(state.optimizer.state[state.model.weight]["momentum_buffer"], torch.ones(3, 3))
+    assert_identical(state.columns, sample_slices.WEIGHT)
+
+
+def test_a_checkpoint_that_needs_nothing_newer_has_version_1(tmp_path):
+    gw.State(model=torch.nn.Linear(1, 1)).save(tmp_path)
+    assert [json.loads(path.read_text())["version"] for path in tmp_path.glob("*/manifest.json")] == [1]
 
 
 def test_the_checksums_are_as_documented():

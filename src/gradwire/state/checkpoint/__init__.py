@@ -1,5 +1,6 @@
 """Checkpoints. Runs in workers. `docs/formats.md` specifies the format.
 
 `codec` turns captured parts into JSON and tensors; `folder` and `manifest` own a folder of checkpoints;
-`saving` and `loading` lead all workers through these steps together.
+`writers` chooses who writes each tensor, and `slices` who reads each slice; `saving` and `loading` lead all
+workers through these steps together.
 """

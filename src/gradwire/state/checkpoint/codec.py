@@ -17,6 +17,8 @@ import torch
 
 from gradwire.errors import UsageError
 from gradwire.runtime import torch_compat
+from gradwire.state import dtensors
+from gradwire.state.frozen import Skipped
 from gradwire.storage.tensor_file import METADATA_KEY, PORTABLE_TYPES, type_name
 from gradwire.storage.tensors import flat_bytes, from_bytes
 
@@ -37,6 +39,7 @@ _NAME_BY_FACTORY = {factory: name for name, factory in _FACTORIES.items()}
 
 Node = Any
 KeyPath = tuple[object, ...]
+Place = Callable[[str, torch.Tensor | dtensors.Slice], Any]
 
 
 class Encoder:
@@ -44,6 +47,8 @@ class Encoder:
 
     def __init__(self, part_name: str) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.sliced: set[str] = set()  # those of `tensors` that are this worker's slice of a DTensor
+        self.has_skipped = False
         self._part_name = part_name
 
     def encode(self, value: Any, *, with_layout: bool = True) -> Node:
@@ -83,6 +88,11 @@ class Encoder:
             return {TAG: kind.__name__, "value": str(value).removeprefix("torch.")}
         if kind in (torch.Tensor, torch.nn.Parameter):
             return self._tensor(value.detach(), path)
+        if dtensors.is_dtensor(value):
+            return self._slice(value, path)
+        if kind is Skipped:
+            self.has_skipped = True
+            return {TAG: "skipped", "fingerprint": value.fingerprint}
         if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
             return {TAG: "scalar", "dtype": value.dtype.str, "value": self._encode(value.item(), path)}
         if kind is np.ndarray and value.dtype.kind in "biufcSUmM":
@@ -117,6 +127,18 @@ class Encoder:
             tensor = flat_bytes(tensor)
         return node | {"key": self._collect(tensor, path)}
 
+    def _slice(self, tensor: Any, path: KeyPath) -> Node:
+        try:
+            shape, spans, values = dtensors.own_slice(tensor)
+        except UsageError as error:
+            raise UsageError(f"cannot save {self._where(path)}: {error}") from None
+        node = self._encode(values, path)
+        if node[TAG] != "tensor":
+            raise UsageError(f"cannot save {self._where(path)}, which is a sparse DTensor: make it dense")
+        self.sliced.add(node["key"])
+        mesh = int(tensor.device_mesh.mesh.min())
+        return node | {TAG: "slice", "whole": list(shape), "spans": spans, "mesh": mesh}
+
     def _array(self, array: np.ndarray, path: KeyPath) -> Node:
         plain = np.require(array, requirements=["C", "W"])
         if not (array.dtype.kind in "biuf" and array.dtype.isnative and array.itemsize <= 8):
@@ -125,40 +147,60 @@ class Encoder:
         return {TAG: "array", "dtype": array.dtype.str, "shape": list(array.shape), "key": key}
 
     def _collect(self, tensor: torch.Tensor, path: KeyPath) -> str:
-        key = ".".join(map(str, path)) or "value"
+        key = key_of(path)
         while key in self.tensors or key == METADATA_KEY:
             key += "~"
         self.tensors[key] = tensor
         return key
 
+    def _where(self, path: KeyPath) -> str:
+        return self._part_name + "".join(f"[{step!r}]" for step in path)
+
     def _refusal(self, path: KeyPath, what: str) -> UsageError:
-        where = self._part_name + "".join(f"[{step!r}]" for step in path)
         return UsageError(
-            f"cannot save {where}, which is {what}: checkpoints hold no pickles. Use numbers, text, tensors, "
-            "arrays, lists and dicts, or give the object state_dict() and load_state_dict() and a name "
-            "of its own in the State"
+            f"cannot save {self._where(path)}, which is {what}: checkpoints hold no pickles. Use numbers, "
+            "text, tensors, arrays, lists and dicts, or give the object state_dict() and load_state_dict() "
+            "and a name of its own in the State"
         )
+
+
+def key_of(path: KeyPath) -> str:
+    return ".".join(map(str, path)) or "value"
 
 
 def tensor_keys(node: Node) -> Iterator[str]:
     """The names of the tensors that decoding `node` needs."""
-    if isinstance(node, dict) and node.get(TAG) in ("tensor", "array"):
-        yield node["key"]
+    return (found["key"] for found in _stored(node))
+
+
+def slice_nodes(node: Node) -> dict[str, Node]:
+    """The slices of DTensors in `node`, by key."""
+    return {found["key"]: found for found in _stored(node) if found[TAG] == "slice"}
+
+
+def _stored(node: Node) -> Iterator[Node]:
+    if isinstance(node, dict) and node.get(TAG) in ("tensor", "slice", "array"):
+        yield node
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
-            yield from tensor_keys(child)
+            yield from _stored(child)
 
 
-def decode(node: Node, take: Callable[[str], torch.Tensor]) -> Any:
-    """The value that was encoded. `take(key)` hands over a CPU tensor, and is called once for each."""
+def decode(node: Node, take: Callable[[str], torch.Tensor], place: Place | None = None) -> Any:
+    """The value that was encoded. `take(key)` hands over a CPU tensor, and is called once for each.
+
+    A DTensor comes back as a `Slice`. `place(key, value)` gives what replaces each slice and dense tensor.
+    """
     if isinstance(node, list):
-        return [decode(item, take) for item in node]
+        return [decode(item, take, place) for item in node]
     if not isinstance(node, dict):
         return node
-    fields = {name: decode(item, take) for name, item in node.items()}
+    fields = {name: decode(item, take, place) for name, item in node.items()}
     tag = fields.get(TAG)
     if tag is None:
         return fields
+    if place is not None and tag in ("tensor", "slice"):
+        return place(fields["key"], _DECODERS[tag](fields, take))
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](fields["items"])
     if tag in _MAPPINGS:
@@ -180,6 +222,12 @@ def _decode_tensor(fields: dict[str, Any], take: Callable[[str], torch.Tensor]) 
     if "strides" in fields:
         tensor = torch.empty_strided(tensor.shape, fields["strides"], dtype=tensor.dtype).copy_(tensor)
     return tensor.cuda() if "device" in fields and torch.cuda.is_available() else tensor
+
+
+def _decode_slice(fields: dict[str, Any], take: Callable[[str], torch.Tensor]) -> dtensors.Slice:
+    """It stays on the CPU, since only a little of it may be needed."""
+    on_cpu = {name: value for name, value in fields.items() if name != "device"}
+    return dtensors.Slice(tuple(fields["whole"]), fields["spans"], _decode_tensor(on_cpu, take))
 
 
 def _decode_array(fields: dict[str, Any], take: Callable[[str], torch.Tensor]) -> np.ndarray:
@@ -205,6 +253,8 @@ _DECODERS: dict[str, Callable[[dict[str, Any], Any], Any]] = {
     "device": lambda fields, _: torch.device(fields["value"]),
     "scalar": lambda fields, _: np.dtype(fields["dtype"]).type(fields["value"]),
     "tensor": _decode_tensor,
+    "slice": _decode_slice,
+    "skipped": lambda fields, _: Skipped(fields["fingerprint"]),
     "array": _decode_array,
     "sparse": _decode_sparse,
 }

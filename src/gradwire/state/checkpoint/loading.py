@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import nullcontext
 from functools import partial
@@ -14,10 +14,10 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.runtime.participant import SLICE
 from gradwire.state import parts
 from gradwire.state.checkpoint import agreement, background, codec, manifest
 from gradwire.state.checkpoint.folder import CHECKPOINT_NAME, CheckpointFolder, History
+from gradwire.state.checkpoint.slices import Entry, SavedPart
 from gradwire.storage import DamagedError, tensor_file, tensors
 from gradwire.storage.location import Location
 from gradwire.storage.progress import ProgressBar
@@ -120,15 +120,18 @@ class _Load:
         self._shards = {store: self._shard_files(index) for store, index in saved_stores.items()}
         # A new rank keeps its own random state: a copy of rank 0's would repeat that rank's dropout.
         wanted = {*self._parts.named, *(() if is_new else [manifest.RANDOM_STATE])}
-        fragments = {
-            name: self._slices(name, entry) if entry["kind"] == SLICE else [entry]
+        saved = {
+            name: SavedPart(self._parts, name, entry, partial(self._everyones, name))
             for name, entry in record.items()
             if name in wanted or entry["kind"] == parts.VALUE
         }
         for index, saved_index in enumerate(saved_stores.values()):
-            fragments[parts.store_name(index)] = [record[parts.store_name(saved_index)]]
-        loaded = self._read_tensors([entry for entries in fragments.values() for entry in entries])
-        self._captured = {name: _decode(entries, loaded) for name, entries in fragments.items()}
+            name, saved_name = parts.store_name(index), parts.store_name(saved_index)
+            saved[name] = SavedPart(
+                self._parts, name, record[saved_name], partial(self._everyones, saved_name)
+            )
+        take = self._read_tensors([entry for part in saved.values() for entry in part.entries])
+        self._captured = {name: part.decode(take) for name, part in saved.items()}
         self._parts.check_fit(self._captured, self._checkpoint.url)
         for store, files in self._shards.items() if self._rank == 0 else ():
             store.check_shards(files)
@@ -165,35 +168,20 @@ class _Load:
         names = self._manifest.stores[index]["shards"]
         return [ShardFile((self._checkpoint / name).url, *self._manifest.files[name]) for name in names]
 
-    def _slices(self, name: str, own: dict[str, Any]) -> list[dict[str, Any]]:
-        """The saved slices of an optimizer, cut down to the pieces that this worker keeps today."""
-        participant = self._parts.participants.get(name)
-        ranges = None if participant is None else participant.owned_ranges()
-        if ranges == own["state"]["ranges"]:
-            return [own]
-        spans = defaultdict(list)
-        for index, start, stop in ranges or ():
-            spans[index].append((start, stop))
-
-        def is_needed(piece: dict[str, Any]) -> bool:
-            overlaps = (
-                start < piece["stop"] and piece["start"] < stop for start, stop in spans[piece["index"]]
-            )
-            return ranges is None or any(overlaps)
-
+    def _everyones(self, name: str) -> list[Entry]:
         records = parallel_map(self._record, range(self._manifest.workers), _PARALLEL_FILES)
-        slices: list[dict[str, Any]] = []
-        for entry in (record[name] for record in records):
-            groups = [] if slices else entry["state"]["param_groups"]
-            pieces = list(filter(is_needed, entry["state"]["pieces"]))
-            slices.append(entry | {"state": {"param_groups": groups, "pieces": pieces}})
-        return slices
+        return [record[name] for record in records if name in record]
 
-    def _read_tensors(self, entries: list[dict[str, Any]]) -> dict[str, dict[str, torch.Tensor]]:
+    def _read_tensors(self, entries: list[Entry]) -> Callable[[Entry, str], torch.Tensor]:
+        """Gives a function that hands each over. Entries of several workers may name the same one."""
+        uses = Counter(
+            (entry["files"][key], key)
+            for entry in entries
+            for key in codec.tensor_keys([entry["state"], entry["versions"]])
+        )
         keys_by_file = defaultdict(set)
-        for entry in entries:
-            for key in codec.tensor_keys([entry["state"], entry["versions"]]):
-                keys_by_file[entry["files"][key]].add(key)
+        for file, key in uses:
+            keys_by_file[file].add(key)
         digests = {file: self._manifest.files[file] for file in keys_by_file}
 
         def read_file(file: str) -> dict[str, torch.Tensor]:
@@ -201,18 +189,11 @@ class _Load:
 
         total = sum(digest.size for digest in digests.values())
         with ProgressBar(self._checkpoint.name, total) if self._rank == 0 else nullcontext() as progress:
-            return dict(zip(digests, parallel_map(read_file, list(digests), _PARALLEL_FILES), strict=True))
+            loaded = dict(zip(digests, parallel_map(read_file, list(digests), _PARALLEL_FILES), strict=True))
 
+        def take(entry: Entry, key: str) -> torch.Tensor:
+            file = entry["files"][key]
+            uses[file, key] -= 1
+            return loaded[file][key].clone() if uses[file, key] else loaded[file].pop(key)
 
-def _decode(entries: list[dict[str, Any]], loaded: dict[str, dict[str, torch.Tensor]]) -> parts.Captured:
-    """One part from its entry, or an optimizer from several workers' entries."""
-
-    def take(entry: dict[str, Any], key: str) -> torch.Tensor:
-        return loaded[entry["files"][key]].pop(key)
-
-    (state, versions), *others = (
-        codec.decode([entry["state"], entry["versions"]], partial(take, entry)) for entry in entries
-    )
-    for other, _ in others:
-        state["pieces"] += other["pieces"]
-    return parts.Captured(entries[0]["kind"], state, versions)
+        return take

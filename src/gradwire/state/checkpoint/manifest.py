@@ -14,7 +14,9 @@ from gradwire.storage.location import Location
 from gradwire.storage.tensor_file import Digest, checksum
 
 FORMAT = "gradwire-checkpoint"
-VERSION = 1
+# A checkpoint has the lowest version that can express it, so that older releases read all that they can.
+FIRST_VERSION = 1
+VERSION = 2
 
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
@@ -31,6 +33,7 @@ def tensors_name(part: str, rank: int) -> str:
 
 
 class Manifest(NamedTuple):
+    version: int
     workers: int
     files: dict[str, Digest]
     stores: list[dict[str, list[str]]]  # each store's "names" in the State, and its "shards" among the files
@@ -38,7 +41,7 @@ class Manifest(NamedTuple):
     def write(self, folder: Location) -> None:
         fields = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self.version,
             "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "gradwire": __version__,
             "workers": self.workers,
@@ -62,15 +65,15 @@ class Manifest(NamedTuple):
             intact = False
         if not intact:
             raise DamagedError(f"{location} is damaged: it is no manifest, or differs from its own checksum")
-        if fields["version"] != VERSION:
+        if fields["version"] not in range(FIRST_VERSION, VERSION + 1):
             raise UsageError(
                 f"{location} has version {fields['version']} of the checkpoint format, and gradwire "
-                f"{__version__} reads version {VERSION}: upgrade gradwire"
+                f"{__version__} reads up to version {VERSION}: upgrade gradwire"
             )
         if not all(map(DATA_FILE.fullmatch, fields["files"])):
             raise DamagedError(f"{location} is damaged: it lists files that a checkpoint cannot have")
         files = {name: Digest(entry["size"], entry["xxh128"]) for name, entry in fields["files"].items()}
-        return cls(fields["workers"], files, fields["stores"])
+        return cls(fields["version"], fields["workers"], files, fields["stores"])
 
 
 def seal(fields: dict[str, Any]) -> str:

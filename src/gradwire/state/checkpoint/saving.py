@@ -63,6 +63,7 @@ class _Save:
         for what in ("background setting", "list of stores"):
             agreement.require_same(what, [reply[what] for reply in replies])
         reference = writers.Reference(*replies[0]["reference"])
+        self._version = max(reply["version"] for reply in replies)
 
         def compare_and_begin() -> Any:
             differing = writers.differences(reference.fingerprints, self._fingerprints)
@@ -73,7 +74,8 @@ class _Save:
         self._folder.note_begun(self._name)
         self._checkpoint = self._folder.place / self._name
         try:
-            chosen = writers.choose_writers(self._encoded, reference, list(differences), self._rank)
+            slices = [reply["slices"] for reply in replies]
+            chosen = writers.choose_writers(self._encoded, reference, list(differences), slices, self._rank)
             together(_OPERATION, lambda: self._hold_still(chosen))
         except Error:
             if self._rank == 0:
@@ -85,7 +87,7 @@ class _Save:
         if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
             raise UsageError(f"keep must be at least 1, or None to keep all; it is {self._keep!r}")
         self._folder = history.folder(locate(url, client).absolute())
-        live = parts.Parts(named_parts)
+        live = parts.Parts(named_parts, rereads_frozen=True)
         live.settle()
         self._stores = live.stores
         captured = live.capture() | {manifest.RANDOM_STATE: parts.capture_random()}
@@ -96,6 +98,8 @@ class _Save:
             "folder": agreement.folder_of(self._folder.place),
             "background setting": bool(self._in_background),
             "list of stores": list(self._stores.values()),
+            "version": max(part.version for part in self._encoded.values()),
+            "slices": writers.slice_fingerprints(self._encoded) if self._workers > 1 else {},
             "reference": writers.Reference(self._fingerprints, modules) if self._rank == 0 else None,
         }
 
@@ -181,4 +185,4 @@ class _Save:
             shards = {shard.url.rpartition("/")[2]: shard.digest for shard in outcome.value}
             files |= shards
             stores.append({"names": names, "shards": list(shards)})
-        self._folder.publish(self._name, manifest.Manifest(self._workers, files, stores))
+        self._folder.publish(self._name, manifest.Manifest(self._version, self._workers, files, stores))

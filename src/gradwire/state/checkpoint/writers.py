@@ -3,17 +3,22 @@
 Workers usually hold the same weights, but need not: batch statistics differ, and so does everything in
 asynchronous training. So nothing is assumed. A tensor is written once for all workers whose copy has the same
 bits as rank 0's, and once more by each worker whose copy differs.
+
+Workers' slices of DTensors differ by design, but a mesh may have replicas. So a worker whose slices of a part
+all equal those of a lower rank, its *twin*, leaves them to that rank.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from gradwire.runtime.participant import SLICE
 from gradwire.state import parts
+from gradwire.state.checkpoint import manifest
 from gradwire.state.checkpoint.codec import Encoder, Node
-from gradwire.storage import tensors
+from gradwire.storage import tensor_file, tensors
 
 # Large shared tensors are dealt out, to shorten the stall. Few writers keep down the files that a load reads.
 _MAX_SHARING_WRITERS = 8
@@ -35,7 +40,13 @@ class Encoded:
             "state": encoder.encode(captured.state, with_layout=captured.kind != parts.MODULE),
             "versions": encoder.encode(captured.versions),
         }
-        self.tensors = encoder.tensors
+        self.tensors, self.sliced = encoder.tensors, encoder.sliced
+        is_recent = encoder.sliced or encoder.has_skipped
+        self.version = manifest.VERSION if is_recent else manifest.FIRST_VERSION
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {key: tensors.fingerprint(tensor) for key, tensor in self.tensors.items()}
 
 
 class Reference(NamedTuple):
@@ -46,10 +57,26 @@ class Reference(NamedTuple):
 
 
 def fingerprints(encoded: Mapping[str, Encoded]) -> Fingerprints:
+    """Of what may be shared with rank 0. A worker with slices should not read that rank's for a trifle."""
     return {
-        name: {key: (tensors.fingerprint(tensor), tensor.nbytes) for key, tensor in part.tensors.items()}
+        name: {
+            key: (part.fingerprints[key], tensor.nbytes)
+            for key, tensor in part.tensors.items()
+            if not part.sliced or tensor.nbytes >= _MIN_DEALT_BYTES
+        }
         for name, part in encoded.items()
         if part.kind not in _KINDS_THAT_ALWAYS_DIFFER
+    }
+
+
+def slice_fingerprints(encoded: Mapping[str, Encoded]) -> dict[str, str]:
+    """One for each part that has slices. Twins have the same."""
+    return {
+        name: tensor_file.checksum(
+            repr([(key, part.fingerprints[key]) for key in sorted(part.sliced)]).encode()
+        )
+        for name, part in encoded.items()
+        if part.sliced
     }
 
 
@@ -64,7 +91,11 @@ def differences(reference: Fingerprints, own: Fingerprints) -> list[tuple[str, s
 
 
 def choose_writers(
-    encoded: Mapping[str, Encoded], reference: Reference, differing: list[list[tuple[str, str]]], rank: int
+    encoded: Mapping[str, Encoded],
+    reference: Reference,
+    differing: list[list[tuple[str, str]]],
+    slices: list[dict[str, str]],
+    rank: int,
 ) -> Writers:
     """For each tensor of this worker, whose file it is in. All workers arrive at the same plan."""
     disputed = {(name, key) for pairs in differing for name, key in pairs}
@@ -84,6 +115,9 @@ def choose_writers(
         loads[writer] += size
     for name, key in differing[rank]:
         del shared[name, key]
+    for name, own in slices[rank].items():
+        twin = [theirs.get(name) for theirs in slices].index(own)
+        shared = {(name, key): twin for key in encoded[name].sliced} | shared
     return {
         name: {key: shared.get((name, key), rank) for key in part.tensors} for name, part in encoded.items()
     }

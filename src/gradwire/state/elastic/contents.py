@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradwire.errors import UsageError
 from gradwire.runtime.participant import SLICE
-from gradwire.state import copies, parts
+from gradwire.state import copies, frozen, parts
 from gradwire.state.checkpoint import codec
 from gradwire.trace.meter import meter
 
@@ -40,6 +40,8 @@ def capture(live: parts.Parts, buffer: copies.Buffer) -> Contents:
         if (progress := participant.progress()) is not None:
             captured[_progress_name(name)] = parts.Captured(parts.OBJECT, progress)
         common.update(((name, key), tensor) for key, tensor in participant.common_tensors())
+    if frozen.is_in_use():
+        common = {key: tensor for key, tensor in common.items() if not frozen.may_be_skipped(tensor)}
 
     key_by_identity = {copies.identity(tensor): key for key, tensor in common.items()}
     outline = _Outline({}, {}, _capture_random(), meter.step)
@@ -47,6 +49,8 @@ def capture(live: parts.Parts, buffer: copies.Buffer) -> Contents:
     for name, (kind, state, versions) in captured.items():
         encoder = codec.Encoder(name)
         outline.parts[name] = (kind, encoder.encode(state, with_layout=kind != parts.MODULE), versions)
+        if encoder.sliced:
+            raise dtensor_refusal(name)
         for key, tensor in encoder.tensors.items():
             if (common_key := key_by_identity.get(copies.identity(tensor))) is None:
                 private[name, key] = tensor
@@ -54,6 +58,14 @@ def capture(live: parts.Parts, buffer: copies.Buffer) -> Contents:
                 outline.common_keys[name, key] = common_key
     is_divided = any(participant.is_divided() for participant in live.participants.values())
     return Contents(common, copies.pack(outline, private, buffer), is_divided)
+
+
+def dtensor_refusal(name: str) -> UsageError:
+    return UsageError(
+        f"gw.elastic cannot commit the part {name!r}, which holds DTensors: their device mesh would not "
+        "outlive a lost worker. Train outside an elastic function, with state.load() at the start and "
+        "state.save() now and then, and let `gradwire run --max-restarts R` start the whole script again"
+    )
 
 
 def restore(

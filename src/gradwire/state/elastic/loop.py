@@ -11,7 +11,7 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.runtime.context import context
 from gradwire.state import parts
 from gradwire.state.checkpoint import background, saving
-from gradwire.state.elastic import commits
+from gradwire.state.elastic import commits, contents
 from gradwire.state.elastic.recovery import WorkerRecovery
 from gradwire.state.state import ElasticCalls, State, history_of
 from gradwire.trace.meter import meter
@@ -55,6 +55,9 @@ class ElasticLoop:
         self._calls = context.part(ElasticCalls)
         if self._calls.running is not None:
             raise UsageError("one elastic function called another: decorate only the outer one")
+        # Also in a job that makes no copies: a stop could not see the gradients that FSDP2 accumulates.
+        if name := parts.Parts(vars(state)).first_with_dtensors:
+            raise contents.dtensor_refusal(name)
         self.state, self._history = state, history_of(state)
         self._member = world.current().member
         call, self._calls.count = self._calls.count, self._calls.count + 1
