@@ -10,6 +10,7 @@ import pytest
 from gradwire import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.membership import join
+from gradwire.membership.records import Crash
 from gradwire.membership.rendezvous.stores import FolderStore, SocketStore
 from tests.support.pool import Pool, WorkerDied
 
@@ -80,3 +81,10 @@ def test_rendezvous_stores_serve_and_believe_their_own_user_only(tmp_path, monke
         assert caller.recv(100) == b""
     socket_store.withdraw()
     assert socket_store.read() is None
+
+
+def test_a_crash_carries_a_hint_unless_it_follows_from_a_peers_loss():
+    crash = Crash.of(IndexError("no rows"), "It held an empty share")
+    assert crash.summary == "IndexError: no rows (It held an empty share)"
+    assert crash.traceback.endswith("IndexError: no rows\nIt held an empty share\n")
+    assert Crash.of(PeerError("gone"), "It held an empty share") == Crash.of(PeerError("gone"))

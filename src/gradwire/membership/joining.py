@@ -55,12 +55,14 @@ def _leave_at_exit(member: Member, finish: Callable[[], None] | None) -> None:
     def leave() -> None:
         # Python sets this whichever hook a library has put in the place of ours.
         error = None if _is_interactive() else getattr(sys, "last_value", None)
-        member.leave(Crash.of(error) if error is not None and _reached_top(error) else None)
+        member.leave(
+            Crash.of(error, member.crash_hint) if error is not None and _reached_top(error) else None
+        )
         if finish is not None:
             finish()
 
     if not _is_interactive():
-        context.on_crash(Stage.MEMBERSHIP, lambda error: member.leave(Crash.of(error)))
+        context.on_crash(Stage.MEMBERSHIP, lambda error: member.leave(Crash.of(error, member.crash_hint)))
     context.on_exit(Stage.MEMBERSHIP, leave)
 
 

@@ -43,10 +43,14 @@ class Crash(NamedTuple):
     follow_on: bool
 
     @classmethod
-    def of(cls, error: BaseException) -> "Crash":
+    def of(cls, error: BaseException, hint: str | None = None) -> "Crash":
+        """`hint` is a sentence on a likely cause. An error that follows from a peer's loss needs none."""
         text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK_CHARACTERS:]
         summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0][:300]
-        return cls(_encodable(summary), _encodable(text), _follows_peer_error(error))
+        follow_on = _follows_peer_error(error)
+        if hint and not follow_on:
+            summary, text = f"{summary} ({hint})", f"{text}{hint}\n"
+        return cls(_encodable(summary), _encodable(text), follow_on)
 
 
 def _encodable(text: str) -> str:

@@ -48,6 +48,8 @@ class Member:
         # Stays set until the next generation. Workers agree on it at a commit, and all call `regroup`.
         self.resize_wanted = False
         self.has_crashed = False
+        # While set, the report of an exception in this process carries this sentence on a likely cause.
+        self.crash_hint: str | None = None
         self.termination = SigtermHandler(self._can_stop_at_a_commit)
         self._pid = os.getpid()
         self._left = self._is_subscribed = self._is_in_loop = False
@@ -202,7 +204,7 @@ class Member:
                 f"{self.settings.label} cannot recover: start the job with `gradwire run --max-restarts R`"
             )
         _check_value("report", report, _MAX_REPORT_BYTES)
-        crash = None if error is None else Crash.of(error)
+        crash = None if error is None else Crash.of(error, self.crash_hint)
         if not self._request("regroup", report=report, crash=crash, step=self.step):
             raise SystemExit(0)
         assert self._latest is not None, "the generation is announced before the reply"
