@@ -7,6 +7,7 @@ import click
 
 from gradwire._version import __version__
 from gradwire.errors import Error
+from gradwire.job.system import require_linux
 from gradwire.launch.errors import exit_status
 
 # Each lives in the module of the same name, which loads only when it is needed.
@@ -25,6 +26,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Our errors explain themselves, so they get no traceback."""
         try:
+            require_linux()
             return super().invoke(ctx)
         except Error as error:
             click.echo(f"gradwire: {error}", err=True)

@@ -1,5 +1,6 @@
 """`gradwire run`."""
 
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import click
 
 from gradwire.errors import UsageError
-from gradwire.job import Host, Slot, parse_hosts, read_hostfile
+from gradwire.job import Host, Slot, parse_hosts, read_hostfile, usable_cores
+from gradwire.job.slurm import read_allocation
 from gradwire.launch.clusters.selection import ENGINES
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import run_job
@@ -30,6 +32,9 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @_count("-n", "--workers", least=1, help="Workers. Default: 1, or all slots.")
+@click.option(
+    "--nproc-per-node", "--nproc_per_node", metavar="N", help="Workers on each host; or gpu, cpu or auto."
+)
 @_count("--servers", least=0, help="Parameter servers.")
 @_count("--feeders", least=0, help="Data feeders.")
 @click.option("-m", "--module", is_flag=True, help="Run COMMAND as a Python module.")
@@ -47,7 +52,7 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
 @click.option("--interface", metavar="NAME", help="The network interface between hosts.")
 @_seconds("--start-timeout", "Default: 300.")
 @_seconds("--stop-timeout", "Time to end before SIGKILL. Default: 5, or 120 to save a checkpoint.")
-@_count("--max-restarts", least=0, default=0, metavar="R", help="Lost processes to replace.")
+@_count("--max-restarts", "--max_restarts", least=0, default=0, metavar="R", help="Losses to recover from.")
 @_count("--min-workers", least=1, help="The job may shrink to this.")
 @_count("--max-workers", least=1, help="The job may grow to this.")
 @click.option("--discovery-script", metavar="COMMAND", help="Prints the hosts to use; run every second.")
@@ -74,6 +79,7 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
 def run(
     command: Sequence[str],
     module: bool,
+    nproc_per_node: str | None,
     hosts: str | None,
     hostfile: str | None,
     env: Sequence[str],
@@ -95,12 +101,15 @@ def run(
     def output_file(slot: Slot, stream: str) -> Path | None:
         return output_dir and output_dir / f"{slot.role}-{slot.rank}.{stream}"
 
+    has_host_list = bool(hosts or hostfile or options["discovery_script"])
     spec = JobSpec(
         command=_worker_command(command, module),
         hosts=_hosts(hosts, hostfile),
+        workers_per_host=None if nproc_per_node is None else _workers_per_host(nproc_per_node, has_host_list),
         environment=_pairs("env", env),
         output_file=output_file,
         share_stdin=True,
+        as_torchrun=True,
         **options,
     )
     if spec.on == "sagemaker":
@@ -134,6 +143,31 @@ def _hosts(hosts: str | None, hostfile: str | None) -> list[Host] | None:
     if hostfile is not None:
         return read_hostfile(hostfile)
     return None if hosts is None else parse_hosts(hosts)
+
+
+def _workers_per_host(text: str, has_host_list: bool) -> int:
+    if text.isdecimal() and len(text) < 10 and int(text):
+        return int(text)
+    if text not in ("gpu", "cpu", "auto"):
+        raise UsageError(f"--nproc-per-node takes a number from 1, gpu, cpu or auto, not {text!r}")
+    allocation = read_allocation()
+    if has_host_list or (allocation is not None and allocation.own_node is None):
+        raise UsageError(
+            f"--nproc-per-node {text} would count this machine's devices: give the hosts' number"
+        )
+    gpus = 0 if text == "cpu" else _count_gpus()
+    if text == "gpu" and not gpus:
+        raise UsageError("--nproc-per-node gpu needs a GPU, and torch finds none on this machine")
+    return gpus or usable_cores()
+
+
+def _count_gpus() -> int:
+    """Only torch knows which devices it can use, and the launcher does not import it."""
+    program = "import torch; print(torch.accelerator.is_available() * torch.accelerator.device_count())"
+    answer = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    if answer.returncode:
+        raise UsageError(f"torch cannot count the GPUs, so give --nproc-per-node a number:\n{answer.stderr}")
+    return int(answer.stdout.split()[-1])
 
 
 def _worker_command(command: Sequence[str], module: bool) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.job.hosts import is_loopback
 from gradwire.job.roles import Role
+from gradwire.job.torchrun import RUN_ID_PREFIX
 from gradwire.job.variables import Variables
 
 # Slurm numbers its own steps (batch, extern, interactive) from here up.
@@ -95,6 +96,8 @@ def _dmlc(variables: Variables) -> _Found:
 def _torchrun(variables: Variables) -> _Found:
     if "RANK" not in variables or "WORLD_SIZE" not in variables:
         return None
+    if variables.text("TORCHELASTIC_RUN_ID", "").startswith(RUN_ID_PREFIX):
+        return None  # a worker of `gradwire run` started this process, and kept it out of the job
     workers = variables.count("WORLD_SIZE", minimum=1)
     if workers == 1:
         return {"name": "torchrun", "one_host": True, "job_id": str(os.getpid())}, {}

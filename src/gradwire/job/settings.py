@@ -14,6 +14,7 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.job.engines import Engine, detect_engine
 from gradwire.job.roles import Role, label
+from gradwire.job.system import require_linux
 from gradwire.job.text import UNICODE, decode
 from gradwire.job.variables import Variables
 
@@ -109,6 +110,7 @@ class Settings:
     @classmethod
     def options_from_environment(cls, environ: Mapping[str, str] | None = None) -> "Settings":
         """A lone process with the user's options: what a launcher starts from, wherever it runs."""
+        require_linux()
         variables = Variables(os.environ if environ is None else environ)
         return cls(
             interface=variables.text("GRADWIRE_INTERFACE", "") or None,

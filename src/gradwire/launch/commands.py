@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from gradwire.job import Role, Settings, Slot
@@ -34,6 +35,7 @@ def start_request(
     agent: HostAgent,
     on_host: Counter[Role],
     stdin: int | None,
+    torchrun_variables: Mapping[str, str],
 ) -> Message:
     """`job` holds what all processes share. The user's own variables win over `defaults`."""
     name = agent.hello["hostname"] if slot.host == "localhost" else slot.host.rpartition("@")[2]
@@ -53,6 +55,8 @@ def start_request(
     if is_worker:
         # Otherwise glibc returns a step's activations to the kernel, and the next step faults them in again.
         defaults |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    if torchrun_variables:
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
     if job.interface:
         defaults["NCCL_SOCKET_IFNAME"] = job.interface
     environment = {
@@ -61,6 +65,7 @@ def start_request(
         # Workers see all of the host's GPUs, which NCCL needs, and pick theirs by local rank.
         **({} if is_worker else {"CUDA_VISIBLE_DEVICES": ""}),
         **settings.to_environment(),
+        **torchrun_variables,
         **(spec.environment_for(slot, settings) if spec.environment_for else {}),
     }
     return {
@@ -74,6 +79,7 @@ def start_request(
         "terminals": _terminals(spec, slot) if is_foreground(slot) else {},
         # Until `membership.join` can turn it into a request for a checkpoint.
         "blocked_signals": [] if is_worker else [signal.SIGTERM],
+        "torch_address": agent.address if torchrun_variables else None,
     }
 
 

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from gradwire.job import Role
+from gradwire.launch.commands import is_foreground
 from gradwire.launch.errors import JobError
 from gradwire.launch.processes import Process
 
@@ -39,14 +40,18 @@ def _precedence(process: Process) -> tuple[bool, float]:
     return not killed, process.ended_at or 0.0
 
 
+def first_failure(processes: Sequence[Process]) -> Process:
+    """Of a job that has failed. It may only have followed from the first cause."""
+    failed = [p for p in processes if p.has_failed and not p.is_forgiven and p.slot.role is not Role.FEEDER]
+    return min(failed, key=_precedence)
+
+
 def explain(processes: Sequence[Process], verdict: str | None = None) -> JobError:
     """`verdict` says why an elastic job did not recover."""
-    failed = [p for p in processes if p.has_failed and not p.is_forgiven and p.slot.role is not Role.FEEDER]
-    failed.sort(key=_precedence)
     cause = first_cause(processes)
     if cause is None and verdict is not None:
         return JobError(f"the job failed: {verdict}")
-    cause = cause or failed[0]
+    cause = cause or first_failure(processes)
     where = f"process {cause.pid} on {cause.slot.host}" if cause.pid else f"on {cause.slot.host}"
     heading = f"the job failed{f': {verdict}' if verdict else ''}. First cause: {cause.slot.label}"
     code = cause.returncode or 1
@@ -54,11 +59,16 @@ def explain(processes: Sequence[Process], verdict: str | None = None) -> JobErro
         message, code = f"{heading} ({where}) raised an exception:\n{cause.crash.traceback.rstrip()}", 1
     elif not cause.has_failed:
         message = (
-            f"{heading} ({where}) exited early, with status 0, while {failed[0].slot.label} still needed it. "
-            "Every worker must make the same calls to the end"
+            f"{heading} ({where}) exited early, with status 0, while {first_failure(processes).slot.label} "
+            "still needed it. Every worker must make the same calls to the end"
         )
     else:
         message = f"{heading} ({where}) {cause.account}{_last_words(cause)}"
+    if message.endswith("bdb.BdbQuit") and not is_foreground(cause.slot):
+        message += (
+            "\nThat is a breakpoint, but only worker 0 has the keyboard: "
+            "write `if rank == 0: breakpoint()`, or skip breakpoints with `-e PYTHONBREAKPOINT=0`"
+        )
     return JobError(message, 128 - code if code < 0 else code, cause.slot)
 
 

@@ -66,6 +66,7 @@ def run(
         slots_per_host=slots_per_host,
         elastic_timeout_s=elastic_timeout_s,
         evict_after_s=evict_after_s,
+        as_torchrun=True,
     )
     return run_function(spec, fn, args, kwargs)
 

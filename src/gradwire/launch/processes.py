@@ -1,5 +1,6 @@
 """Every process that a job has started, and the means to start and signal more."""
 
+import secrets
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from gradwire.job import Role, Settings, Slot
+from gradwire.job.torchrun import Attempt
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.commands import is_foreground, start_request
@@ -88,6 +90,8 @@ class ProcessTable:
         self.running: dict[Role, dict[int, Process]] = {role: {} for role in Role}
         self._spec, self._cluster, self._console = spec, cluster, console
         self._copies: set[Path] = set()
+        self._run_name = secrets.token_hex(8)
+        self._attempt: Attempt | None = None
 
     def all_running(self) -> list[Process]:
         return [process for role in Role for process in self.running[role].values()]
@@ -132,10 +136,29 @@ class ProcessTable:
     def relay_output(self, report: Message) -> None:
         self.processes[report["id"]].outputs[report["stream"]].feed(report["data"].encode("latin-1"))
 
+    def start_all(self, agents: Agents, *, generation: int, restarts: int) -> None:
+        """Starts the job, or starts it again: every process that has been added and has not exited."""
+        workers = list(self.running[Role.WORKER].values())
+        if self._spec.as_torchrun:
+            first = agents.by_host[workers[0].slot.host]
+            for agent in agents if self._attempt else ():
+                agent.request("close_store")
+            first.request("open_store", address=first.address)
+            self._attempt = Attempt(
+                run_name=self._run_name,
+                address=first.address,
+                port=first.hello["store_port"],
+                restarts=restarts,
+                max_restarts=self._spec.max_restarts,
+            )
+        self.start(self.all_running(), agents, generation=generation, workers=len(workers))
+
     def start(self, processes: Sequence[Process], agents: Agents, *, generation: int, workers: int) -> None:
         on_host: dict[str, Counter[Role]] = defaultdict(Counter)
         for process in self.all_running():
             on_host[process.slot.host][process.slot.role] += 1
+        by_rank = sorted(self.running[Role.WORKER].values(), key=lambda worker: worker.slot.rank)
+        nodes = {host: node for node, host in enumerate(dict.fromkeys(w.slot.host for w in by_rank))}
         for process in processes:
             if not process.outputs:
                 self.open_output(process)
@@ -148,8 +171,18 @@ class ProcessTable:
                 is_newcomer=process.is_newcomer,
                 fixed_device_index=process.device_index,
             )
+            variables = {}
+            if self._attempt is not None and slot.role is Role.WORKER:
+                variables = self._attempt.variables(
+                    rank=slot.rank,
+                    workers=workers,
+                    local_rank=process.device_index,  # scripts pick their GPU by it
+                    local_size=slot.local_size,
+                    node=nodes[slot.host],
+                    nodes=len(nodes),
+                )
             request = start_request(
-                self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin
+                self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin, variables
             )
             process.agent = agent
             agent.request("start", id=process.id, **request)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradwire.errors import UsageError
@@ -29,6 +29,8 @@ class JobSpec:
     workers: int | None = None
     servers: int | None = None
     feeders: int | None = None
+    # Replaces the number of workers on each host that has any.
+    workers_per_host: int | None = None
     # None means this machine, or the whole allocation inside Slurm.
     hosts: Sequence[Host] | None = None
     # "local", "ssh", "slurm" or "ray". None chooses among the first three.
@@ -39,6 +41,8 @@ class JobSpec:
     environment: Mapping[str, str] = field(default_factory=dict)
     # Called for each process. What it returns wins over everything else.
     environment_for: Callable[[Slot, Settings], Mapping[str, str]] | None = None
+    # Whether workers also get torchrun's variables, and a store for `torch.distributed`.
+    as_torchrun: bool = False
     # Folders that servers and feeders must be able to import from, besides the script's own.
     import_path: Sequence[str] = ()
 
@@ -83,8 +87,8 @@ class JobSpec:
     gpus_per_worker: float | None = None
 
     def __post_init__(self) -> None:
-        limits = {"max_restarts": 0, "min_workers": 1, "max_workers": 1, "slots_per_host": 1}
-        for name, least in limits.items():
+        counts = dict.fromkeys(("min_workers", "max_workers", "slots_per_host", "workers_per_host"), 1)
+        for name, least in {"max_restarts": 0, **counts}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
@@ -94,7 +98,8 @@ class JobSpec:
                 f"a job needs min_workers <= workers <= max_workers <= {MAX_PROCESSES}, "
                 f"not {self.min_workers}, {self.workers} and {self.max_workers}"
             )
-        for name, least in (("elastic_timeout_s", 0), ("evict_after_s", 1)):
+        waits = dict.fromkeys(("start_timeout_s", "stop_timeout_s", "elastic_timeout_s"), 0)
+        for name, least in {**waits, "evict_after_s": 1}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and least <= value <= _MAX_WAIT_S):
                 raise UsageError(f"{name} must be from {least} to {_MAX_WAIT_S:.0f} seconds, not {value!r}")
@@ -109,6 +114,11 @@ class JobSpec:
     @property
     def eviction_limit_s(self) -> float | None:
         return self.evict_after_s or (EVICT_AFTER_S if self.is_elastic else None)
+
+    def fill(self, hosts: Sequence[Host]) -> list[Host]:
+        """The hosts, with `workers_per_host` applied."""
+        each = self.workers_per_host
+        return [replace(host, workers=each) if each and host.workers else host for host in hosts]
 
     def search_path(self) -> list[str]:
         """The folders from which a worker's own modules come, so that feeders can unpickle its objects."""

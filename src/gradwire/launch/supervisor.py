@@ -16,7 +16,7 @@ from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.selection import choose_cluster
 from gradwire.launch.elastic.recovery import RecoveryController
 from gradwire.launch.errors import JobError
-from gradwire.launch.failure import explain, first_cause
+from gradwire.launch.failure import explain, first_cause, first_failure
 from gradwire.launch.output import Console
 from gradwire.launch.processes import Process, ProcessTable
 from gradwire.launch.progress import ProgressMonitor
@@ -98,6 +98,8 @@ class Job:
         # Whether the workers know that they are to stop at their next commit.
         self._is_checkpointing = False
         self._has_failed = False
+        # Whether any worker has ever entered an elastic function.
+        self._has_looped = False
         self._keyboard_interrupt = False
 
     @property
@@ -126,10 +128,25 @@ class Job:
             self._agents.start(
                 self._table.stdin, self._table.settings, addresses, self._coordinator.endpoint.port
             )
-            self._table.start(self.processes, self._agents, generation=0, workers=len(self.workers))
+            self._table.start_all(self._agents, generation=0, restarts=0)
             self._open_guards(stack)
             self._supervise()
+            while self._start_over():
+                self._supervise()
         self._conclude()
+
+    def _start_over(self) -> bool:
+        """After a failure has stopped a script that has no elastic function. True if it is to run again."""
+        recovery = self._recovery
+        if recovery is None or self._has_looped or not self._has_failed or not recovery.can_start_over():
+            return False
+        # Their successors need their GPUs' memory, and may write the same files.
+        self._wait(STOP_TIMEOUT_S, lambda: not self._table.all_running())
+        if self._signals:
+            return False
+        recovery.start_over(first_cause(self.processes) or first_failure(self.processes))
+        self._has_failed = False
+        return True
 
     def _conclude(self) -> None:
         statuses = {worker.returncode for worker in self.workers if not worker.is_dismissed}
@@ -322,6 +339,7 @@ class Job:
             process.joined_pid = news["pid"]
         elif kind in ("entered", "finished"):
             process.is_in_loop, process.has_finished = kind == "entered", kind == "finished"
+            self._has_looped = True
             process.stops_at_commit = news.get("stops_at_commit", False)
         elif kind == "regrouping":
             process.arrived_at, process.error = time.monotonic(), news["crash"]

@@ -51,6 +51,11 @@ def own_addresses(interface: str | None = None) -> list[str]:
     )
 
 
+def interface_of(address: str) -> str | None:
+    """The name of this host's interface that has the address."""
+    return next((name for name, own in _interfaces().items() if address in (str(a.ip) for a in own)), None)
+
+
 def listen_address(addresses: Sequence[str]) -> str:
     """What to bind, given the addresses that other hosts may try. With none, the job stays on this host."""
     return ALL_INTERFACES if len(addresses) > 1 else addresses[0] if addresses else LOOPBACK

@@ -23,12 +23,16 @@ from typing import Any
 
 from gradwire._version import __version__
 from gradwire.job import usable_cores
+from gradwire.job.hosts import is_loopback
+from gradwire.job.torchrun import INTERFACE_VARIABLES, LOOPBACK_INTERFACE, without_place
+from gradwire.launch.agent.store import TorchStore
 from gradwire.launch.protocol import decode, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _READ_BYTES = 64 << 10
 _MAX_UNSENT_BYTES = 1 << 20
 _EXIT_TIMEOUT_S = 5.0
+_SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "torchrun", "site")
 
 
 def _prctl(option: int, value: int) -> None:
@@ -43,6 +47,16 @@ def _prepare_child(agent_pid: int, blocked_signals: list[int]) -> None:
         os._exit(1)
 
 
+def _interface_defaults(address: str) -> dict[str, str]:
+    """Left alone, Gloo listens wherever the host's name resolves to, and NCCL anywhere but on loopback."""
+    if is_loopback(address):
+        return dict.fromkeys(INTERFACE_VARIABLES, LOOPBACK_INTERFACE)
+    from gradwire.membership.network import interface_of
+
+    interface = interface_of(address)
+    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+
 class Agent:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -55,6 +69,8 @@ class Agent:
         self._parent = os.getppid()
         self._last_request = time.monotonic()
         self._silence_limit_s: float | None = None
+        # Workers need the store for their last checkpoint, when an engine sends SIGTERM to every process.
+        self._store = TorchStore(self._selector, partial(_prepare_child, os.getpid(), [signal.SIGTERM]))
 
     def run(self) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -75,6 +91,7 @@ class Agent:
             hostname=os.uname().nodename,
             python=sys.executable,
             cores=usable_cores(),
+            store_port=self._store.port,
         )
         try:
             while self._running and os.getppid() == self._parent and not self._launcher_is_silent():
@@ -83,6 +100,7 @@ class Agent:
                     key.data()
                 self._reap()
         finally:
+            self._store.close()
             self._kill_descendants()
             deadline = time.monotonic() + _EXIT_TIMEOUT_S
             while self._flush() and time.monotonic() < deadline:
@@ -152,6 +170,12 @@ class Agent:
         is_stopped, activity = (False, None) if child is None else examine(child, pid)
         self._report("vitals", id=id, is_stopped=is_stopped, activity=activity)
 
+    def _do_open_store(self, address: str) -> None:
+        self._store.open(address)
+
+    def _do_close_store(self) -> None:
+        self._store.close()
+
     def _do_signal(self, ids: list[int], number: int) -> None:
         for pid, (process_id, _) in self._children.items():
             if process_id in ids:
@@ -170,8 +194,13 @@ class Agent:
         stdin: int | None,
         terminals: dict[str, list[int]],
         blocked_signals: list[int],
+        torch_address: str | None,
     ) -> None:
-        environment = {**defaults, **os.environ, **environment}
+        """`torch_address` is where a worker's own `torch.distributed` listens, in a job like torchrun's."""
+        if torch_address is not None:
+            defaults = _interface_defaults(torch_address) | defaults
+            search_path = [_SITE_FOLDER, *search_path]
+        environment = {**defaults, **without_place(os.environ), **environment}
         if search_path:
             environment["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [*search_path, environment.get("PYTHONPATH")])
@@ -248,6 +277,8 @@ class Agent:
                     # Bounded, because an orphan may go on writing.
                     all(self._relay(descriptor) for _ in range(32))
                 self._report("exit", id=process_id, returncode=child.returncode, how=None)
+            elif message := self._store.explain_exit(pid, os.waitstatus_to_exitcode(status)):
+                self._report("error", message=message)
 
     def _kill_descendants(self) -> None:
         self._do_signal([process_id for process_id, _ in self._children.values()], signal.SIGKILL)

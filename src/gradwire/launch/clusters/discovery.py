@@ -52,7 +52,7 @@ def discover(spec: JobSpec) -> list[Host]:
     for host in parse_host_lines(data, f"the output of {name}", spec.slots_per_host):
         if hosts.setdefault(host.name, host) != host:
             raise UsageError(f"{name} lists {host.name} twice, with different counts: list each host once")
-    return list(hosts.values())
+    return spec.fill(list(hosts.values()))
 
 
 def await_hosts(spec: JobSpec) -> tuple[list[Host], int]:

@@ -80,7 +80,7 @@ class SageMakerCluster(Cluster):
         roles = spec.hosts or (parse_hosts(options.roles) if options.roles else None)
         servers = options.servers if spec.servers is None else spec.servers
         feeders = options.feeders if spec.feeders is None else spec.feeders
-        hosts = assign_roles(environment, roles, followers.facts)
+        hosts = spec.fill(assign_roles(environment, roles, followers.facts))
         super().__init__(place(hosts, spec.workers, servers, feeders))
         _warn_of_unread_shards(self.slots, followers.facts)
         self.addresses = [followers.address]

@@ -23,6 +23,8 @@ def choose_cluster(spec: JobSpec) -> Cluster:
             )
         return DiscoveredCluster(spec)
     if spec.on == "ray":
+        if spec.workers_per_host is not None:
+            raise UsageError("Ray chooses the hosts, so give the total with -n, and no --nproc-per-node")
         from gradwire.launch.clusters.ray import RayCluster
 
         return RayCluster(spec)
@@ -32,12 +34,14 @@ def choose_cluster(spec: JobSpec) -> Cluster:
     if allocation is not None and (spec.on == "slurm" or allocation.should_spread(spec.hosts)):
         return SlurmCluster(spec, allocation)
     if spec.hosts is not None:
-        slots = sum(host.workers for host in spec.hosts)
+        hosts = spec.fill(spec.hosts)
+        slots = sum(host.workers for host in hosts)
         workers = max(min(slots, spec.max_workers or slots), spec.min_workers or 0)
-        return SshCluster(spec, spec.hosts, workers if spec.workers is None else spec.workers)
+        return SshCluster(spec, hosts, workers if spec.workers is None else spec.workers)
     if spec.on == "ssh":
         raise UsageError("a job over ssh needs --hosts or --hostfile")
-    workers = (spec.max_workers or spec.min_workers or 1) if spec.workers is None else spec.workers
+    default = spec.workers_per_host or spec.max_workers or spec.min_workers or 1
+    workers = default if spec.workers is None else spec.workers
     if (spec.max_workers or workers) > workers:
         raise UsageError("growing to --max-workers needs more slots: from --discovery-script, --hosts or Ray")
-    return Cluster(place([Host("localhost", workers)], workers, spec.servers, spec.feeders))
+    return Cluster(place(spec.fill([Host("localhost", workers)]), workers, spec.servers, spec.feeders))

@@ -23,10 +23,12 @@ class SlurmCluster(Cluster):
     def __init__(self, spec: JobSpec, allocation: Allocation) -> None:
         is_alone = allocation.node_list == allocation.own_node
         nodes = [allocation.node_list] if is_alone else allocation.nodes()
-        if spec.hosts is None:
+        if spec.hosts is None and spec.workers_per_host:
+            hosts = [Host(node, spec.workers_per_host) for node in nodes]
+        elif spec.hosts is None:
             hosts = _spread(nodes, spec.workers, allocation.tasks)
         else:
-            hosts = [replace(host, name=_node(host.name, nodes)) for host in spec.hosts]
+            hosts = [replace(host, name=_node(host.name, nodes)) for host in spec.fill(spec.hosts)]
         super().__init__(place(hosts, spec.workers, spec.servers, spec.feeders), hosts)
         self._python = spec.python
         self._here = allocation.own_node if is_alone else None

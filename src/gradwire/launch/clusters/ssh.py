@@ -10,6 +10,7 @@ from functools import cache
 from gradwire.errors import UsageError
 from gradwire.job import Host, Slot, place
 from gradwire.job.hosts import is_loopback
+from gradwire.job.torchrun import without_place
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.discovery import await_hosts, discover
 from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
@@ -30,7 +31,9 @@ class SshCluster(Cluster):
         super().__init__(place(hosts, workers, spec.servers, spec.feeders), hosts)
         self._spec = spec
         self._is_this_host = cache(is_this_host)
-        self._forwarded = {k: v for k, v in os.environ.items() if not _NOT_FORWARDED.fullmatch(k)}
+        self._forwarded = {
+            k: v for k, v in without_place(os.environ).items() if not _NOT_FORWARDED.fullmatch(k)
+        }
 
     def is_here(self, host: str) -> bool:
         return self._is_this_host(host)

@@ -36,6 +36,8 @@ class _Pause:
     # The places of lost workers for which a restart has been spent, but no host found yet.
     vacancies: list[Slot] = field(default_factory=list)
     has_said_it_waits: bool = False
+    # Whether the script has no elastic function, so that the first loss has stopped all processes.
+    is_whole: bool = False
 
     @property
     def duration_s(self) -> float:
@@ -105,6 +107,19 @@ class RecoveryController:
             self._tell(process, "it is not replaced")
             self._sizing.write_off(process)
         return True
+
+    def can_start_over(self) -> bool:
+        """For a failure that `absorb` has declined. If the restarts have run out, that is the verdict."""
+        if self._spec.max_restarts and self._restarts >= self._spec.max_restarts:
+            self._fail(self._no_restart_left())
+        return self.verdict is None and self._restarts < self._spec.max_restarts
+
+    def start_over(self, cause: Process) -> None:
+        """Writes off every process of a job that has been stopped. `advance` then starts it again."""
+        self.is_stopping = False
+        self._pause = _Pause(self._restarts, losses=[cause], is_whole=True)
+        for process in self._table.processes:
+            process.is_dismissed, process.is_forgiven = True, process is not cause
 
     def advance(self) -> None:
         if self.verdict is not None:
@@ -217,7 +232,7 @@ class RecoveryController:
     def _restart_everything(self) -> None:
         """No state is left in memory, so the script starts again, and finds its own checkpoint."""
         pause = self._begin_pause()
-        if self._is_a_bug(pause, []) or self._is_out_of_recoveries():
+        if (not pause.is_whole and self._is_a_bug(pause, [])) or self._is_out_of_recoveries():
             return
         if self.is_stopping or pause.restarts_before >= self._spec.max_restarts:
             self._fail(f"every worker is lost, and {self._no_restart_left()}")
@@ -236,13 +251,15 @@ class RecoveryController:
             self._keep_waiting(pause, f"hosts for {_count(sizing.minimum)}", quietly=False)
             return
         self._restarts = pause.restarts_before + 1
-        self._note(f"every worker is lost; starting the job again ({self._budget()})")
+        loss = _describe(pause.losses) if pause.is_whole else "every worker is lost"
+        self._note(f"{loss}; starting the job again ({self._budget()})")
         self.members = [self._table.add(slot) for slot in number(Role.WORKER, hosts)]
         for worker in self.members[roomy:]:
             worker.is_crowding = True
-        processes = [*self.members, *(self._table.add(slot) for slot in others if slot is not None)]
+        for slot in filter(None, others):
+            self._table.add(slot)
         generation = self._coordinator.start_afresh({**self._table.settings.counts, Role.WORKER: len(hosts)})
-        self._start(processes, len(hosts))
+        self._table.start_all(self._agents, generation=generation, restarts=self._restarts)
         self._end_pause(pause, generation, _describe(pause.losses), _latest_step(pause.losses))
 
     def _is_a_bug(self, pause: _Pause, survivors: list[Process]) -> bool:

@@ -48,8 +48,11 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
         if roles and not (name in roles and roles[name].workers)
         for host in groups[name]
     }
-    if spec.workers is not None:
-        raise UsageError("on SageMaker the workers are counted per host: use --hosts GROUP:workers=N, not -n")
+    if spec.workers is not None or spec.workers_per_host is not None:
+        raise UsageError(
+            "on SageMaker the workers are counted per host: use --hosts GROUP:workers=N, "
+            "not -n or --nproc-per-node"
+        )
     if spec.is_elastic:
         raise UsageError(
             "a rehearsal is not elastic: SageMaker restarts the whole job, so run it again to resume"
@@ -83,6 +86,7 @@ def rehearse(spec: JobSpec, rehearsal: Rehearsal) -> None:
         machine = replace(
             spec,
             command=[*spec.command, *_arguments(rehearsal.hyperparameters)],
+            as_torchrun=False,  # these processes are hosts, and no ranks
             workers=len(hosts),
             servers=0,
             feeders=0,

@@ -19,6 +19,7 @@ from gradwire.membership.coordinator.registry import GenerationPlan, Registry
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.protocol import Identity, Message
 from gradwire.runtime.threads import Background
+from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.wire import Connection, Listener
 from gradwire.wire.forks import close_in_children
 from gradwire.wire.frames import encode_head
@@ -248,11 +249,13 @@ class Coordinator:
             self._drop(peer, descriptor)
 
     def _status(self) -> Message:
-        return {
-            "generation": self.generation,
-            "members": self._registry.describe(),
-            "recoveries": self.recoveries,
-        }
+        # A worker that makes no commits still reports the optimizer steps that it has recorded.
+        steps = {report.rank: report.total.step for report in map(Progress.unpack, self.peek(KEY_PREFIX))}
+        members = self._registry.describe()
+        for member in members:
+            if member["role"] == Role.WORKER and member["step"] is None and member["state"] != "joining":
+                member["step"] = steps.get(member["rank"])
+        return {"generation": self.generation, "members": members, "recoveries": self.recoveries}
 
     def _send(self, peer: _ClientSocket, message: Message) -> None:
         if peer.dropped:

@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from gradwire.errors import Error
 from gradwire.job import Role, Slot, number
 from gradwire.job.roles import ROLE_MODULES
+from gradwire.job.torchrun import without_place
 from gradwire.membership.client.member import Member
 from gradwire.membership.protocol import EXIT_GRACE_S
 from gradwire.membership.records import describe_exit
@@ -20,7 +21,7 @@ from gradwire.runtime.threads import Background
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
     """Ours, with the script's folder on the path, so that objects pickled by reference can be loaded."""
     search_path = filter(None, [os.path.abspath(sys.path[0]), os.environ.get("PYTHONPATH")])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **extra}
+    return {**without_place(os.environ), "PYTHONPATH": os.pathsep.join(search_path), **extra}
 
 
 class ServersAndFeeders:
