@@ -38,6 +38,18 @@ class Augmented(Numbers):
         return index, torch.tensor(draws)
 
 
+class Seasonal(Numbers):
+    """A sample shows the epoch that the dataset was told, and what `set_epoch` drew."""
+
+    epoch, draw = -1, 0.0
+
+    def set_epoch(self, epoch):
+        self.epoch, self.draw = epoch, random.random()
+
+    def __getitem__(self, index):
+        return index, self.epoch, self.draw
+
+
 class Logged(Numbers):
     """Appends each index that it loads to a file."""
 

@@ -16,13 +16,13 @@ from gradwire.feed.errors import FAILURES, blame
 from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed, shuffled
 from gradwire.feed.sampling.plan import Task
 from gradwire.feed.sampling.seeding import SampleSeeder, seed_generators
-from gradwire.feed.sources.dataset import build_dataset
+from gradwire.feed.sources.dataset import build_dataset, epoch_setters
 from gradwire.feed.sources.shards import ShardedDataset
 
 Collate = Callable[[Any], Any]
 
 # Keep the keys for different purposes apart. Building the source has -2.
-_SAMPLES, _BATCHES = -3, -4
+_SAMPLES, _BATCHES, _EPOCHS = -3, -4, -5
 
 
 class BatchMaker:
@@ -35,9 +35,11 @@ class BatchMaker:
         self._collate = collate_fn or default_collate
         self._current = CurrentSample().slots
         self._seeder = SampleSeeder()
+        self._told: tuple[int, int] | None = None  # the seed and the epoch
         try:
             self._dataset = build_dataset(source)
             self.size = len(self._dataset)
+            self._epoch_setters = epoch_setters(self._dataset)
             if self.size > MAX_SIZE:
                 raise UsageError(f"{self.size} samples are over the limit of 2**62")
         except FAILURES as error:
@@ -48,8 +50,29 @@ class BatchMaker:
     def report_to(self, current: CurrentSample) -> None:
         self._current = current.slots
 
+    @property
+    def takes_epoch(self) -> bool:
+        return bool(self._epoch_setters)
+
+    def tell_epoch(self, seed: int, epoch: int) -> None:
+        """Calls the dataset's `set_epoch`, seeded so that what it draws is the same in every copy."""
+        self._told = None
+        seed_generators(derive(seed, epoch, _EPOCHS))
+        try:
+            for set_epoch in self._epoch_setters:
+                set_epoch(epoch)
+            if (size := len(self._dataset)) != self.size:
+                raise UsageError(f"the length went from {self.size} to {size}, but a feed's must not change")
+        except FAILURES as error:
+            raise blame(f"set_epoch({epoch})", error) from None
+        self._told = seed, epoch
+
     def make(self, task: Task, *, suspect: bool = False) -> Any:
         """`suspect` says that the task may have killed a feeder, so that each sample should be reported."""
+        # A feeder's copy serves many feeds, and one that sets no epoch must not get another's.
+        wanted = (task.seed, task.epoch if task.tells_epoch else 0)
+        if (task.tells_epoch or self._told) and self._epoch_setters and self._told != wanted:
+            self.tell_epoch(*wanted)
         if task.start == task.stop:
             return self._make_empty(task)
         indices = self._indices(task)

@@ -56,14 +56,17 @@ class FeederConnection:
         self._classes = directory.pickled.classes if directory.pickled else None
         self._connection: Connection | None = None
         self._segments = SegmentReader(reader.loans)
+        self._takes_epoch = False
         self._closed = threading.Event()
         self._thread = Background("feed-connection", self._run)
 
     def ask(self, requests: list[tuple[int, Task, bool]], spares: int) -> None:
         """Requests are tiny and few, so this does not block. A failure shows as the connection's loss."""
         if (connection := self._connection) is not None:
+            end = None if self._takes_epoch else -1
+            sent = [(ticket, task[:end], suspect) for ticket, task, suspect in requests]
             with contextlib.suppress(Error):
-                connection.send([messages.MAKE, requests, self._segments.returned(), spares], timeout_s=1.0)
+                connection.send([messages.MAKE, sent, self._segments.returned(), spares], timeout_s=1.0)
 
     def close(self) -> None:
         self._closed.set()
@@ -115,6 +118,7 @@ class FeederConnection:
             raise DatasetError(f"in {self.name}, {fields[1]}")
         if kind != messages.OPENED:
             raise ProtocolError(f"{self.name} answered {kind!r} to the opening of a source")
+        self._takes_epoch = messages.SET_EPOCH in fields[1:]
         return int(fields[0])
 
     def _read_replies(self, connection: Connection) -> list[Reply]:

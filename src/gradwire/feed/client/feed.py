@@ -7,8 +7,8 @@ import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 
@@ -17,44 +17,24 @@ from gradwire.errors import DeadlineError, UsageError
 from gradwire.feed.batch.maker import BatchMaker, Collate
 from gradwire.feed.batch.placement import BatchPlacer, PlacedBatch
 from gradwire.feed.client.agreement import Agreement
+from gradwire.feed.client.bookmark import Bookmark
 from gradwire.feed.client.directory import JobDirectory
+from gradwire.feed.client.loader import FeedLoader
 from gradwire.feed.client.prefetcher import FeedersGoneError, Prefetcher
 from gradwire.feed.client.service import Service
+from gradwire.feed.client.training_watch import TrainingWatch
+from gradwire.feed.client.weights import ShareLog, ShareWeights
 from gradwire.feed.client.worker import FeedWorker
 from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.sampling.seeding import generators_preserved
-from gradwire.feed.sources.dataset import check_source, is_map_style
+from gradwire.feed.sources.dataset import check_source, epoch_setters, is_map_style
 from gradwire.runtime.participant import Participant
 from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")
-
-
-@dataclass(eq=False)
-class _Bookmark(Participant):
-    """How far a feed has been read. Feeders belong to no generation, so the connections to them stay."""
-
-    epoch: int = 0
-    position: int = 0
-    saved_size: int = UNKNOWN_SIZE  # of the source, in the state that was loaded
-    last_share: tuple[int, int] | None = None
-    is_for_training: bool = False
-    is_lost: bool = False
-
-    def move_to(self, epoch: int, position: int, saved_size: int) -> None:
-        self.epoch, self.position, self.saved_size = epoch, position, saved_size
-        self.last_share, self.is_lost = None, False
-
-    def enter_generation(self) -> None:
-        """Returns to where a newcomer's copy is. The State's feeds then move on to the last commit.
-
-        Any other, such as one for validation, was stopped at different steps on different workers.
-        """
-        self.move_to(0, 0, UNKNOWN_SIZE)
-        self.is_lost = self.is_for_training
 
 
 class Feed:
@@ -66,7 +46,8 @@ class Feed:
 
     `batch_size` is per worker that the job starts with, and `global_batch_size` for all together: give one.
     The global batch stays the same when an elastic job changes size. A share of a short global batch may be
-    empty. `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s` the wait for one.
+    empty; with `empty_share="pad"` it then holds one real sample, which `last_share` does not count.
+    `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s` the wait for one.
     """
 
     def __init__(
@@ -83,6 +64,7 @@ class Feed:
         device: torch.device | str | None = None,
         prefetch_bytes: int = 256 << 20,
         timeout_s: float | None = 1800.0,
+        empty_share: Literal["empty", "pad"] = "empty",
     ) -> None:
         _check_source(source, collate_fn)
         if (batch_size is None) == (global_batch_size is None):
@@ -95,6 +77,8 @@ class Feed:
         prefetch_bytes = _count("prefetch_bytes", prefetch_bytes, least=0)
         if timeout_s is not None and not (isinstance(timeout_s, (int, float)) and timeout_s > 0):
             raise UsageError(f"gw.Feed needs a timeout_s above 0, or None, not {timeout_s!r}")
+        if empty_share not in ("empty", "pad"):
+            raise UsageError(f'gw.Feed takes "empty" or "pad" as empty_share, not {empty_share!r}')
 
         current = world.current()
         member, settings = current.member, current.settings
@@ -107,8 +91,13 @@ class Feed:
             drop_last=bool(drop_last),
             shuffle=bool(shuffle),
             seed=seed,
+            pads=empty_share == "pad",
         )
-        self._at = _Bookmark()
+        self._samples_per_worker = samples if per_worker else None
+        self._at = Bookmark()
+        self._shares = ShareLog(self._worker)
+        self._watch: TrainingWatch | None = None
+        self._has_warned_of_nothing = False
         self._waiting_s = 0.0
         self._closed = False
 
@@ -144,6 +133,7 @@ class Feed:
     @property
     def last_share(self) -> tuple[int, int] | None:
         """(This worker's samples, all workers' samples) in the batch last handed to the script."""
+        self._shares.is_heeded = True
         return self._at.last_share
 
     def __len__(self) -> int:
@@ -159,20 +149,36 @@ class Feed:
                 "epoch 0; add it to gw.State to have it go on from the last commit",
                 self._worker.label,
             )
-        while count := (plan := self._sized_plan()).samples_at(self._at.position):
-            started = time.perf_counter()
-            task = plan.task_at(self._at.epoch, self._at.position)
-            with meter.span("data"):
-                # In a list, so that this frame keeps no reference to a batch that the script has dropped.
-                held = [self._placer.hand_over(self._next_batch(plan, count))]
-            if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
-                meter.samples += task.stop - task.start
-                meter.facts["feed"], self._at.is_for_training = self._origin, True
-            self._at.position += count
-            self._at.last_share = task.stop - task.start, count
-            self._waiting_s += time.perf_counter() - started
-            yield held.pop()
-        self._at.epoch, self._at.position = self._at.epoch + 1, 0
+        self._check_for_batches()
+        try:
+            while (plan := self._sized_plan()).samples_at(self._at.position):
+                yield self._take(plan)  # unnamed, so that this frame keeps no batch that the script drops
+        finally:
+            if self._watch is not None:
+                self._watch.after_loop()
+        self._at.start(self._at.epoch + 1)
+        if not self._shares.is_empty_share_queued():
+            self._worker.note_empty_share(False)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of that epoch, unless a restore has just put the feed within it.
+
+        From now on, the dataset's own `set_epoch` hears of each epoch, wherever batches are made.
+        """
+        epoch = _count("epoch", epoch, least=0)
+        if not (self._at.is_restored and self._at.epoch == epoch):
+            self._at.start(epoch)
+        is_here = is_map_style(self._source)
+        if is_here and not epoch_setters(self._source):
+            return
+        self._plan = replace(self._plan, tells_epoch=True)
+        if is_here:
+            with self._as_in_a_feeder():  # the script's own copy too
+                self._local_maker().tell_epoch(self._plan.seed, epoch)
+
+    def as_loader(self) -> FeedLoader:
+        """A view in which each loop is a new epoch from its start, but for the first after a restore."""
+        return FeedLoader(self, self._at, self._source)
 
     def state_dict(self) -> dict[str, int]:
         """A few integers, equal on all workers, that count the batches handed over. Never communicates."""
@@ -180,7 +186,8 @@ class Feed:
         size = self._at.saved_size if plan.size == UNKNOWN_SIZE else plan.size
         # Before an epoch's first batch, only the workers that have asked for it know the size.
         size = size if self._at.position else UNKNOWN_SIZE
-        return Cursor(self._at.epoch, self._at.position, plan.seed, int(plan.shuffle), size).to_dict()
+        place = self._at.epoch, self._at.position
+        return Cursor(*place, plan.seed, int(plan.shuffle), size, int(plan.tells_epoch)).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, and takes its seed. The batch size and the cluster may have changed."""
@@ -193,8 +200,9 @@ class Feed:
         # Between epochs nothing points into the order, so the source is free to change.
         saved_size = cursor.size if cursor.position else UNKNOWN_SIZE
         _check_size(saved_size, self._plan.size)
-        self._plan = replace(self._plan, seed=cursor.seed)
-        self._at.move_to(cursor.epoch, cursor.position, saved_size)
+        tells_epoch = self._plan.tells_epoch or bool(cursor.tells_epoch)
+        self._plan = replace(self._plan, seed=cursor.seed, tells_epoch=tells_epoch)
+        self._at.restore(cursor.epoch, cursor.position, saved_size)
 
     def status(self) -> dict[str, Any]:
         """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
@@ -210,12 +218,58 @@ class Feed:
     def __participants__(self) -> list[Participant]:
         return [self._at]
 
+    def __plan__(self) -> EpochPlan:
+        return self._sized_plan()
+
+    def __weights__(self) -> ShareWeights:
+        """For whatever weights gradients by this feed's shares: one for each optimizer."""
+        return ShareWeights(self._shares)
+
+    def _take(self, plan: EpochPlan) -> Any:
+        started, at = time.perf_counter(), self._at
+        samples, total = len(plan.share_at(at.position)), plan.samples_at(at.position)
+        with meter.span("data"):
+            batch = self._placer.hand_over(self._next_batch(plan, total))
+        at.position, at.last_share, at.is_restored = at.position + total, (samples, total), False
+        self._shares.add(batch, samples, total)
+        self._worker.note_empty_share(not samples and not plan.pads)
+        if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
+            meter.samples += samples
+            meter.facts["feed"], at.is_for_training = self._origin, True
+            if self._watch is None and plan.workers > 1:
+                self._watch = TrainingWatch(self._shares, pads=plan.pads)
+        self._waiting_s += time.perf_counter() - started
+        return batch
+
+    def _check_for_batches(self) -> None:
+        """Warns, once, of a loop that is about to get nothing."""
+        plan, at = self._sized_plan(), self._at
+        if self._has_warned_of_nothing or plan.samples_at(at.position) or (plan.steps and at.is_restored):
+            return
+        if plan.steps:
+            reason = (
+                f"an earlier loop took the last batch of epoch {at.epoch}, and did not run to its end. "
+                "Call feed.set_epoch(n) before each epoch, or loop over feed.as_loader()"
+            )
+        elif plan.size:
+            reason = (
+                f"drop_last=True leaves out all {plan.size} samples, which are fewer than a global batch of "
+                f"{plan.global_batch_size}. Use a smaller batch, or drop_last=False"
+            )
+        else:
+            reason = "its source has no samples"
+        self._has_warned_of_nothing = True
+        _log.warning("%s gets no batch from this loop over its feed: %s", self._worker.label, reason)
+
     def _sized_plan(self) -> EpochPlan:
         if self._closed:
             raise UsageError(f"{self._worker.label} read from a feed that is closed")
         rank, workers = self._worker.place
         if (rank, workers) != (self._plan.rank, self._plan.workers):
             self._plan = replace(self._plan, rank=rank, workers=workers)
+            if self._samples_per_worker is not None:
+                samples = self._samples_per_worker * self._worker.initial_workers
+                self._plan = replace(self._plan, global_batch_size=samples)
         if self._plan.size == UNKNOWN_SIZE:
             size = self._find_size()
             _check_size(self._at.saved_size, size)

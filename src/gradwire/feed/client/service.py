@@ -1,7 +1,6 @@
 """Names a running `gradwire feed serve` as the source of a feed."""
 
 import os
-from typing import Any
 
 from gradwire.errors import UsageError
 from gradwire.feed.client.directory import FeederDirectory
@@ -35,20 +34,30 @@ class Service:
             raise UsageError("a Service takes either secret or secret_file: give one")
         if not (isinstance(connect_timeout_s, (int, float)) and connect_timeout_s >= 0):
             raise UsageError(f"a Service needs a connect_timeout_s of 0 or more, not {connect_timeout_s!r}")
+        # Users' pickles hold the names of these attributes.
         self._endpoints = list(dict.fromkeys(parse_address(address, SERVICE_PORT) for address in addresses))
-        self._options: dict[str, Any] = {
-            "secret": _given_secret(secret) if secret_file is None else read_secret(secret_file),
-            "name": name,
-            "grpc_only": grpc_only or tls_ca is not None,
-            "authority": None if tls_ca is None else read_file(tls_ca, "certificate"),
-            "connect_timeout_s": connect_timeout_s,
-        }
+        self._secret = _given_secret(secret) if secret_file is None else read_secret(secret_file)
+        self._name = name
+        self._grpc_only = grpc_only or tls_ca is not None
+        self._authority = None if tls_ca is None else read_file(tls_ca, "certificate")
+        self._connect_timeout_s = connect_timeout_s
 
     def __directories__(self, force_tcp: bool) -> list[FeederDirectory]:
         # gRPC loads only for those who use it.
         from gradwire.feed.client.service_directory import ServiceDirectory
 
-        return [ServiceDirectory(endpoint, force_tcp, **self._options) for endpoint in self._endpoints]
+        return [
+            ServiceDirectory(
+                endpoint,
+                force_tcp,
+                secret=self._secret,
+                name=self._name,
+                grpc_only=self._grpc_only,
+                authority=self._authority,
+                connect_timeout_s=self._connect_timeout_s,
+            )
+            for endpoint in self._endpoints
+        ]
 
 
 def _given_secret(secret: object) -> bytes:

@@ -78,7 +78,8 @@ class ReaderConnection:
         try:
             self._built = self._catalog.open(self._source)
             self._built.maker.report_to(self._current)
-            self._reply([messages.OPENED, self._built.maker.size])
+            offers = [messages.SET_EPOCH] if self._built.maker.takes_epoch else []
+            self._reply([messages.OPENED, self._built.maker.size, *offers])
         except Error as error:
             self._reply([messages.FAILED, OPENING, str(error), None])
         self._current.mark(IDLE, OPENING)

@@ -4,12 +4,15 @@
     OPEN, source, reader id, shared memory?  ->
                                              <-   WANTED             (a job's feeder that lacks the source)
     SOURCE + the pickle                      ->
-                                             <-   OPENED, size  |  FAILED
+                                             <-   OPENED, size, SET_EPOCH?  |  FAILED
     MAKE, [(ticket, task, suspect)],
           segments returned, spares to keep  ->
                                              <-   [answers], segments dropped + buffers + new descriptors
 
 An answer is (BATCH, ticket, outline, bytes, segment or None) or (FAILED, ticket, message, sample).
+
+A feeder adds SET_EPOCH if its dataset has that method. Only then does a task carry its last field,
+`tells_epoch`, which a service of the first release would not understand.
 
 A feeder answers in the order asked. It remembers nothing about an epoch, and a task names its batch
 completely, so a reader may ask any feeder for any batch, as often as it likes.
@@ -23,6 +26,7 @@ VERSION = 1
 
 OPEN, WANTED, SOURCE, OPENED = "open", "wanted", "source", "opened"
 MAKE, BATCH, FAILED = "make", "batch", "failed"
+SET_EPOCH = "set_epoch"
 
 MAX_UNANSWERED = 16
 # A frame takes no further answer once it has this many, or this many bytes.

@@ -15,8 +15,13 @@ import torch
 from gradwire.errors import UsageError
 from gradwire.feed.batch.codec import is_dense, tensor_bytes
 from gradwire.feed.batch.maker import Collate
+from gradwire.feed.errors import FAILURES
+from gradwire.feed.protocol.fidelity import differing_sample, is_open_file, may_lose_state
+from gradwire.feed.sampling.seeding import generators_preserved
+from gradwire.feed.sources.dataset import is_map_style
 
 _BLANK_FILE = "<dynamic-code>"
+_REMEDY = "pass a function that opens the files and builds the dataset, and each feeder will call it"
 
 
 class PickledSource(NamedTuple):
@@ -26,17 +31,19 @@ class PickledSource(NamedTuple):
 
 
 def pickle_source(source: Any, collate_fn: Collate | None) -> PickledSource:
+    """Raises `UsageError` for a source that would not arrive intact."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
         pickler.dump((source, collate_fn))
         pickler.dump(pickler.classes)
     except Exception as error:
-        raise UsageError(
-            f"gw.Feed cannot pickle its source for the feeders ({error}); "
-            "pass a function that builds the dataset, and each feeder will call it"
-        ) from error
+        raise UsageError(f"gw.Feed cannot pickle its source for the feeders ({error}); {_REMEDY}") from error
     data = file.getvalue()
+    # Only on suspicion, since it takes a second copy of the dataset, and loads samples in the worker.
+    suspects = sorted(kind.__name__ for kind in pickler.kinds if may_lose_state(kind))
+    if suspects and is_map_style(source):
+        _check_copy(source, data, suspects)
     return PickledSource(hashlib.sha256(data).hexdigest(), data, pickler.classes)
 
 
@@ -47,12 +54,29 @@ def unpickle_source(data: memoryview) -> tuple[Any, Collate | None, list[type]]:
     return source, collate_fn, unpickler.load()
 
 
+def _check_copy(dataset: Any, data: bytes, suspects: list[str]) -> None:
+    try:
+        with generators_preserved():
+            copy, _, _ = unpickle_source(memoryview(data))
+    except FAILURES:  # it may work on the feeders' hosts; if not, they will report it
+        return
+    if (index := differing_sample(dataset, copy)) is not None:
+        raise UsageError(
+            f"gw.Feed cannot send its source to the feeders intact: a pickled copy gives another sample "
+            f"{index}. Make {' and '.join(suspects)} pickle all that samples depend on, or {_REMEDY}"
+        )
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.classes: list[type] = []
+        self.kinds: set[type] = set()  # of all objects but the built-in ones
 
     def reducer_override(self, value: Any) -> Any:
+        if is_open_file(value):
+            raise pickle.PicklingError(f"it holds the open file {getattr(value, 'name', value)!r}")
+        self.kinds.add(type(value))
         # torch's own pickle holds a memory address.
         if _is_plain(value):
             return _tensor, (pickle.PickleBuffer(tensor_bytes(value).data), value.dtype, tuple(value.shape))

@@ -16,6 +16,8 @@ class Cursor:
     """`position` counts the samples of `epoch` that all workers together have been handed.
 
     The other fields say which order it points into. None depends on a batch size or on the cluster.
+    `tells_epoch` says that `set_epoch` has been called, so that the dataset is told each epoch. It is stored
+    only when set, and the first release passes over it.
     """
 
     epoch: int
@@ -23,16 +25,21 @@ class Cursor:
     seed: int
     shuffle: int
     size: int
+    tells_epoch: int = 0
 
     def to_dict(self) -> dict[str, int]:
-        return {"version": VERSION, **asdict(self)}
+        state = {"version": VERSION, **asdict(self)}
+        if not self.tells_epoch:
+            del state["tells_epoch"]
+        return state
 
     @classmethod
     def from_dict(cls, state: Mapping[str, Any]) -> "Cursor":
         try:
             version = operator.index(state["version"])
             if version == VERSION:
-                cursor = cls(*(operator.index(state[field.name]) for field in fields(cls)))
+                whole = {"tells_epoch": 0, **state}
+                cursor = cls(*(operator.index(whole[field.name]) for field in fields(cls)))
         except (KeyError, TypeError, IndexError) as error:
             raise UsageError(f"this is not the state_dict() of a gw.Feed ({error!r})") from None
         if version != VERSION:

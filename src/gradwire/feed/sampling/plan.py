@@ -9,6 +9,7 @@ class Task(NamedTuple):
     """All that it takes to make one batch, anywhere: positions `start:stop` of an epoch's order.
 
     When `start == stop`, the batch is empty and has the form of the sample at `start`.
+    `tells_epoch` says that the dataset's `set_epoch` is to be called first.
     """
 
     seed: int
@@ -16,6 +17,7 @@ class Task(NamedTuple):
     epoch: int
     start: int
     stop: int
+    tells_epoch: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class EpochPlan:
     seed: int = 0
     rank: int = 0
     workers: int = 1
+    pads: bool = False
+    tells_epoch: bool = False
 
     @property
     def steps(self) -> int:
@@ -40,12 +44,16 @@ class EpochPlan:
         count = min(self.global_batch_size, self.size - position)
         return 0 if self.drop_last and count < self.global_batch_size else count
 
-    def task_at(self, epoch: int, position: int) -> Task:
-        """Our share of that global batch. Shares follow each other by rank, and differ by one at most."""
+    def share_at(self, position: int) -> range:
+        """Our part of that global batch. Shares follow each other by rank, and differ by one at most."""
         each, extra = divmod(self.samples_at(position), self.workers)
-        count = each + (self.rank < extra)
-        start = position + self.rank * each + min(self.rank, extra) if count else position
-        return Task(self.seed, self.shuffle, epoch, start, start + count)
+        start = position + self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def task_at(self, epoch: int, position: int) -> Task:
+        """An empty share takes its form, or its padding, from the global batch's first sample."""
+        share = self.share_at(position) or range(position, position + self.pads)
+        return Task(self.seed, self.shuffle, epoch, share.start, share.stop, self.tells_epoch)
 
     def tasks_from(self, epoch: int, position: int) -> Iterator[Task]:
         while count := self.samples_at(position):

@@ -1,8 +1,9 @@
 """What counts as a source, and how each kind becomes a map-style dataset."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset
 
 from gradwire.errors import UsageError
 from gradwire.feed.sampling.order import derive
@@ -34,6 +35,18 @@ def build_dataset(source: Any) -> Any:
     if not is_map_style(source):
         raise _not_a_source(source)
     return source
+
+
+def epoch_setters(dataset: Any) -> list[Callable[[int], object]]:
+    """The dataset's `set_epoch`, or those of the datasets within torch's wrappers, which have none."""
+    if callable(setter := getattr(dataset, "set_epoch", None)):
+        return [setter]
+    if isinstance(dataset, Subset):
+        return epoch_setters(dataset.dataset)
+    if isinstance(dataset, (ConcatDataset, StackDataset)):
+        parts = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        return [setter for part in parts for setter in epoch_setters(part)]
+    return []
 
 
 def _not_a_source(source: Any) -> UsageError:
