@@ -49,7 +49,5 @@ def test_the_jobs_error_names_the_empty_share_and_the_option(tmp_path):
             gw.barrier()
     """
     outcome = gradwire_run("-n", 2, write_script(tmp_path, program))
-    verdict = [
-        line for line in outcome.stderr.splitlines() if "worker 1" in line and not line.startswith("[")
-    ]
-    assert outcome.status and any('empty_share="pad"' in line for line in verdict), outcome.stderr
+    verdict = outcome.stderr.partition("the job failed")[2]
+    assert outcome.status and "worker 1" in verdict and 'empty_share="pad"' in verdict, outcome

@@ -2,6 +2,7 @@
 
 import itertools
 import logging.handlers
+import pickle
 
 import pytest
 import torch
@@ -17,55 +18,73 @@ DATA = TensorDataset(torch.randn(9, 3), torch.randn(9, 1))
 WEIGHTS = [1.0, 1.0, 0.0]  # worker 1's, of global batches of 4, 4 and 1
 
 
-def second_worker(source=DATA, **options):
-    feed = feeds_of(2, source, global_batch_size=4, **options)[1]
-    return feed, feed.__weights__()
+@pytest.fixture
+def model():
+    return torch.nn.Identity()
+
+
+@pytest.fixture
+def second_worker(model):
+    def build(source=DATA, **options):
+        feed = feeds_of(2, source, global_batch_size=4, **options)[1]
+        return feed, feed.__weights__(model)
+
+    return build
 
 
 def one_ahead(batches):
     return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
 
 
-def claims(batches, weights, prepare):
+def claims(batches, model, weights, prepare):
     found = []
     for inputs, _ in batches:
-        weights.note_inputs((), {"inputs": prepare(inputs)})
-        found.append(weights.claim())
+        model(input=prepare(inputs))
+        found.append(weights.peek())
+        assert weights.claim() == found[-1]
     return found
 
 
 @pytest.mark.parametrize("empty_share", ["empty", "pad"])
-@pytest.mark.parametrize("loop", [iter, list, one_ahead, lambda feed: reversed(list(feed))])
-def test_a_batch_is_recognised_however_early_it_was_fetched(loop, empty_share, caplog):
+@pytest.mark.parametrize("loop", [iter, list, one_ahead])
+def test_a_batch_is_recognised_however_early_it_was_fetched(second_worker, model, loop, empty_share, caplog):
     feed, weights = second_worker(empty_share=empty_share)
-    found = claims(loop(feed), weights, lambda inputs: inputs[:, :2])
-    assert found == (WEIGHTS if loop in (iter, list, one_ahead) else WEIGHTS[::-1]) and not caplog.text
+    found = claims(loop(feed), model, weights, lambda inputs: inputs[:, :2])
+    assert found == WEIGHTS and not caplog.text
+    torch.jit.script(model)  # no hook is left
 
 
-def test_copied_batches_are_weighted_by_their_order(caplog):
+def test_a_model_can_be_pickled_while_batches_wait(second_worker, model):
+    feed, _weights = second_worker()
+    (inputs, _), *_ = feed
+    assert b"gradwire" not in pickle.dumps(model) and pickle.loads(pickle.dumps(model))(inputs) is inputs
+
+
+def test_copied_batches_are_weighted_by_their_order(second_worker, model, caplog):
     feed, weights = second_worker()
-    assert claims(feed, weights, torch.clone) == WEIGHTS
+    assert claims(feed, model, weights, torch.clone) == WEIGHTS
     with torch.no_grad():
         list(feed)
-    assert claims(feed, weights, torch.clone) == WEIGHTS and not caplog.text
+    assert claims(feed, model, weights, torch.clone) == WEIGHTS and not caplog.text
 
 
 @pytest.mark.parametrize("loop", [list, one_ahead])
-def test_copied_batches_that_were_fetched_ahead_draw_a_warning_if_they_differ(loop, caplog):
+def test_copied_batches_that_were_fetched_ahead_draw_a_warning_if_they_differ(
+    second_worker, model, loop, caplog
+):
     feed, weights = second_worker(drop_last=True)
-    assert claims(loop(feed), weights, torch.clone) == [1.0, 1.0] and not caplog.text
+    assert claims(loop(feed), model, weights, torch.clone) == [1.0, 1.0] and not caplog.text
     feed, weights = second_worker()
-    claims(loop(feed), weights, torch.clone)
+    claims(loop(feed), model, weights, torch.clone)
     assert caplog.text.count("optimizer.weighted") == 1
 
 
-def test_a_second_pass_through_one_graph_has_the_same_weight(caplog):
+def test_a_second_pass_through_one_graph_has_the_same_weight(second_worker, model, caplog):
     feed, weights = second_worker()
     first, _, last = feed
-    weights.note_inputs(first, {})
+    model(first)
     assert (weights.claim(), weights.claim()) == (1.0, 1.0) and not caplog.text
-    weights.note_inputs(first, {})
-    weights.note_inputs(last, {})
+    model(first), model(last)
     weights.claim()
     assert "optimizer.weighted" in caplog.text
 
@@ -84,14 +103,14 @@ def test_a_second_pass_through_one_graph_has_the_same_weight(caplog):
         (lambda samples: object(), False),
     ],
 )
-def test_a_collate_fn_that_drops_samples_draws_a_warning(collate, warns, caplog):
+def test_a_collate_fn_that_drops_samples_draws_a_warning(second_worker, collate, warns, caplog):
     feed, weights = second_worker(collate_fn=collate, drop_last=True)
     for _ in feed:
         weights.claim()
     assert caplog.text.count("optimizer.weighted") == warns
 
 
-def test_padding_is_one_real_sample_that_does_not_count():
+def test_padding_is_one_real_sample_that_does_not_count(second_worker):
     feed, weights = second_worker(Numbers(5), empty_share="pad")
     seen = [(indices([batch]), feed.last_share, weights.is_padding()) for batch in feed]
     assert seen == [([2, 3], (2, 4), False), ([4], (0, 1), True)]

@@ -221,9 +221,9 @@ class Feed:
     def __plan__(self) -> EpochPlan:
         return self._sized_plan()
 
-    def __weights__(self) -> ShareWeights:
+    def __weights__(self, model: torch.nn.Module | None = None) -> ShareWeights:
         """For whatever weights gradients by this feed's shares: one for each optimizer."""
-        return ShareWeights(self._shares)
+        return ShareWeights(self._shares, model)
 
     def _take(self, plan: EpochPlan) -> Any:
         started, at = time.perf_counter(), self._at

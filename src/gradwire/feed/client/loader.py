@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from gradwire.feed.client.bookmark import Bookmark
 from gradwire.feed.client.weights import ShareWeights
 from gradwire.feed.sampling.plan import EpochPlan
@@ -51,8 +53,8 @@ class FeedLoader:
     def __plan__(self) -> EpochPlan:
         return self._feed.__plan__()
 
-    def __weights__(self) -> ShareWeights:
-        return self._feed.__weights__()
+    def __weights__(self, model: torch.nn.Module | None = None) -> ShareWeights:
+        return self._feed.__weights__(model)
 
 
 class _Epochs:

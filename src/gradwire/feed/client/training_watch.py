@@ -45,7 +45,7 @@ class TrainingWatch:
             return
         moved_bytes, self._moved_bytes = meter.moved_bytes - self._moved_bytes, meter.moved_bytes
         uses_torchs = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if log.is_followed or uses_torchs or 2 * moved_bytes >= _gradient_bytes(optimizer):
+        if log.followers or uses_torchs or 2 * moved_bytes >= _gradient_bytes(optimizer):
             self._doubts_gradients = False
             return
         self._lone_steps += 1

@@ -5,14 +5,16 @@ when it goes into the model. If the script has copied it on the way, only the or
 by. That is enough unless the loop fetches ahead and the batches in question differ, which draws a warning.
 """
 
+import contextlib
 import itertools
 import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from gradwire.feed.batch.contents import could_hold, storages
 from gradwire.feed.client.worker import FeedWorker
@@ -36,22 +38,29 @@ class ShareLog:
     def __init__(self, worker: FeedWorker) -> None:
         self.worker = worker
         self.is_heeded = False  # the script, or something on its behalf, looks at the sizes of shares
-        self.is_followed = False  # by a ShareWeights
+        self.followers: weakref.WeakSet[ShareWeights] = weakref.WeakSet()
         self.count = 0  # of those taken with gradients enabled
         self.recent: deque[Share] = deque(maxlen=_MAX_FETCHED_AHEAD)
+        self._alike = 0  # how many of the latest shares are equal
         # None for memory that batches of different weights have in common.
         self._by_storage: weakref.WeakKeyDictionary[object, Share | None] = weakref.WeakKeyDictionary()
 
     def add(self, batch: Any, samples: int, total: int) -> None:
         workers = self.worker.place[1]
-        is_checked = self.is_followed and workers > 1 and samples > 0
+        is_checked = bool(self.followers) and workers > 1 and samples > 0
         share = Share(samples * workers / total, is_checked and not could_hold(batch, samples))
+        self._alike = self._alike + 1 if self.recent and self.recent[-1] == share else 1
         self.count += torch.is_grad_enabled()
         self.recent.append(share)
         if workers > 1:
             for storage in storages(batch):
                 if self._by_storage.setdefault(storage, share) != share:
                     self._by_storage[storage] = None
+        for follower in self.followers:
+            follower.after_fetch()
+
+    def has_changed_within(self, batches: int) -> bool:
+        return self._alike < min(batches, len(self.recent))
 
     def find(self, inputs: Any) -> Share | None:
         return next(filter(None, map(self._by_storage.get, storages(inputs))), None)
@@ -64,31 +73,46 @@ class ShareLog:
 class ShareWeights:
     """One optimizer's view of a feed. Call `claim` or `is_padding` once for each backward pass.
 
-    Nothing here communicates or raises.
+    Nothing here communicates or raises. The model has a hook only while batches that differ are waiting,
+    since a hook costs every step, and TorchScript would refuse it.
     """
 
-    def __init__(self, log: ShareLog) -> None:
+    def __init__(self, log: ShareLog, model: torch.nn.Module | None) -> None:
         self._log = log
-        log.is_heeded = log.is_followed = True
+        self._model = None if model is None else weakref.ref(model)
+        self._hook: RemovableHandle | None = None
         self._noted: dict[Share, None] = {}  # what went into the model for this pass, the latest last
-        self._is_claimed = False
+        self._is_claimed = False  # the notes are those of the last pass
         self._count = log.count  # at the last pass
         self._lead = 1  # the most batches that were fetched between two passes
         self._warned: set[str] = set()
+        log.is_heeded = True
+        log.followers.add(self)
 
-    def note_inputs(self, args: Any, kwargs: Any) -> None:
-        """Call with the arguments of each forward pass."""
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
+    def after_fetch(self) -> None:
         if self._is_claimed:
             self._noted, self._is_claimed = {}, False
-        if share := self._log.find((args, kwargs)):
+        self._lead = max(self._lead, self._log.count - self._count)
+        if not self._log.has_changed_within(self._lead):
+            self._unhook()
+        elif self._hook is None and self._model is not None and (model := self._model()) is not None:
+            with contextlib.suppress(RuntimeError):  # a scripted module takes no hooks
+                self._hook = model.register_forward_pre_hook(_Hook(self), with_kwargs=True, prepend=True)
+
+    def note_inputs(self, inputs: Any) -> None:
+        if self._is_claimed:
+            self._noted, self._is_claimed = {}, False
+        if share := self._log.find(inputs):
             self._noted.pop(share, None)
             self._noted[share] = None
 
+    def peek(self) -> float:
+        """What `claim` would give now."""
+        return self._candidates()[0].weight
+
     def claim(self) -> float:
         """The weight of the pass: 0 for an empty or padded share, and 1 before the first batch."""
-        share = self._share(lambda share: share.weight, _USE_WEIGHTED)
+        share = self._claim(lambda share: share.weight, _USE_WEIGHTED)
         if share.lacks_samples:
             self._warn(
                 "has a batch whose length is not that of its share. If collate_fn drops or merges samples, "
@@ -99,26 +123,47 @@ class ShareWeights:
     def is_padding(self) -> bool:
         """For a pass whose weight the script gives, which must not count if the share was empty."""
         remedy = "move batches with gw.Feed(device=...), and pass their own tensors to the model"
-        return not self._share(lambda share: not share.weight, remedy).weight
+        return not self._claim(lambda share: not share.weight, remedy).weight
 
-    def _share(self, what_matters: Callable[[Share], object], remedy: str) -> Share:
-        log = self._log
-        fetched, self._count = log.count - self._count, log.count
-        self._lead = max(self._lead, fetched)
-        if self._is_claimed and fetched:  # otherwise, a second pass through the same graph
-            self._noted = {}
-        self._is_claimed = True
-        latest_first: Iterable[Share] = reversed(self._noted) if self._noted else reversed(log.recent)
-        candidates = list(itertools.islice(latest_first, len(self._noted) or self._lead)) or [Share(1.0)]
+    def _candidates(self) -> list[Share]:
+        """The shares that this pass may be training on, the likeliest first."""
+        if self._noted:
+            return list(reversed(self._noted))
+        return list(itertools.islice(reversed(self._log.recent), self._lead)) or [Share(1.0)]
+
+    def _claim(self, what_matters: Callable[[Share], object], remedy: str) -> Share:
+        candidates = self._candidates()
+        self._count, self._is_claimed = self._log.count, True
         if len(set(map(what_matters, candidates))) > 1:
             self._warn(
                 "took several batches from its feed before a backward pass, and its shares of them differ. "
                 "feed= cannot tell which is being trained on, and takes the latest, so the weights are "
                 f"wrong if the loop fetches ahead: {remedy}"
             )
+        if self._hook is not None and candidates[0] is self._log.recent[-1]:
+            self._unhook()
         return candidates[0]
+
+    def _unhook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning("%s %s", self._log.worker.label, message)
+
+
+class _Hook:
+    """In a copy or a pickle of the model, this turns into a hook that does nothing."""
+
+    def __init__(self, weights: ShareWeights) -> None:
+        self._weights = weakref.ref(weights)
+
+    def __call__(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (weights := self._weights()):
+            weights.note_inputs((args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (contextlib.nullcontext(), "__exit__")  # takes three arguments, and needs no gradwire
