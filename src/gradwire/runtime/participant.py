@@ -8,7 +8,7 @@ keeps one longer than an operation, so they can refer to their owner without a c
 `World.follow` hears of each new generation, whether or not it is in a State.
 
     save        settle, worker_state, save_shards
-    load        settle, misfit, check_shards, load_shards, load_worker_state
+    load        settle, misfit, match_saved, check_shards, load_shards, load_worker_state
     commit      settle, commit, worker_state, progress, common_tensors
     recovery    suspend, leave_generation, enter_generation, roll_back, forget_step,
                 and then load_worker_state and load_progress, or else a load
@@ -16,8 +16,12 @@ keeps one longer than an operation, so they can refer to their owner without a c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from gradwire.runtime.context import context
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,6 +75,12 @@ class Participant:
         """In place of `load_worker_state`, if a slice was saved. Its pieces cover `owned_ranges`."""
 
     # A STORE. Only rank 0 calls the methods for shards, while all workers wait.
+
+    def add_owner(self, path: str, theirs: Participant) -> None:
+        """Comes first, for each place in the State that reaches the store. `theirs` is equal to this one."""
+
+    def match_saved(self, state: Any) -> None:
+        """Shows the saved `worker_state` before a load, so that tables can be paired by their places."""
 
     def settle(self) -> None:
         """Returns once everything that this worker has sent is applied."""
@@ -130,3 +140,20 @@ def participants_of(owner: object) -> Sequence[Participant]:
     """Empty for an object that is none of gradwire's."""
     find = getattr(type(owner), "__participants__", None)
     return () if find is None else find(owner)
+
+
+class StateDicts(threading.local):
+    """What a module's `state_dict` and `load_state_dict` do about its tables, whose rows are in a store."""
+
+    tables: Literal["warn", "skip", "include"] = "warn"
+
+
+@contextmanager
+def tables_in_state_dicts(how: Literal["skip", "include"]) -> Iterator[None]:
+    """For this thread. "skip" is for a caller that saves the stores itself, and "include" copies all rows."""
+    state_dicts = context.part(StateDicts)
+    before, state_dicts.tables = state_dicts.tables, how
+    try:
+        yield
+    finally:
+        state_dicts.tables = before

@@ -10,6 +10,7 @@ from gradwire.errors import UsageError
 from gradwire.job import Role, Settings
 from gradwire.job.sagemaker import read_environment
 from gradwire.membership import Member, join
+from gradwire.runtime.participant import tables_in_state_dicts
 
 Item = TypeVar("Item")
 
@@ -41,7 +42,8 @@ def run(train: Callable[..., Any], save: Callable[[Any, str], object] | None = N
     """Call `train` in every worker, with those of the arguments below that it names, or all for `**kwargs`.
 
     Worker 0 hands a result other than None to `save(result, model_dir)`. By default that writes its
-    `state_dict()` to `model.pt`. `hosts` lists only the hosts that train.
+    `state_dict()` to `model.pt`. During `save`, a `state_dict()` includes the rows of KVStore tables.
+    `hosts` lists only the hosts that train.
     """
     environment = read_environment()
     arguments: dict[str, Any] = {
@@ -64,7 +66,8 @@ def run(train: Callable[..., Any], save: Callable[[Any, str], object] | None = N
     result = train(**_named_by(train, arguments))
     if member.settings.rank == 0 and result is not None:
         environment.model_dir.mkdir(parents=True, exist_ok=True)
-        (save or _save_state)(result, str(environment.model_dir))
+        with tables_in_state_dicts("include"):
+            (save or _save_state)(result, str(environment.model_dir))
 
 
 def _named_by(train: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

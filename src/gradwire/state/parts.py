@@ -19,7 +19,7 @@ from gradwire.errors import UsageError
 from gradwire.optim.optimizer_state import parameters_by_group
 from gradwire.optim.participant import OPTIMIZER, OptimizerParticipant
 from gradwire.runtime import torch_compat
-from gradwire.runtime.participant import SLICE, STORE, Participant, participants_of
+from gradwire.runtime.participant import SLICE, STORE, Participant, participants_of, tables_in_state_dicts
 from gradwire.state import dtensors, frozen
 from gradwire.state.checkpoint.codec import key_of
 
@@ -84,6 +84,7 @@ class Parts:
                 if own := participants_of(owner):
                     for index, store in enumerate(each for each in own if each.kind == STORE):
                         stores.setdefault(store, []).append(f"{path}:{index}")
+                        next(first for first in stores if first == store).add_owner(path, store)
         return stores
 
     def settle(self) -> None:
@@ -206,6 +207,7 @@ class _Module(_Adapter):
         super().__init__(part)
         self._rereads_frozen = rereads_frozen
 
+    @tables_in_state_dicts("skip")
     def worker_state(self) -> Any:
         module = unwrapped(self._part)
         state = module.state_dict()
@@ -214,6 +216,7 @@ class _Module(_Adapter):
                 state[key] = skipped
         return state
 
+    @tables_in_state_dicts("skip")
     def misfit(self, kind: str, state: Any) -> str | None:
         """Buffers may resize themselves as they load."""
         present = unwrapped(self._part).state_dict(keep_vars=True)
@@ -227,6 +230,7 @@ class _Module(_Adapter):
         more = len(problems) - _NAMES_IN_A_MESSAGE
         return "; ".join(problems[:_NAMES_IN_A_MESSAGE]) + (f", and {more} more" if more > 0 else "") or None
 
+    @tables_in_state_dicts("skip")
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
         module = unwrapped(self._part)
         if skipped := [key for key, value in state.items() if isinstance(value, frozen.Skipped)]:
@@ -234,13 +238,19 @@ class _Module(_Adapter):
             state.update((key, present[key]) for key in skipped)
         module.load_state_dict(state)
 
-    def progress(self) -> list[bytes]:
+    def progress(self) -> list[Any]:
         """Which layers train, and which parameters are frozen: a loss may strike during an evaluation."""
         training = bytes(bool(layer.training) for layer in self._part.modules())
-        return [training, bytes(parameter.requires_grad for parameter in self._part.parameters())]
+        trainable = bytes(parameter.requires_grad for parameter in self._part.parameters())
+        return [training, trainable, [table.progress() for table in self._tables]]
+
+    def is_divided(self) -> bool:
+        return any(table.is_divided() for table in self._tables)
 
     def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
-        training, trainable = progress
+        training, trainable, tables = progress
+        for index, (table, own) in enumerate(zip(self._tables, tables, strict=True)):
+            table.load_progress(own, [theirs[2][index] for theirs in everyones])
         for layer, is_training in zip(self._part.modules(), training, strict=True):
             layer.training = bool(is_training)
         for parameter, is_trainable in zip(self._part.parameters(), trainable, strict=True):
@@ -249,6 +259,11 @@ class _Module(_Adapter):
     def forget_step(self) -> None:
         for parameter in self._part.parameters():
             parameter.grad = None
+
+    @cached_property
+    def _tables(self) -> list[Participant]:
+        """What the layers hold beside their stores."""
+        return [own for layer in self._part.modules() for own in participants_of(layer) if own.kind is None]
 
 
 def _tensor_misfit(present: Any, saved: Any) -> str | None:

@@ -7,6 +7,7 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.kv.client.client import Client
+from tests.kv.embedding import programs
 from tests.kv.helpers import seeded
 
 ROWS = 40_001  # large enough to be split
@@ -22,7 +23,7 @@ def sgd(**options):
 
 
 def first_values(rows=ROWS):
-    return gw.kv.Embedding(rows, 4, "local").to_embedding(torch.arange(ROWS)).weight.detach()
+    return gw.kv.Embedding(rows, 4, "local", seed=0).to_embedding(torch.arange(ROWS)).weight.detach()
 
 
 def trained_by_torch(steps):
@@ -36,7 +37,7 @@ def trained_by_torch(steps):
 
 
 def train(rows, store, share=slice(None), prefetch=None):
-    table = gw.kv.Embedding(rows, 4, store, optimizer=gw.kv.optimizer("adam", learning_rate=0.1))
+    table = gw.kv.Embedding(rows, 4, store, seed=0, optimizer=gw.kv.optimizer("adam", learning_rate=0.1))
     for step in range(4):
         ids, upcoming = batch(step)[share], batch(step + 1)[share]
         if prefetch == "before forward":
@@ -152,6 +153,34 @@ def test_no_sync_accumulates_and_a_frozen_table_stays():
 
 
 @pytest.mark.parametrize(
+    "program", [programs.reentrant_checkpoints, programs.other_checkpoints, programs.frozen_and_thawed]
+)
+@pytest.mark.parametrize("store", ["dist_sync", "dist_async"])
+def test_with_no_wrapper_a_backward_pass_is_one_update(program, store):
+    assert programs.compare(program, programs.Run, model=programs.Model(store)) == []
+
+
+@pytest.mark.parametrize("store", ["dist_sync", "dist_async"])
+def test_a_gradient_that_is_not_finite_is_left_out_and_named(pool, store):
+    def work():
+        table = gw.kv.Embedding(3, 2, store, std=0, optimizer=sgd())
+        with programs.warnings() as logged:
+            (table(torch.tensor([0])).sum() * (1 if gw.rank() else torch.inf)).backward()
+        table.store.barrier()
+        assert table.to_embedding().weight[0].tolist() == pytest.approx([-0.1, -0.1])
+        return [line for line in logged if "not finite" in line]
+
+    assert list(map(len, pool.run(work))) == [1, 0]
+
+
+def test_a_loss_scale_that_reaches_the_table_is_named():
+    table, scaler = gw.kv.Embedding(3, 2, "local", optimizer=sgd()), torch.amp.GradScaler("cpu")
+    with programs.warnings() as logged:
+        scaler.scale(table(torch.tensor([0])).sum()).backward()
+    assert "GradScaler's scale" in logged[0]
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda table: table(torch.tensor([5])), "id 5 is out of range for key 'words' of 5 rows"),
@@ -163,6 +192,7 @@ def test_no_sync_accumulates_and_a_frozen_table_stays():
         (lambda table: gw.kv.Embedding(5, 2, max_bytes=9), "rows=None"),
         (lambda table: gw.kv.Embedding(5, 2, "horovod"), "holds no tables"),
         (lambda table: gw.kv.EmbeddingBag(5, 2, mode="median"), "sum, mean or max"),
+        (lambda table: gw.kv.Embedding(5, 2, reduce="max"), "reduce is sum or mean"),
         (copy.deepcopy, "to_embedding"),
     ],
 )
@@ -195,7 +225,7 @@ def test_mixes_with_each_way_to_train_dense_layers(pool, dense, tmp_path):
     def work():
         store = gw.kv.create("dist_sync")
         own = None if dense == "Trainer" else sgd(rescale_grad=1 / 2)
-        network = model = model_around(gw.kv.Embedding(ROWS, 4, store, optimizer=own))
+        network = model = model_around(gw.kv.Embedding(ROWS, 4, store, seed=0, optimizer=own))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         if dense == "DDP":
             torch.distributed.init_process_group(
@@ -228,7 +258,7 @@ def test_mixes_with_each_way_to_train_dense_layers(pool, dense, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
 def test_ids_on_a_gpu_give_rows_there(kind):
-    tables = [getattr(gw.kv, kind)(ROWS, 4, "local", optimizer=sgd()) for _ in range(2)]
+    tables = [getattr(gw.kv, kind)(ROWS, 4, "local", seed=0, optimizer=sgd()) for _ in range(2)]
     for table, device in zip(tables, ["cpu", "cuda"], strict=True):
         rows = table(batch(0).to(device))
         assert rows.device.type == device

@@ -157,7 +157,7 @@ def test_without_the_commit_a_shard_serves_nothing_until_it_has_loaded_a_checkpo
     ):
         with pytest.raises(Error, match="shard 0 has lost its contents; load a checkpoint"):
             use()
-    client.ask_all("load", files)
+    client.ask_all("load", files, {})
     assert snapshot(client) == saved
     assert not recover(client, 2)  # that commit was of another history
 

@@ -24,7 +24,7 @@ _LEFT_BEHIND = (
 )
 
 
-class Cluster:
+class DistStores:
     """This worker's dist stores, and the service of its own shards. It outlives `gw.shutdown()`."""
 
     def __init__(self) -> None:

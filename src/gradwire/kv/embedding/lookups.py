@@ -1,10 +1,14 @@
 """The inside of an Embedding: pulls the rows of a batch, prefetches, and pushes their gradients."""
 
+import logging
+import math
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +16,8 @@ from torch import Tensor
 
 from gradwire.errors import Error, UsageError
 from gradwire.kv.client.client import RowQuery
-from gradwire.kv.client.values import Rows
+from gradwire.kv.client.values import Absent, Rows
+from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import KeySpec
@@ -20,13 +25,27 @@ from gradwire.kv.rule import STATE_COUNTS, Rule
 from gradwire.kv.store import tensors
 from gradwire.kv.store.interface import StoreCall
 from gradwire.kv.store.sharded import ShardedStore
-from gradwire.runtime import torch_compat
+from gradwire.runtime.backward import after_whole_backward
+from gradwire.runtime.context import context
 from gradwire.runtime.participant import Participant
+from gradwire.runtime.step import GradientKeeper, RowGradient, StepTable
 from gradwire.trace.meter import meter
 
 _MAX_PREFETCHED_BATCHES = 8
 # A prefetched batch that is still unused after this many steps is forgotten.
 _MAX_PREFETCH_STEPS = 2
+
+_log = logging.getLogger("gradwire")
+
+
+class DDPStep(Protocol):
+    """What a table tells the step of the DDP around it."""
+
+    def begin_pass(self) -> None: ...
+
+    def notice_other_update(self) -> None: ...
+
+    def forget(self) -> None: ...
 
 
 class _Batch:
@@ -44,8 +63,12 @@ class _Batch:
         return row_kernels.distinct(self.ids)
 
 
-class TableLookups(Participant):
-    """One table's traffic on one worker. Its store holds it weakly, and tells it when a generation ends."""
+class TableLookups(Participant, StepTable):
+    """One table's traffic on one worker. Its store holds it weakly, and tells it when a generation ends.
+
+    Inside a `gw.DistributedOptimizer`'s module, gradients go to that optimizer's keeper. Otherwise they are
+    the table's own, and wait here for a Trainer's step, for the step beside DDP, or for the end of backward.
+    """
 
     def __init__(self, store: ShardedStore, spec: KeySpec, schedule: UpdateSchedule | None) -> None:
         """Makes the table on the shards. Call it inside a `StoreCall`."""
@@ -53,13 +76,17 @@ class TableLookups(Participant):
         self.learns = True
         self.accumulates = False
         self._awaits_backward = False
-        self._gradients: list[Rows] = []
+        self._gradients: list[RowGradient] = []
+        self._ddp_step: weakref.ref[DDPStep] | None = None
+        self._warnings: set[str] = set()
         self._upcoming: deque[_Batch] = deque(maxlen=_MAX_PREFETCHED_BATCHES)
         store.client.init([spec], [None])
         store.client.join([self.key])
         store.tables[self.key] = weakref.ref(self)
         if schedule is not None:
             store.own_schedules[self.key] = schedule
+
+    # Lookups
 
     def prefetch(self, ids: Tensor) -> None:
         with StoreCall(self._store, "Embedding.prefetch"):
@@ -136,23 +163,130 @@ class TableLookups(Participant):
 
     def _collect(self, ids: np.ndarray, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None
-        if gradient is not None:
-            self._gradients.append(Rows(ids, tensors.host_array(gradient, torch.float32)))
-            # A table may be looked up several times, and one backward pass must be one update.
-            torch_compat.after_backward(self._finish_backward)
+        if gradient is None or not self.learns:
+            return
+        term = RowGradient(ids, tensors.host_array(gradient, torch.float32))
+        if self._schedule() is None and not self.follows_trainer:
+            with StoreCall(self._store, "Embedding.backward"):
+                raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
+        if (keeper := self.keeper) is not None and not self.follows_trainer:
+            keeper.add(term)
+            return
+        if (step := self.ddp_step) is not None:
+            step.begin_pass()
+        self._gradients.append(term)
+        # A table may be looked up several times, and one backward pass must be one update.
+        after_whole_backward(self._finish_backward)
 
     def _finish_backward(self) -> None:
-        with StoreCall(self._store, "Embedding.backward"):
-            if len(self._gradients) > 1:
-                ids, rows = [term.ids for term in self._gradients], [term.rows for term in self._gradients]
-                self._gradients = [Rows(*row_kernels.sum_duplicates(ids, rows))]
-            if not self._gradients or self.accumulates or self.follows_trainer:
-                return
-            if (schedule := self._schedule()) is None:
-                self._gradients.clear()
-                raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
-            self.push_gradient(schedule.rule([self.key]))
-            schedule.advance([self.key])
+        if len(self._gradients) > 1:
+            self._gradients = [self.add_up(self._gradients)]
+        if not self._gradients or self.accumulates or self.ddp_step is not None:
+            return
+        if context.part(TorchHooks).is_scaling and not self.follows_trainer:
+            self.warn_once(
+                "is updated during backward, with gradients that still carry any GradScaler's scale. Use "
+                "dist_sync, and put the table in the module that gw.DistributedOptimizer or DDP wraps"
+            )
+        self.push_own()
+
+    def warn_once(self, problem: str) -> None:
+        if problem not in self._warnings:
+            self._warnings.add(problem)
+            _log.warning("gradwire: %s: the table %r %s.", self._store.settings.label, self.key, problem)
+
+    # An optimizer's step
+
+    def keep_with(self, keeper: GradientKeeper) -> None:
+        super().keep_with(keeper)
+        self._ddp_step = None
+        self._warn_if_alone()
+
+    def wait_for(self, step: DDPStep | None) -> None:
+        """Keeps gradients here until `step`, which is held weakly, calls `push_own`."""
+        self._keeper, self._ddp_step = None, None if step is None else weakref.ref(step)
+        self._warn_if_alone()
+
+    @property
+    def ddp_step(self) -> DDPStep | None:
+        return None if self._ddp_step is None or self.follows_trainer else self._ddp_step()
+
+    def _warn_if_alone(self) -> None:
+        if self._store.num_workers < self._store.settings.workers:
+            self.warn_once(f"is on a {self._store.type} store, so each worker trains its own; use dist_sync")
+
+    def add_up(self, terms: Sequence[RowGradient]) -> RowGradient:
+        if not terms:
+            return RowGradient(np.empty(0, np.int64), np.empty((0, self._spec.shape[1]), np.float32))
+        if len(terms) == 1:
+            return terms[0]
+        ids, rows = [term.ids for term in terms], [term.rows for term in terms]
+        return RowGradient(*row_kernels.sum_duplicates(ids, rows))
+
+    def apply_step(self, gradient: RowGradient | None) -> None:
+        with StoreCall(self._store, "Embedding.step"):
+            if (schedule := self._schedule()) is not None:  # or else no worker has a gradient
+                self._push(gradient, schedule.rule([self.key]))
+                schedule.advance([self.key])
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        if (keeper := self.keeper) is not None:
+            keeper.drop(set_to_none)
+        if (step := self.ddp_step) is not None:
+            step.notice_other_update()
+        self._gradients.clear()
+
+    # The gradient that no keeper holds
+
+    def scale_own(self, factor: float) -> None:
+        if factor != 1:
+            self._gradients = [RowGradient(ids, rows * factor) for ids, rows in self._gradients if factor]
+
+    def push_own(self) -> None:
+        if not self.follows_trainer:
+            self.apply_step(self._take_own())
+
+    def push_gradient(self, rule: Rule) -> None:
+        """For a Trainer, inside its `StoreCall`."""
+        self._push(self._take_own() or self.add_up([]), rule)
+
+    def _take_own(self) -> RowGradient | None:
+        terms, self._gradients = self._gradients, []
+        if not terms:
+            return None
+        gradient = self.add_up(terms)
+        # The sum is several times as fast, but may overflow by itself.
+        if math.isfinite(torch.from_numpy(gradient.rows).sum()) or np.isfinite(gradient.rows).all():
+            return gradient
+        _log.warning(
+            "gradwire: %s: its gradient for the table %r is not finite, so the update goes without it.",
+            self._store.settings.label,
+            self.key,
+        )
+        return None
+
+    def _push(self, gradient: RowGradient | None, rule: Rule) -> None:
+        store = self._store
+        if self._spec.max_bytes and not rule.lazy:
+            raise UsageError(f"the growing table {self.key!r} needs an optimizer with lazy_update=True")
+        if self.key in store.mean_keys:
+            rule = rule._replace(rescale_grad=rule.rescale_grad / store.num_workers)
+        if gradient is not None:
+            store.send({self.key: Rows(*gradient)}, rule)
+        elif store.client.mode.synchronous:
+            # With no rule, since a worker that has joined has missed the script's changes of the rate.
+            store.send({self.key: Absent.NOTHING}, None)
+        else:
+            store.send({self.key: Absent.NOTHING}, rule)
+        self._awaits_backward = False
+        for batch in list(self._upcoming):
+            batch.steps_waited += 1
+            if batch.steps_waited > _MAX_PREFETCH_STEPS:
+                self._upcoming.remove(batch)
+            else:
+                self._start_fetch(batch, STATE_COUNTS[rule.kernel])
+
+    # Commits and recoveries
 
     def leave_generation(self) -> None:
         for batch in self._upcoming:
@@ -161,17 +295,19 @@ class TableLookups(Participant):
         self._upcoming.clear()
         self._gradients.clear()
         self._awaits_backward = False
+        if (step := self.ddp_step) is not None:
+            step.forget()
 
-    def push_gradient(self, rule: Rule) -> None:
-        nothing = Rows(np.empty(0, np.int64), np.empty((0, self._spec.shape[1]), np.float32))
-        gradient = self._gradients.pop() if self._gradients else nothing
-        if self._spec.max_bytes and not rule.lazy:
-            raise UsageError(f"the growing table {self.key!r} needs an optimizer with lazy_update=True")
-        self._store.send({self.key: gradient}, rule)
-        self._awaits_backward = False
-        for batch in list(self._upcoming):
-            batch.steps_waited += 1
-            if batch.steps_waited > _MAX_PREFETCH_STEPS:
-                self._upcoming.remove(batch)
-            else:
-                self._start_fetch(batch, STATE_COUNTS[rule.kernel])
+    def is_divided(self) -> bool:
+        """Whether `no_sync` has left a gradient. Beside DDP or a Trainer, it is lost with the dense ones."""
+        return bool(self._gradients) and self.ddp_step is None and not self.follows_trainer
+
+    def progress(self) -> dict[str, Any]:
+        return {"learns": self.learns, "gradient": [*map(list, self._gradients)] if self.is_divided() else []}
+
+    def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
+        """With another number of workers, each takes the mean, as each does of the dense gradients."""
+        self.learns = progress["learns"]
+        held = everyones or [progress]
+        terms = [term for theirs in held for term in theirs["gradient"]]
+        self._gradients = [RowGradient(np.asarray(ids), np.asarray(rows) / len(held)) for ids, rows in terms]

@@ -1,7 +1,10 @@
 """Embedding tables that live on a store's shards. A worker holds only the rows of its batch."""
 
 import contextlib
+import gc
+import itertools
 import math
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,18 +16,43 @@ from torch import Tensor, nn
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import RowQuery
+from gradwire.kv.embedding.ddp import DDPWatch
 from gradwire.kv.embedding.lookups import TableLookups
+from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.kernels import copies
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import Optimizer, UpdateSchedule
-from gradwire.kv.placement import KeySpec
+from gradwire.kv.placement import Key, KeySpec
 from gradwire.kv.store import state_file, tensors
+from gradwire.kv.store.checkpoint import ShardsParticipant
 from gradwire.kv.store.factory import as_store
 from gradwire.kv.store.interface import KVStore, StoreCall
 from gradwire.kv.store.sharded import ShardedStore
-from gradwire.runtime.participant import Participant, participants_of
+from gradwire.runtime.context import context
+from gradwire.runtime.participant import Participant, StateDicts
+from gradwire.runtime.step import StepTable
 
 DEFAULT_MAX_BYTES = 1 << 30
+
+
+class _DefaultSeed(int):
+    """Tells a seed that was left out from one that is given as 0."""
+
+
+_DEFAULT_SEED = _DefaultSeed(0)
+
+
+class _DefaultTables(weakref.WeakValueDictionary[str, nn.Module]):
+    """The tables with neither name nor seed that still exist, by the text that seeded their rows."""
+
+    def claim(self, key: Key, table: nn.Module) -> str:
+        """The key itself, unless a table on another store has started from that."""
+        if key in self:
+            gc.collect()  # or the rows would depend on when garbage was last collected
+        texts = itertools.chain([str(key)], (f"{key}, copy {n}" for n in itertools.count(1)))
+        text = next(text for text in texts if text not in self)
+        self[text] = table
+        return text
 
 
 class _Expand(torch.autograd.Function):
@@ -59,24 +87,34 @@ class _EmbeddingBase(nn.Module):
         *,
         optimizer: Optimizer | None = None,
         std: float = 1.0,
-        seed: int = 0,
+        seed: int = _DEFAULT_SEED,
         name: str | None = None,
         max_bytes: int | None = None,
+        reduce: str = "sum",
     ) -> None:
         super().__init__()
-        _check_options(rows, dim, std, seed, max_bytes)
+        _check_options(rows, dim, std, seed, max_bytes, reduce)
         schedule = None if optimizer is None else UpdateSchedule(optimizer)
         store = as_store(store)
         if not isinstance(store, ShardedStore):
             raise UsageError(f"kv: a {store.type} store holds no tables; give the Embedding dist_sync")
         self.store, self.num_embeddings, self.embedding_dim = store, rows, dim
         self.name = f"embedding{len(store.tables)}" if name is None else tensors.checked_key(name)
-        normal = ((seed << 32 ^ zlib.crc32(str(self.name).encode())) % 2**63, float(std))
+        self._is_named = name is not None
+        is_default = name is None and seed is _DEFAULT_SEED
+        text = context.part(_DefaultTables).claim(self.name, self) if is_default else str(self.name)
+        normal = ((seed << 32 ^ zlib.crc32(text.encode())) % 2**63, float(std))
         spec = KeySpec.of(self.name, (rows or 0, dim), "float32")._replace(normal=normal)
         if rows is None:
             spec = spec._replace(split=True, max_bytes=max_bytes or DEFAULT_MAX_BYTES)
         with StoreCall(store, "Embedding"):
             self._lookups = TableLookups(store, spec, schedule)
+        if reduce == "mean":
+            store.mean_keys.add(self.name)
+        self.register_state_dict_post_hook(_EmbeddingBase._after_state_dict)
+        self.register_load_state_dict_pre_hook(_EmbeddingBase._before_load)
+        context.part(TorchHooks).add(self, self._lookups)
+        context.part(DDPWatch).install()
 
     def prefetch(self, ids: Tensor) -> None:
         """Starts to fetch the rows for a coming `forward(ids)`. It never changes a synchronous result.
@@ -87,7 +125,10 @@ class _EmbeddingBase(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block keep their gradients, and the next one outside pushes the sum."""
+        """Backward passes in this block keep their gradients, and the next one outside pushes the sum.
+
+        Inside a wrapped module it is not needed: there the table waits for the step.
+        """
         before, self._lookups.accumulates = self._lookups.accumulates, True
         try:
             yield
@@ -124,15 +165,60 @@ class _EmbeddingBase(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}, store={self.store.type!r}, name={self.name!r}"
 
     def __participants__(self) -> Sequence[Participant]:
-        return participants_of(self.store)
+        return [ShardsParticipant(self.store, None if self._is_named else self.name), self._lookups]
+
+    def __step_tables__(self) -> Sequence[StepTable]:
+        return [self._lookups] if self.store.client.mode.synchronous else []
+
+    def _after_state_dict(self, destination: dict[str, Any], prefix: str, metadata: Any) -> None:
+        how = context.part(StateDicts).tables
+        if how == "include":
+            ids = self.ids()
+            destination[f"{prefix}weight"] = self.to_embedding(ids).weight.detach()
+            if self.num_embeddings is None:
+                destination[f"{prefix}ids"] = ids
+        elif how == "warn":
+            self._lookups.warn_once(
+                "is left out of state_dict(), because its rows are in the store. Save the model with "
+                "gw.State, or export the table with to_embedding()"
+            )
+
+    def _before_load(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Torch passes a copy of the script's dictionary."""
+        if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
+            is_growing = self.num_embeddings is None
+            self._load_rows(state_dict.pop(f"{prefix}ids", None) if is_growing else self.ids(), weight)
+        elif context.part(StateDicts).tables != "skip":
+            self._lookups.warn_once(
+                f"keeps its present rows, because what load_state_dict() was given has no '{prefix}weight'. "
+                "Save and load the model with gw.State"
+            )
+
+    def _load_rows(self, ids: Tensor | None, weight: Tensor) -> None:
+        """Every worker may call this. No round completes until the last has, and all write the same."""
+        client = self.store.client
+        with StoreCall(self.store, "Embedding.load_state_dict"):
+            if ids is None:
+                raise UsageError(f"the growing table {self.name!r} needs 'ids' beside 'weight'")
+            wanted = self._lookups.checked_ids(ids)
+            if weight.shape != (shape := (len(wanted), self.embedding_dim)):
+                raise UsageError(f"table {self.name!r} needs a weight of {shape}, not {tuple(weight.shape)}")
+            if not client.is_detached:  # a newcomer must not take the running job's rows back
+                rows = tensors.host_array(weight, torch.float32)
+                state_file.write_rows(client, "write_rows", self.name, wanted, [rows])
+                client.versions[self.name] += 1
 
 
 class Embedding(_EmbeddingBase):
     """Like `nn.Embedding`, but the float32 table lives on the shards of `store`. Every worker builds it.
 
-    Forward pulls the distinct rows. Backward pushes their gradients, which are summed over workers and
-    applied by `optimizer`, or else by the store's, or else at the step of a Trainer on the same store.
-    A row starts normal with deviation `std`, as a function of `seed`, `name` and its id alone.
+    Forward pulls the distinct rows. Their gradients are summed over workers, or averaged with
+    `reduce="mean"`, and applied by `optimizer`, or else by the store's, or else by a Trainer on the same
+    store. Inside the module of a `gw.DistributedOptimizer` or of DDP, a synchronous table is updated at the
+    optimizer's step. Any other is updated by each backward pass.
+
+    A row starts normal with deviation `std`, as a function of `seed`, `name` and its id alone. A table that
+    is given neither starts unlike every other that exists.
 
     With `rows=None` any int64 is an id. A row is added when it is first looked up with gradients on, until
     the table, with optimizer state and index, would exceed `max_bytes` (1 GiB) on all shards together.
@@ -178,7 +264,9 @@ class EmbeddingBag(_EmbeddingBase):
         )
 
 
-def _check_options(rows: Any, dim: Any, std: Any, seed: Any, max_bytes: Any) -> None:
+def _check_options(rows: Any, dim: Any, std: Any, seed: Any, max_bytes: Any, reduce: Any) -> None:
+    if reduce not in ("sum", "mean"):
+        raise UsageError(f"kv: an Embedding's reduce is sum or mean, not {reduce!r}")
     for option, value in {"rows": rows, "dim": dim, "max_bytes": max_bytes}.items():
         if (value is not None or option == "dim") and not (isinstance(value, int) and 0 < value < 2**63):
             raise UsageError(f"kv: an Embedding's {option} must be a positive int, not {value!r}")

@@ -6,7 +6,7 @@ A `Shard` serves one generation of the job. Its successor inherits the tables an
 so half-finished rounds vanish. It serves nothing until it has returned to a commit or loaded a checkpoint.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,7 +27,7 @@ from gradwire.kv.table.undo import Journal
 _OPERATIONS = (
     {"init", "match", "join", "set_rule", "barrier"}
     | {"stage", "push", "settle", "pull", "pull_rows", "push_small", "pull_small"}
-    | {"describe", "read_states", "reset_states", "write_states"}
+    | {"describe", "read_states", "reset_states", "write_states", "write_rows"}
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
@@ -241,6 +241,17 @@ class Shard:
             for state, raw in zip(table.state, request.inputs[1:], strict=True):
                 state[slots] = typed(raw, state.dtype, len(slots), state.shape[1])
 
+    def write_rows(self, request: Request, key: Key) -> None:
+        """The inputs are ids and their weights."""
+        with self._lock:
+            table = self._settled(request.worker, key)
+            ids = typed(request.inputs[0], np.int64, -1)
+            rows = typed(request.inputs[1], table.weight.dtype, len(ids), table.placement.width)
+            slots = table.slots(ids)
+            if table.undo:
+                table.undo.save_rows(table, slots)
+            table.weight[slots] = rows
+
     def commit(self, request: Request, number: int) -> None:
         """The last worker to call this makes the mark. The others must not go on until it has."""
         with self._lock:
@@ -273,12 +284,12 @@ class Shard:
                     self.tables[spec.key] = self._new_table(spec)
             self._open_rounds()
 
-    def load(self, request: Request, files: Sequence[Any]) -> None:
+    def load(self, request: Request, files: Sequence[Any], renames: Mapping[Key, Key]) -> None:
         with self._lock:
             self._is_blank = True  # and stays so if a file fails halfway
             self.journal.forget()
             self.applied.clear()
-        self._files.load(files)
+        self._files.load(files, renames)
         self._is_blank = False
 
     def _new_table(self, spec: KeySpec) -> Table:
@@ -313,8 +324,9 @@ class Shard:
     def _admit(
         self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
     ) -> list[tuple[KeyRounds, Term | None]]:
-        for key, _, _ in items:
-            self._rounds_of(key).table.check(rule)
+        for key, form, _ in items:
+            if form != protocol.NOTHING:
+                self._rounds_of(key).table.check(rule)
         return list(self._read_terms(request, items, threshold, rule))
 
     def _push_into_rounds(

@@ -5,7 +5,7 @@ from typing import cast
 from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.kv.client.client import Client
-from gradwire.kv.client.cluster import Cluster
+from gradwire.kv.client.cluster import DistStores
 from gradwire.kv.protocol import Mode
 from gradwire.kv.store.horovod import HorovodStore
 from gradwire.kv.store.interface import BaseStore, KVStore
@@ -43,10 +43,10 @@ def create(name: str = "local", *, staleness: int | None = None) -> KVStore:
     elif name in ONE_PROCESS_NAMES:
         store = ShardedStore(name, job.settings, Client.in_process(Mode(), job.settings))
     else:
-        cluster = context.part(Cluster)
-        client, store_id = cluster.join(job.member, Mode(name != "dist_async", staleness))
+        stores = context.part(DistStores)
+        client, store_id = stores.join(job.member, Mode(name != "dist_async", staleness))
         store = ShardedStore(name, job.settings, client, store_id)
-        job.on_shutdown(cluster.close_stores)
+        job.on_shutdown(stores.close_stores)
     job.follow(store)
     return store
 

@@ -20,7 +20,7 @@ from gradwire.kv.placement import Key, KeyPlacement
 from gradwire.kv.protocol import StoreId
 from gradwire.kv.rule import Rule
 from gradwire.kv.store import state_file, tensors
-from gradwire.kv.store.checkpoint import ShardsParticipant
+from gradwire.kv.store.checkpoint import ShardsParticipant, schedule_name
 from gradwire.kv.store.interface import BaseStore, Keys, Path, StoreCall, Tensor, Updater, Values
 from gradwire.runtime import torch_compat
 from gradwire.runtime.participant import Participant
@@ -45,6 +45,8 @@ class ShardedStore(BaseStore):
         # Of the Embeddings that have an optimizer of their own.
         self.own_schedules: dict[Key, UpdateSchedule] = {}
         self.tables: dict[Key, weakref.ref[Participant]] = {}
+        self.mean_keys: set[Key] = set()  # of the tables with reduce="mean"
+        self.has_recovered = False
         self._trainer_keys = 0
         self._trainer_schedule: weakref.ref[UpdateSchedule] | None = None
         # Under dist_async, the identity and version of the parameters last pulled into. A pull is no edit.
@@ -184,7 +186,7 @@ class ShardedStore(BaseStore):
             self.client.ask_all("set_rule", self.schedule.rule())
 
     def schedules(self) -> dict[str, UpdateSchedule]:
-        named = {f"key {key!r}": schedule for key, schedule in self.own_schedules.items()}
+        named = {schedule_name(key): schedule for key, schedule in self.own_schedules.items()}
         return named if self.schedule is None else {"main": self.schedule, **named}
 
     def _optimizer_states(self) -> tuple[dict[Key, Client], dict[str, UpdateSchedule]]:

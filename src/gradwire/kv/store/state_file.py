@@ -77,18 +77,21 @@ def load(url: str, holders: Mapping[Key, Client], schedules: Mapping[str, Update
             continue
         holders[key].reset_states([(key, entry["kernel"], entry["steps"])])
         if states := [arrays[f"{i}.state{k}"] for k in range(STATE_COUNTS.get(entry["kernel"], 0))]:
-            _write_rows(holders[key], key, arrays.get(f"{i}.ids"), states)
+            write_rows(holders[key], "write_states", key, arrays.get(f"{i}.ids"), states)
     for name, schedule in schedules.items():
         schedule.load(saved[name])
 
 
-def _write_rows(client: Client, key: Key, ids: np.ndarray | None, states: list[np.ndarray]) -> None:
+def write_rows(
+    client: Client, operation: str, key: Key, ids: np.ndarray | None, arrays: list[np.ndarray]
+) -> None:
+    """Gives each shard its ids, and their rows of every array. With no ids, the rows count from 0."""
     placement = client.placements[key]
-    for rows in _chunks(placement, len(states[0])):
+    for rows in _chunks(placement, len(arrays[0])):
         chunk_ids = np.arange(rows.start, rows.stop) if ids is None else ids[rows]
         for shard, own in zip(placement.shards, placement.positions(chunk_ids), strict=True):
             client.ask(
-                shard, "write_states", key, inputs=[chunk_ids[own], *(state[rows][own] for state in states)]
+                shard, operation, key, inputs=[chunk_ids[own], *(array[rows][own] for array in arrays)]
             )
 
 

@@ -21,6 +21,10 @@ def identify(spec: KeySpec) -> Entry:
     return {"key": spec.key, "shape": list(spec.shape), "dtype": spec.dtype, "growing": bool(spec.max_bytes)}
 
 
+def renamed(entries: Iterable[Entry], renames: Mapping[Key, Key]) -> list[Entry]:
+    return [entry | {"key": renames.get(entry["key"], entry["key"])} for entry in entries]
+
+
 def require_fit(entry: Entry, spec: KeySpec | None) -> None:
     if spec is None:
         raise UsageError(f"key {entry['key']!r} was saved, but this store lacks it; init it before loading")

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradwire.errors import UsageError
@@ -18,7 +18,10 @@ VERSION = 1
 
 
 class ShardFiles:
-    """Workers are idle during each operation, except `finish_save` after a background save."""
+    """Workers are idle during each operation, except `finish_save` after a background save.
+
+    `renames` gives the present key for each saved one that has changed.
+    """
 
     OPERATIONS = frozenset({"start_save", "finish_save", "verify", "check_room"})
 
@@ -41,20 +44,20 @@ class ShardFiles:
     def finish_save(self, prefix: str) -> ShardFile:
         return self._saves.pop(prefix).result()
 
-    def verify(self, files: Sequence[Any]) -> list[contents.Entry]:
+    def verify(self, files: Sequence[Any], renames: Mapping[Key, Key]) -> list[contents.Entry]:
         """Checks this shard's share of the files, and returns what they hold."""
         entries = []
         for file in [ShardFile(*fields) for fields in files][self._index :: self._count]:
             verify_shard(file)
-            entries += _read_header(file)["entries"]
+            entries += _read_header(file, renames)["entries"]
         return entries
 
-    def check_room(self, files: Sequence[Any]) -> None:
+    def check_room(self, files: Sequence[Any], renames: Mapping[Key, Key]) -> None:
         """Raises unless the rows that `load` would give each growing table here fit under its cap."""
         growing = {key: table for key, table in self._tables.items() if isinstance(table, GrowingTable)}
         rows: Counter[Key] = Counter()
         for file in [ShardFile(*fields) for fields in files] if growing else ():
-            entries = _read_header(file)["entries"]
+            entries = _read_header(file, renames)["entries"]
             wanted = {f"{i}.ids": entry for i, entry in enumerate(entries) if entry["key"] in growing}
             for name, ids in read_shard(file):
                 if entry := wanted.pop(name, None):
@@ -64,13 +67,14 @@ class ShardFiles:
                 if not wanted:
                     break
 
-    def load(self, files: Sequence[Any]) -> None:
+    def load(self, files: Sequence[Any], renames: Mapping[Key, Key]) -> None:
         saved = [ShardFile(*fields) for fields in files]
-        headers = [_read_header(file) for file in saved]
+        headers = [_read_header(file, renames) for file in saved]
         with self._lock:
             contents.prepare(self._tables, [entry for header in headers for entry in header["entries"]])
             alike = [number for number, header in enumerate(headers) if header["layout"] == self._layout()]
-            for number in alike or range(len(saved)):
+            # A key's shard depends on its name, so a renamed one may be in any file.
+            for number in alike if alike and not renames else range(len(saved)):
                 contents.absorb(self._tables, headers[number]["entries"], read_shard(saved[number]))
 
     def _layout(self) -> list[Any]:
@@ -79,8 +83,9 @@ class ShardFiles:
         return [PLACEMENT_VERSION, self._index, self._count, splits]
 
 
-def _read_header(file: ShardFile) -> dict[str, Any]:
-    return decode_metadata(read_shard_metadata(file), file.url, FORMAT, VERSION)
+def _read_header(file: ShardFile, renames: Mapping[Key, Key]) -> dict[str, Any]:
+    header = decode_metadata(read_shard_metadata(file), file.url, FORMAT, VERSION)
+    return header | {"entries": contents.renamed(header["entries"], renames)}
 
 
 def encode_metadata(name: str, version: int, **fields: Any) -> dict[str, str]:

@@ -67,6 +67,8 @@ class TrainedParameters(Participant):
     def zero_grad(self) -> None:
         for param in self._params.values():
             param.grad = None
+        for table in self._followers().values():
+            table.zero_grad(set_to_none=True)
         self._reduced = None
 
     def allreduce_grads(self) -> None:

@@ -133,6 +133,8 @@ class _Load:
         take = self._read_tensors([entry for part in saved.values() for entry in part.entries])
         self._captured = {name: part.decode(take) for name, part in saved.items()}
         self._parts.check_fit(self._captured, self._checkpoint.url)
+        for index, store in enumerate(saved_stores):
+            store.match_saved(self._captured[parts.store_name(index)].state)
         for store, files in self._shards.items() if self._rank == 0 else ():
             store.check_shards(files)
 
