@@ -11,7 +11,7 @@ import numpy as np
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.kv.client.cluster import DistStores
+from gradwire.kv.client.dist_stores import DistStores
 from gradwire.kv.optimizers import Optimizer
 from gradwire.kv.placement import Key
 from gradwire.kv.store.interface import StoreCall, StoreParticipant

@@ -5,7 +5,7 @@ from typing import cast
 from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.kv.client.client import Client
-from gradwire.kv.client.cluster import DistStores
+from gradwire.kv.client.dist_stores import DistStores
 from gradwire.kv.protocol import Mode
 from gradwire.kv.store.horovod import HorovodStore
 from gradwire.kv.store.interface import BaseStore, KVStore
