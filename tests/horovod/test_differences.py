@@ -15,6 +15,7 @@ from torch import nn
 import gradwire as gw
 import horovod.torch as hvd
 from tests.horovod.contract import loss_of, network, own, ranks, same, same_weights, sample, stacked, wrap
+from tests.support.jobs import wait_until
 from tests.support.pool import shared_pool
 
 
@@ -385,7 +386,9 @@ def test_the_stall_variables_are_read_by_init():
         os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "2"
         hvd.init()
     with pytest.raises(hvd.HorovodInternalError, match="waits for rank"):
-        hvd.allreduce(own(1), name=f"only on {hvd.rank()}")
+        handle = hvd.allreduce_async(own(1), name=f"only on {hvd.rank()}")
+        wait_until(lambda: hvd.poll(handle), "the limit")  # blocking would be a deadlock, which raises sooner
+        hvd.synchronize(handle)
 
 
 def test_a_timeline_from_the_environment_is_valid_at_every_moment(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from gradwire.errors import DeadlineError
 from gradwire.job import Settings
 from gradwire.runtime import waiting
+from gradwire.runtime.blocked import POLL_S
 from gradwire.runtime.waiting import Wait
 
 
@@ -35,7 +36,9 @@ def test_warnings_repeat_until_the_deadline(clock, caplog):
 
 @pytest.mark.parametrize("off", [0, None])
 def test_zero_means_off(clock, caplog, off):
-    assert sleep_through(Wait("server 0", warning_s=off, timeout_s=off), clock, 600) == 600
+    assert sleep_through(Wait("server 0", warning_s=off, timeout_s=off), clock, 600) == pytest.approx(
+        600 / POLL_S, abs=1
+    )
     assert caplog.messages == []
 
 

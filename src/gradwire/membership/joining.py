@@ -9,6 +9,7 @@ from typing import Any
 from gradwire.job import Role, Settings
 from gradwire.membership.client.member import Member
 from gradwire.membership.records import Crash
+from gradwire.runtime.blocked import BlockedThreads
 from gradwire.runtime.context import Stage, context
 
 
@@ -40,6 +41,7 @@ def join(settings: Settings, info: Any = None) -> Member:
             member, finish = form_job(settings, info)
         context.member = member
         if member.settings.coordinator is not None:
+            member.speak_for(context.part(BlockedThreads))
             _leave_at_exit(member, finish)
         if settings.role is not Role.WORKER:
             # Engines signal every process, and the workers need this one for their last checkpoint.

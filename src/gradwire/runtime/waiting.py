@@ -1,4 +1,4 @@
-"""Waiting for another process, with a stall warning and a deadline."""
+"""Waiting for another process, with a stall warning, a deadline, and an end to any deadlock."""
 
 import logging
 import math
@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from gradwire.errors import DeadlineError
 from gradwire.job import Settings
+from gradwire.runtime.blocked import POLL_S, BlockedThreads
+from gradwire.runtime.context import context
 
 _log = logging.getLogger("gradwire")
 
 STALL_REMEDY = "if that is normal, raise GRADWIRE_STALL_TIMEOUT_S"
-_LONGEST_SLEEP_S = 1.0
 
 
 class Wait:
@@ -46,7 +47,7 @@ class Wait:
     @property
     def sleep_s(self) -> float:
         """The time until `check` is due."""
-        return max(0.0, min(min(self._warn_at, self._deadline) - time.monotonic(), _LONGEST_SLEEP_S))
+        return max(0.0, min(min(self._warn_at, self._deadline) - time.monotonic(), POLL_S))
 
     def check(self, awaited: Callable[[], str]) -> None:
         """Warns or raises when it is time. `awaited` completes "waited 60 s for ...", and runs only then."""
@@ -56,3 +57,15 @@ class Wait:
         if now >= self._warn_at:
             self._warn_at = now + self._warning_s
             _log.warning("gradwire: %s has waited %.0f s for %s", self._label, now - self._started, awaited())
+
+    def blocked(self, call: str | None = None, *, detail: str | None = None, raises: bool = True) -> None:
+        """Says that only another worker's call can end this wait. Raises `MismatchError` if none can come.
+
+        Call it every `sleep_s`, each time after finding the wait unfinished, and with no lock held. Whatever
+        could end the wait must be counted in a `Ledger`, or come from the coordinator.
+
+        `call` completes "worker 0 is in ...", for a thread of the script. One that waits on its behalf may
+        add a `detail`. Without `raises`, some other blocked thread must raise, and so end this wait.
+        """
+        if time.monotonic() - self._started >= POLL_S:
+            context.part(BlockedThreads).note(call, detail, raises)

@@ -42,13 +42,19 @@ class ElasticCall:
         self.is_newcomer, current.is_late = current.is_late, False
         self._has_state = not self.is_newcomer
         self._failed_at: int | None = None
+        self._earlier_deadlocks = self._member.deadlocks
         self._member.step = self._member.step or 0
         if self._member.settings.elastic:
             # A Horovod state has no checkpoint to save, so SIGTERM stays the script's.
             self._member.enter_elastic(take_sigterm=False)
 
     def can_recover(self, error: HorovodInternalError) -> bool:
-        """An elastic job's launcher judges for itself. Any other job retries once, if nobody is gone."""
+        """An elastic job's launcher judges for itself. Any other job retries once, if nobody is gone.
+
+        A deadlock is a mistake in the script, and no job retries after one.
+        """
+        if self._member.deadlocks > self._earlier_deadlocks:
+            return False
         if self._member.settings.elastic:
             return True
         failed_at, self._failed_at = self._failed_at, self._member.step

@@ -117,7 +117,8 @@ def test_a_stall_limit_ends_calls_that_can_never_pair():
         with Restarted(stall_timeout_s=None if gw.rank() else 2.0):
             expected = gw.PeerError if gw.rank() else gw.DeadlineError
             with pytest.raises(expected, match="barrier 'only 0' waits for rank 1"):
-                gw.barrier(name=f"only {gw.rank()}")
+                # With a timeout of its own, this wait is no part of a deadlock.
+                gw.barrier_async(name=f"only {gw.rank()}").wait(timeout_s=100)
 
     shared_pool(2).run(check)
 

@@ -11,6 +11,7 @@ a background thread leads while only futures are outstanding.
 import copy
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -24,6 +25,8 @@ from gradwire.collectives.transports.routes import Routes
 from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings, usable_cores
+from gradwire.runtime.blocked import POLL_S, BlockedThreads, Ledger
+from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
@@ -51,6 +54,7 @@ class GroupEngine:
         self._changed = threading.Condition(self._lock)
         self._unannounced: list[Operation] = []
         self._outstanding: dict[Operation, None] = {}  # oldest first
+        self._settled = 0  # how many operations have paired and ended, our own or not
         self._led = False
         self._sleepers = 0
         self._failure: Error | None = None
@@ -63,10 +67,12 @@ class GroupEngine:
         self._matcher = Matcher(len(links.ranks))
         self._announced: dict[str | None, deque[Operation]] = {}
         self._join: Operation | None = None
+        self._awaited: Operation | None = None  # by that thread
         self._serial = 0
         self._idle_rounds = 0
         self._stall, self._reported_at = Wait(settings.label), 0.0
         self.stand_in: StandIn | None = None  # set by whoever submits a join
+        context.part(BlockedThreads).watch(self)
 
     @property
     def competes_for_cores(self) -> bool:
@@ -100,17 +106,38 @@ class GroupEngine:
         meter.waited(started)
 
     def _wait(self, operation: Operation, timeout_s: float | None) -> None:
-        with self._lock:
-            if timeout_s is not None:
-                if not self._led:
-                    self._wake_background()
-                self._sleep(lambda: operation.finished, timeout_s)
-                return
-            self._sleep(lambda: operation.finished or not self._led, None)
-            if operation.finished:
-                return
-            self._led = True
+        while True:
+            with self._lock:
+                if timeout_s is not None:
+                    if not self._led:
+                        self._wake_background()
+                    self._sleep(lambda: operation.finished, timeout_s)
+                    return
+                if self._sleep(lambda: operation.finished or not self._led, POLL_S):
+                    if operation.finished:
+                        return
+                    self._led = True
+                    break
+            wait = Wait(self._settings.label, started=operation.submitted_at)
+            wait.blocked(self._describe(operation), raises=False)  # the leader does, for the whole group
         self._lead(operation)
+
+    def ledger(self) -> Ledger | None:
+        """Asked for when the whole process is blocked, so futures left for later now get their turn."""
+        with self._lock:
+            if self._failure is not None:
+                return None
+            outstanding, settled = list(self._outstanding), self._settled
+            if outstanding and not self._led:
+                self._wake_background()
+        return Ledger(
+            f"{self._links.directory.prefix}/{self._links.key}",
+            len(self._ranks),
+            settled,
+            is_needed=bool(outstanding),
+            calls=sorted({zlib.crc32(ascii(operation.name).encode()) for operation in outstanding}),
+            stands_in=any(operation.signature["kind"] == JOIN for operation in outstanding),
+        )
 
     def close(self, *, drain: bool) -> None:
         """Leaves the group. With `drain`, futures that nobody awaited may finish while they make progress."""
@@ -175,6 +202,7 @@ class GroupEngine:
             self._lead(None)
 
     def _lead(self, awaited: Operation | None) -> None:
+        self._awaited = awaited
         try:
             while self._outstanding and not (awaited and awaited.finished):
                 self._round()
@@ -189,7 +217,7 @@ class GroupEngine:
                 raise
         finally:
             with self._lock:
-                self._led = False
+                self._led, self._awaited = False, None
                 if self._sleepers:
                     self._changed.notify_all()
                 if self._outstanding:
@@ -251,6 +279,8 @@ class GroupEngine:
                 self._finish(operation)
                 return
         elif problem:
+            with self._lock:
+                self._settled += 1
             return
         else:
             assert self.stand_in is not None
@@ -277,22 +307,30 @@ class GroupEngine:
     def _finish(self, operation: Operation) -> None:
         with self._lock:
             operation.finished = True
+            self._settled += 1
             self._outstanding.pop(operation, None)
             if self._sleepers:
                 self._changed.notify_all()
 
     def _while_waiting(self, silent: Sequence[int]) -> None:
-        """Reports a stall, and ends it only if the user set a limit. `silent` ranks are not in this round."""
+        """Reports a stall, and ends it at a deadlock or a limit. `silent` ranks are not in this round."""
         if self._closing:
             raise UsageError("gw.shutdown() was called before the other ranks made this call")
         with self._lock:
-            waiting = list(self._outstanding)[:_NAMES_IN_A_REPORT]
-        waiting = [operation for operation in waiting if operation is not self._join]
-        if not waiting:
+            outstanding = list(self._outstanding)
+        if not outstanding:
             return
-        settings, started = self._settings, waiting[0].submitted_at
+        settings, awaited = self._settings, self._awaited
+        if not (awaited and awaited.finished):
+            Wait(settings.label, started=outstanding[0].submitted_at).blocked(
+                self._describe(awaited) if awaited else None
+            )
+        oldest = [operation for operation in outstanding[:_NAMES_IN_A_REPORT] if operation is not self._join]
+        if not oldest:
+            return
+        started = oldest[0].submitted_at
 
-        def report() -> str:
+        def report(waiting: Sequence[Operation] = oldest) -> str:
             self._reported_at = time.monotonic()
             calls = "; ".join(f"{each} waits for {self._missing(each, silent)}" for each in waiting)
             return f"its peers: {calls}. Check that every rank makes the same calls"
@@ -302,6 +340,13 @@ class GroupEngine:
         if started > self._reported_at:
             self._stall = Wait(settings.label, warning_s=settings.stall_warning_s, started=started)
         self._stall.check(report)
+
+    def _describe(self, operation: Operation) -> str:
+        """Two groups may have the same ranks, and their calls would otherwise look as if they paired."""
+        serial = self._links.key.partition(".")[2]
+        if len(self._ranks) == self._settings.workers and serial in ("", "1"):
+            return str(operation)
+        return f"{operation} on group {serial} of {name_ranks(self._ranks)}"
 
     def _missing(self, operation: Operation, silent: Sequence[int]) -> str:
         missing = silent or (

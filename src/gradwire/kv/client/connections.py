@@ -19,6 +19,7 @@ from gradwire.kv.protocol import Mode, Request, StoreId
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, WeightsView
 from gradwire.membership import Member
+from gradwire.runtime.blocked import Line
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
 from gradwire.wire import Endpoint, SharedMemory, connect
@@ -105,6 +106,7 @@ class RemoteLink(ShardLink):
         self._failure: str | None = None
         self._expected: tuple[Payloads, list[np.ndarray] | None] | None = ((), None)
         self._wait: Wait | None = None  # made only once a request is slow
+        self._line, self._operation = Line(), "opening"
         address = member.get(address_key(role, rank), settings.start_timeout_s, owner=(role, rank))
         self._connection = connect(
             Endpoint(*address),
@@ -131,7 +133,15 @@ class RemoteLink(ShardLink):
                     "%s: the KVStore has no shared memory (%s), so it is slower", settings.label, error
                 )
         try:
-            hello = [protocol.VERSION, settings.generation, store, settings.rank, is_main, mode]
+            hello = [
+                protocol.VERSION,
+                settings.generation,
+                store,
+                settings.rank,
+                is_main,
+                mode,
+                self._line.key,
+            ]
             self._connection.send(hello, descriptors=[memory.descriptor] if memory else [])
             self.receive()
         except BaseException:
@@ -155,7 +165,8 @@ class RemoteLink(ShardLink):
             layout, payloads, returned = self._lay_out(operation, arguments, inputs, outputs)
         else:
             layout, payloads, returned = (), (), []
-        self._wait = None
+        self._wait, self._operation = None, operation
+        self._line.messages += 1
         try:
             self._connection.send([operation, arguments, *layout, reply], payloads)
         except (PeerError, DeadlineError) as error:
@@ -182,6 +193,7 @@ class RemoteLink(ShardLink):
         except Error as failure:
             raise self._lost(failure) from None
         self._expected = None
+        self._line.messages += 1
         if error is None and returned:
             for position, offset in places.items():
                 view = WeightsView.at(self._weights, offset, len(returned[position]))
@@ -246,6 +258,8 @@ class RemoteLink(ShardLink):
             raise PeerError(disruption)
         self._wait = self._wait or Wait.for_peers(settings, started=time.monotonic() + _STALL_MARGIN_S)
         self._wait.check(lambda: f"the shard on {self._label}, which does not answer")
+        if self._expected is not None:
+            self._line.awaited(f"a KVStore's {self._operation.partition('_')[0]}")
 
     def _lost(self, error: Error) -> Error:
         if isinstance(error, PeerError):
@@ -262,4 +276,5 @@ class RemoteLink(ShardLink):
         self._failure = self._failure or reason
         self._expected = self._shared = None
         self._weights, self.views = np.empty(0, np.uint8), {}
+        self._line.close()
         self._connection.close()

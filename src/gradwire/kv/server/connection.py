@@ -16,6 +16,7 @@ from gradwire.kv.protocol import Request
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, SharedWeights
 from gradwire.kv.table.table import Table
+from gradwire.runtime.blocked import Line
 from gradwire.wire import Connection, Head, SharedMemory
 
 _POOLED_BYTES = 64 << 10
@@ -35,8 +36,9 @@ class WorkerConnection:
         worker: int,
         memory: SharedMemory | None,
         weights: SharedWeights | None,
+        line: Line,
     ) -> None:
-        self.worker = worker
+        self.worker, self.line = worker, line
         self._connection = connection
         self._shard = shard
         self._memory = memory
@@ -51,7 +53,9 @@ class WorkerConnection:
     def run(self) -> bool:
         """Returns when the worker says goodbye, and tells whether that is for good."""
         descriptors = [self._weights.memory.descriptor] if self._weights else []
+        self.line.messages += 1
         self._connection.send([None, None, [], {}], descriptors=descriptors)
+        self._connection.liveness_check = self.line.awaited
         tune(self._connection)
         poller = new_poller(self._connection)
         while True:
@@ -63,6 +67,7 @@ class WorkerConnection:
             if wants_reply:
                 error, self._error = self._error, None
                 freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
+                self.line.messages += 1
                 self._connection.send([error, result, freed, places], () if error else payloads)
             del payloads
 
@@ -102,6 +107,7 @@ class WorkerConnection:
         return wants_reply, result, outputs if offset is None else []
 
     def _handle(self, operation: str, request: Request, arguments: Any, wants_reply: bool) -> Any:
+        self.line.messages += 1
         if not (wants_reply and self._error):
             try:
                 return self._shard.handle(operation, request, arguments)

@@ -14,6 +14,7 @@ from gradwire.kv.server.connection import WorkerConnection
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.shared_memory import SharedWeights
 from gradwire.membership import Member, MemberRecord
+from gradwire.runtime.blocked import Line
 from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Listener, SharedMemory
 
@@ -128,6 +129,7 @@ class ShardService:
             _log.warning("%s: worker %d %s", self._member.settings.label, served.worker, how)
             return how, False
         finally:
+            served.line.close()
             with self._changed:
                 store.connections.discard(connection)
                 self._changed.notify_all()
@@ -136,7 +138,7 @@ class ShardService:
         """A worker has one main connection to a shard, whose end is its departure, and perhaps side ones."""
         hello = connection.receive_head(_HELLO_TIMEOUT_S)
         memories = [SharedMemory(descriptor) for descriptor in hello.descriptors]
-        version, generation, (created_in, serial), worker, is_main, mode = hello.header
+        version, generation, (created_in, serial), worker, is_main, mode, line = hello.header
         settings, mode, store_id = self._member.settings, Mode(*mode), (created_in, serial)
         with self._changed:
             if generation != self._generation:
@@ -166,7 +168,7 @@ class ShardService:
                 self._note_departure(rank)
         connection.peer = f"worker {worker}"
         weights = store.weights if memory and is_main else None
-        return WorkerConnection(connection, store.shard, worker, memory, weights), store, is_main
+        return WorkerConnection(connection, store.shard, worker, memory, weights, Line(line)), store, is_main
 
     def _open(self, store_id: StoreId, mode: Mode) -> _HostedStore:
         settings = self._member.settings

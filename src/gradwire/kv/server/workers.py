@@ -58,7 +58,12 @@ class StoreWorkers:
                         "all workers must make the same calls before a barrier"
                     )
             wait.check(awaited)
-            self.changed.wait(wait.sleep_s)
+            if not self.changed.wait(wait.sleep_s):
+                self.changed.release()  # in a deadlock, every waiter has to get here before any returns
+                try:
+                    wait.blocked(detail=f"at the store, worker {worker} waits for {awaited()}")
+                finally:
+                    self.changed.acquire()
             ranks = missing()
 
     def barrier(self, worker: int, on_completion: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Settings
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.protocol import HEARTBEAT_INTERVAL_S, Message
+from gradwire.runtime.blocked import POLL_S
 from gradwire.runtime.threads import Background
 from gradwire.wire import Endpoint, connect
 
@@ -40,8 +41,10 @@ class CoordinatorConnection(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def ask(self, request: Message, timeout_s: float | None) -> Message | None:
-        """The reply, or None if the coordinator is gone."""
+    def ask(
+        self, request: Message, timeout_s: float | None, on_wait: Callable[[], None] | None = None
+    ) -> Message | None:
+        """The reply, or None if the coordinator is gone. `on_wait`, which may raise, replaces a timeout."""
         request_id, replies = next(self._ids), queue.SimpleQueue[Message | None]()
         with self._lock:
             if self._is_gone:
@@ -49,6 +52,10 @@ class CoordinatorConnection(ABC):
             self._pending[request_id] = replies
         try:
             self.send({**request, "id": request_id})
+            while on_wait is not None:
+                with contextlib.suppress(queue.Empty):
+                    return replies.get(timeout=POLL_S)
+                on_wait()
             with contextlib.suppress(queue.Empty):
                 return replies.get(timeout=None if timeout_s is None else max(timeout_s, 0))
             # The coordinator decides whether a wait ran out, so a short one still finds what is there.

@@ -1,9 +1,11 @@
 """One process's view of the job, and all that it can ask of the coordinator."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,10 +23,14 @@ from gradwire.membership.client.subscriptions import Subscriptions
 from gradwire.membership.client.termination import SigtermHandler
 from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identity, Message
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
+from gradwire.runtime.blocked import POLL_S, VERDICT_TIMEOUT_S, BlockedThreads
+from gradwire.runtime.waiting import Wait
 
 _MAX_VALUE_BYTES = 8 << 20
 _MAX_REPORT_BYTES = 64 << 10
 _LEAVE_TIMEOUT_S = 5.0
+# Spaces out the probes for a deadlock, each of which costs the coordinator three messages for every worker.
+_PROBE_PAUSE_S_PER_WORKER = 0.001
 
 
 class Member:
@@ -50,6 +56,8 @@ class Member:
         self.has_crashed = False
         # While set, the report of an exception in this process carries this sentence on a likely cause.
         self.crash_hint: str | None = None
+        # How many times the coordinator has found every worker blocked.
+        self.deadlocks = 0
         self.termination = SigtermHandler(self._can_stop_at_a_commit)
         self._pid = os.getpid()
         self._left = self._is_subscribed = self._is_in_loop = False
@@ -58,6 +66,8 @@ class Member:
         self._departures: dict[Identity, str] = {}
         self._latest: Generation | None = None
         self._subscriptions = Subscriptions()
+        self._blocked: BlockedThreads | None = None
+        self._may_suspect_at = 0.0
         _check_value("info", info)
         self._connection = (
             InProcessConnection(settings, self._take_event)
@@ -181,7 +191,9 @@ class Member:
 
     def leave_elastic(self) -> None:
         """Waits until all workers leave the loop together. After a `PeerError` none has left."""
-        self._request("finish", step=self.step)
+        wait = Wait(self.settings.label)
+        on_wait = partial(wait.blocked, "the return from its elastic function")
+        self._request("finish", on_wait=on_wait, step=self.step)
         self._is_in_loop = False
         self.termination.hand_back()
 
@@ -221,6 +233,21 @@ class Member:
             self._request("heartbeat", _LEAVE_TIMEOUT_S, step=self.step, was_terminated=True)
         raise SystemExit(CHECKPOINTED_STATUS if saved else 128 + signal.SIGTERM)
 
+    def speak_for(self, blocked: BlockedThreads) -> None:
+        """Lets the coordinator look for deadlocks among this process's waits. One member does this."""
+        self._blocked, blocked.judge = blocked, self
+
+    def suspect_deadlock(self) -> None:
+        """Says that a call is slow, once until the next probe. Waits for no reply, and never raises."""
+        if time.monotonic() >= self._may_suspect_at and not self.is_inherited:
+            self._may_suspect_at = math.inf
+            self._notify({"op": "suspect_deadlock"})
+
+    def accept_deadlock(self) -> None:
+        """Returns once every thread that the deadlock holds has called this. Never raises."""
+        with contextlib.suppress(Error):
+            self._request("accept_deadlock", VERDICT_TIMEOUT_S)
+
     def report_exit(self, role: Role, rank: int, how: str) -> None:
         """Says how a child process ended, which the coordinator cannot see if it never joined."""
         self._request("report_exit", role=role.value, rank=rank, how=how)
@@ -246,16 +273,26 @@ class Member:
             "Check that each was started, or raise GRADWIRE_START_TIMEOUT_S"
         )
 
-    def _request(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
+    def _request(
+        self,
+        operation: str,
+        timeout_s: float | None = None,
+        on_wait: Callable[[], None] | None = None,
+        **fields: Any,
+    ) -> Any:
         if self.is_inherited:
             raise UsageError(f"a forked child of {self.settings.label} cannot take part in the job")
-        reply = self._connection.ask({"op": operation, **fields}, timeout_s)
+        reply = self._connection.ask({"op": operation, **fields}, timeout_s, on_wait)
         if reply is None:
             raise self._lost()
         if "error" in reply:
             kind, message = reply["error"]
             raise getattr(errors, kind, Error)(f"{self.settings.label}: {message}")
         return reply["value"]
+
+    def _notify(self, request: Message) -> None:
+        with contextlib.suppress(Error):
+            self._connection.send(request)
 
     def _use_store(self, operation: str, timeout_s: float | None = None, **fields: Any) -> Any:
         return self._request(operation, timeout_s, generation=self.generation, **fields)
@@ -311,6 +348,20 @@ class Member:
     def _on_ended(self, event: Message) -> None:
         self.ended.set()
 
+    def _on_probe(self, event: Message) -> None:
+        runs_script = self.settings.role is Role.WORKER and not self._left
+        report = self._blocked and self._blocked.report(event["number"], runs_script=runs_script)
+        self._notify({"op": "report_waits", "number": event["number"], "report": report})
+        self._may_suspect_at = time.monotonic() + max(
+            POLL_S / 4, _PROBE_PAUSE_S_PER_WORKER * self.settings.workers
+        )
+
+    def _on_deadlock(self, event: Message) -> None:
+        assert self._blocked is not None, "a verdict follows a report"
+        self.deadlocks += 1
+        self._is_in_loop = False
+        self._blocked.condemn(event["verdict"])
+
     def _on_dismissed(self, event: Message) -> None:
         self._dismissal = event["how"]
 
@@ -335,14 +386,10 @@ class Member:
             "records", outdated + [(Role.SERVER, r) for r in generation.replaced_servers]
         )
         self._on_flags(event)
-        self._latest = generation
+        self._latest, self._may_suspect_at = generation, 0.0
         self._subscriptions.publish("generations", None, generation)
         if settings.role is Role.SERVER:
-            self._subscriptions.then(partial(self._confirm, generation.number))
-
-    def _confirm(self, number: int) -> None:
-        with contextlib.suppress(Error):
-            self._connection.send({"op": "switched", "number": number})
+            self._subscriptions.then(partial(self._notify, {"op": "switched", "number": generation.number}))
 
     def _learn(self, record: MemberRecord) -> None:
         identity = (record.role, record.rank)

@@ -24,6 +24,7 @@ from gradwire._version import __version__
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, Slot, label, number
 from gradwire.membership.coordinator.clients import LATER, ClientState
+from gradwire.membership.coordinator.deadlocks import DeadlockDetector
 from gradwire.membership.coordinator.store import JobStore
 from gradwire.membership.protocol import Identity, Message
 from gradwire.membership.records import Crash, MemberRecord
@@ -85,6 +86,7 @@ class Registry:
         # The replies to `regroup` are held until every server has switched to the new generation.
         self._held: list[tuple[ClientState, int | None]] = []
         self._unswitched: set[ClientState] = set()
+        self._deadlocks = DeadlockDetector(self._find_judgeable, self._count_running_workers, self._end_loop)
 
     def handle(self, client: ClientState, request: Message) -> None:
         client.last_heard = time.monotonic()
@@ -109,6 +111,7 @@ class Registry:
         self._subscribers.discard(client)
         self.connected.discard(client)
         self.store.forget_drafts(client)
+        self._deadlocks.forget(client)
         self._note_switch(client)
 
     def close(self, client: ClientState, how: str) -> None:
@@ -141,6 +144,8 @@ class Registry:
         if role is not Role.FEEDER and how != _ORDERLY:
             self.disrupt(f"{label(role, rank)} {how}")
         self._release_leavers()
+        if client:
+            self._deadlocks.forget(client)
 
     def dismiss(self, process_id: int, how: str) -> ClientState | None:
         """Refuse a process from now on. Returns its client, whose connection the caller closes."""
@@ -485,12 +490,18 @@ class Registry:
             )
         if len(self._leaving) < self.counts[Role.WORKER]:
             return
-        leaving, self._leaving = self._leaving, {}
-        for client in leaving:
-            self._do_give_up(client, {})
-        self._set_flags(is_looping=False, resize_wanted=False)
+        leaving = self._leaving
+        self._end_loop()
         for client, request_id in leaving.items():
             client.answer(request_id)
+
+    def _end_loop(self) -> None:
+        """From here on a worker's failure is the job's. Also after a deadlock, since no restart cures it."""
+        self._leaving = {}
+        for worker in self.members[Role.WORKER].values():
+            if worker.is_in_loop:
+                self._do_give_up(worker, {})
+        self._set_flags(is_looping=False, resize_wanted=False)
 
     def _call_back_leavers(self, cause: str) -> None:
         leaving, self._leaving = self._leaving, {}
@@ -511,6 +522,30 @@ class Registry:
             self._call_back_leavers("the job is changing its size")
         self._tell("regrouping", client, crash=crash)
         return LATER
+
+    def _do_suspect_deadlock(self, client: ClientState, request: Message) -> None:
+        if _is_working(client) and client.record.departure is None:
+            self._deadlocks.suspect(client)
+
+    def _do_report_waits(self, client: ClientState, request: Message) -> None:
+        self._deadlocks.take_report(client, request)
+
+    def _do_accept_deadlock(self, client: ClientState, request: Message) -> Any:
+        self._deadlocks.accept(client, request["id"])
+        return LATER
+
+    def _count_running_workers(self) -> int:
+        return self.counts[Role.WORKER] - len(self._departed[Role.WORKER])
+
+    def _find_judgeable(self) -> list[ClientState]:
+        """Nobody during a loss or a regrouping, which will end every wait by itself."""
+        processes = [*self.members[Role.WORKER].values(), *self.members[Role.SERVER].values()]
+        is_settled = not self._flags["disruption"] and all(
+            client.regroup_id is None
+            and client.record.departure in ((None, _ORDERLY) if client in self.connected else (_ORDERLY,))
+            for client in processes
+        )
+        return [client for client in processes if client in self.connected] if is_settled else []
 
     def _do_switched(self, client: ClientState, request: Message) -> None:
         if request["number"] == self.generation:
