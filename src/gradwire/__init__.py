@@ -90,6 +90,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"gradwire.{name}")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+    import_module("gradwire.job.system").require_linux()  # elsewhere, the next import may not even work
     value = globals()[name] = getattr(import_module(f"gradwire.{_MODULE_BY_NAME[name]}"), name)
     return value
 
