@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from gradwire.collectives.gpu import hand_over
 from gradwire.collectives.negotiation.engine import GroupEngine
-from gradwire.collectives.operation import Operation
-from gradwire.errors import DeadlineError
+from gradwire.collectives.operation import Misfit, Operation
+from gradwire.errors import DeadlineError, MismatchError
 
 T = TypeVar("T")
 
@@ -44,6 +44,8 @@ def outcome(operation: Operation) -> Any:
     """The result of a finished operation, or its error."""
     if operation.error is not None:
         raise operation.error
+    if type(operation.result) is Misfit:
+        raise MismatchError(operation.result.problem)
     if operation.finished_on_gpu is not None:
         hand_over(operation)
     return operation.result

@@ -17,6 +17,12 @@ class Match(NamedTuple):
     absent: Sequence[int]  # the positions that have joined, and only stand in
 
 
+class Misfit(NamedTuple):
+    """What `run` gives, on every rank alike, if the notes rule the operation out. The group stays usable."""
+
+    problem: str
+
+
 class Operation:
     """A header that ranks compare, and the work to do once all of them have sent it.
 
@@ -30,6 +36,7 @@ class Operation:
     device: torch.device | None = None  # None for the CPU
     ready_on_gpu: "torch.cuda.Event | None" = None
     finished_on_gpu: "torch.cuda.Event | None" = None
+    timeout_s: float | None = None  # how long it may wait for the peers, besides the job's stall timeout
     submitted_at = 0.0
     serial = 0  # how many operations the group ran before this one; the same on every rank
     finished = False

@@ -27,7 +27,7 @@ from gradwire.collectives.transports.base import Transport, even_counts
 from gradwire.errors import UsageError
 from gradwire.runtime.torch_compat import sparse_count, sparse_values
 
-_UNSCALED = {op: Reduction(op) for op in (*arithmetic.OPS, "adasum")}
+_UNSCALED = {op: Reduction(op) for op in (*arithmetic.OPS, *arithmetic.BITWISE_OPS, "adasum")}
 
 
 def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> Operation:
@@ -157,7 +157,7 @@ def alltoall(
     signature, device = _describe("alltoall", tensor, name)
     rows, row_shape = _rows("alltoall", tensor)
     signature["shape"] = ("any", *row_shape)
-    sent = _checked_splits(splits, rows, group.size)
+    sent = checked_splits(splits, rows, group.size)
     source, row_length = flatten(tensor), math.prod(row_shape)
 
     def run(transport: Transport, match: Match) -> tuple[Tensor, list[int], Sequence[int]]:
@@ -266,7 +266,7 @@ def _rows(kind: str, tensor: Tensor) -> tuple[int, tuple[int, ...]]:
     return tensor.shape[0], tuple(tensor.shape[1:])
 
 
-def _checked_splits(splits: Sequence[int] | Tensor | None, rows: int, size: int) -> tuple[int, ...]:
+def checked_splits(splits: Sequence[int] | Tensor | None, rows: int, size: int) -> tuple[int, ...]:
     if splits is None:
         if rows % size:
             raise UsageError(f"alltoall cannot cut {rows} rows evenly among {size} ranks: pass splits")

@@ -1,6 +1,6 @@
 """Turns any ordinary tensor into the flat, contiguous form that transports move."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from gradwire.errors import UsageError
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+Form = tuple[str, Sequence[int]]  # a dtype's name and a shape, as they travel in a header
 
 
 def check_tensor(tensor: Tensor, kind: str) -> None:
@@ -56,6 +58,21 @@ def flat_view(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 
+def room_for(out: Tensor, kind: str) -> Tensor:
+    """Flat memory for a result that is due in `out`: its own, if that is possible. `settle` comes after."""
+    if is_flattenable(out):
+        return flat_view(out)
+    if out.layout is not torch.strided:
+        raise UsageError(f"{kind} cannot write into a sparse tensor: pass a dense one")
+    check_writable(out, kind)
+    return out.new_empty(out.numel())
+
+
+def settle(out: Tensor, room: Tensor) -> None:
+    if not is_flattenable(out):
+        overwrite(out, room.view(out.shape))
+
+
 def unflatten(tensor: Tensor, flat: Tensor, in_place: bool) -> Tensor:
     """A result in the shape and layout of `tensor`, or `in_place` that tensor with the result in it."""
     result = in_layout_of(tensor, flat.view(tensor.shape))
@@ -83,6 +100,19 @@ def overwrite(tensor: Tensor, result: Tensor) -> Tensor:
             tensor.resize_as_sparse_(result)
         tensor.copy_(result)
     return tensor
+
+
+def form(tensor: Tensor) -> Form:
+    return dtype_name(tensor.dtype), tensor.shape
+
+
+def fits(sent: Form, expected: Form) -> bool:
+    """Dimensions of length one do not count, since they move no element."""
+    return sent[0] == expected[0] and [n for n in sent[1] if n != 1] == [n for n in expected[1] if n != 1]
+
+
+def name_form(described: Form) -> str:
+    return f"{described[0]}{list(described[1])}"
 
 
 # Headers name dtypes, and formatting one costs as much as sending it.

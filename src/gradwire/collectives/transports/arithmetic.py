@@ -16,6 +16,8 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "product": torch.mul,
 }
 OPS = tuple(_COMBINE)
+BITWISE_OPS = ("bitwise_and", "bitwise_or", "bitwise_xor")  # for torch.distributed, which has them
+_COMBINE |= {op: getattr(torch, op) for op in BITWISE_OPS}
 
 _FULL_PRECISION = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 _NATIVE_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -24,7 +26,10 @@ _LOW_DIGIT = (1 << 32) - 1
 
 
 def check_op(op: str, dtype: torch.dtype) -> None:
-    if op not in OPS:
+    if op in BITWISE_OPS:
+        if dtype.is_floating_point or dtype.is_complex:
+            raise UsageError(f"{op} takes integers or booleans, not {dtype}")
+    elif op not in OPS:
         raise UsageError(f"op={op!r} is not one of {', '.join(OPS)} (or adasum, for allreduce)")
     if dtype is torch.bool and op == "mean":
         raise UsageError('booleans have no mean: use op="max" for any, op="min" for all, or cast to float')
@@ -55,7 +60,7 @@ def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
         out.copy_(_fold(wide[0], wide, op))
     elif dtype is torch.uint64:
         # torch has no unsigned 64-bit arithmetic. Flipping the top bit maps its order onto int64's.
-        flip = 0 if op in ("sum", "product") else _SIGN_BIT
+        flip = _SIGN_BIT if op in ("mean", "min", "max") else 0
         wide = [part.view(torch.int64) ^ flip for part in parts]
         result = _floored_mean(wide)[0] if op == "mean" else _fold(wide[0], wide, op)
         out.view(torch.int64).copy_(result ^ flip)
@@ -95,6 +100,8 @@ def divide_(total: Tensor, count: int) -> Tensor:
 def neutral(shape: Sequence[int], dtype: torch.dtype, op: str, device: torch.device) -> Tensor:
     """What a rank contributes to leave the others' reduction unchanged."""
     value: float
+    if op == "bitwise_and":
+        return torch.full(tuple(shape), -1, device=device).to(dtype)
     if op not in ("min", "max"):
         value = op == "product"
     elif dtype is torch.bool:

@@ -37,7 +37,7 @@ class NcclTransport(ProcessGroupTransport):
         super().__init__(links, range(len(links.ranks)), purpose)
         options = dist.ProcessGroupNCCL.Options()
         torch_compat.set_timeout(options, BACKEND_TIMEOUT)
-        with _environment(_LEAVE_FAILURES_TO_US):
+        with environment(_LEAVE_FAILURES_TO_US):
             backend = self._backend = dist.ProcessGroupNCCL(self._store, self.index, self.size, options)
         links.directory.unless_disrupted(lambda: backend.eager_connect_single_device(device))
 
@@ -102,7 +102,7 @@ def _reducing(options: Any, op: str) -> Any:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     """A backend reads its variables as it is made, so the script's own groups keep their settings."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)

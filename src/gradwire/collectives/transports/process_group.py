@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.links import PeerLinks
+from gradwire.collectives.store import CoordinatorStore
 from gradwire.collectives.transports.arithmetic import divide_, reduce_into
 from gradwire.collectives.transports.base import Transport, even_counts, offsets
-from gradwire.errors import DeadlineError
 from gradwire.trace.meter import meter
 
 # Liveness checks end our waits. This is only the backends' last resort.
@@ -27,48 +26,6 @@ _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int32, torch.int64})
 _SCRATCH_BYTES = 8 << 20
 _MESSAGE_BYTES = 1 << 30  # the backends count bytes in 32 bits here and there
 _REDUCE_OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "product": "PRODUCT"}
-
-
-class CoordinatorStore(dist.Store):
-    """Lets a backend's ranks meet through the coordinator, so that no unauthenticated TCPStore is opened.
-
-    Keys live under a prefix that is new for each generation, `init`, group and backend.
-    """
-
-    def __init__(self, links: PeerLinks, backend_name: str) -> None:
-        super().__init__()
-        self._links = links
-        self._member = links.member
-        self._prefix = f"{links.directory.prefix}/{links.key}/{backend_name}/"
-
-    def set(self, key: str, value: Any) -> None:
-        self._member.put(self._prefix + key, value.encode() if isinstance(value, str) else bytes(value))
-
-    def get(self, key: str) -> bytes:
-        while (value := self._peek(key, CHECK_INTERVAL_S)) is None:
-            self._links.check()
-        return value
-
-    def add(self, key: str, value: int) -> int:
-        return self._member.add(self._prefix + key, value)
-
-    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def check(self, keys: Sequence[str]) -> bool:
-        return all(self._peek(key, 0) is not None for key in keys)
-
-    def delete_key(self, key: str) -> bool:
-        self._member.delete(self._prefix + key)
-        return True
-
-    def _peek(self, key: str, timeout_s: float) -> bytes | None:
-        try:
-            value = self._member.get(self._prefix + key, timeout_s)
-        except DeadlineError:
-            return None
-        return value if isinstance(value, bytes) else str(value).encode()
 
 
 class Shift(NamedTuple):
@@ -86,7 +43,8 @@ class ProcessGroupTransport(Transport):
     def __init__(self, links: PeerLinks, positions: Sequence[int], purpose: str) -> None:
         """All of these `positions` of the group construct it together."""
         self.index, self.size = positions.index(links.position), len(positions)
-        self._links, self._store = links, CoordinatorStore(links, f"{self.name}/{purpose}")
+        prefix = f"{links.directory.prefix}/{links.key}/{self.name}/{purpose}/"  # new for each `init`
+        self._links, self._store = links, CoordinatorStore(links.member, prefix, links.check, BACKEND_TIMEOUT)
 
     @abstractmethod
     def _start(self, shifts: Sequence[Shift]) -> list[Any]:
@@ -99,7 +57,7 @@ class ProcessGroupTransport(Transport):
     def _reduces(self, dtype: torch.dtype, op: str) -> bool:
         """Whether the backend's own reduction gives what `reduce_into` does. Its min and max drop NaNs."""
         if dtype in _INTEGERS:
-            return op != "mean"
+            return op in _REDUCE_OPS and op != "mean"
         return dtype in (torch.float32, torch.float64) and op not in ("min", "max")
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
