@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gradwire import kv as kv
     from gradwire import sagemaker as sagemaker
     from gradwire import storage as storage
+    from gradwire.backend.default_group import init_process_group as init_process_group
     from gradwire.collectives.api import allgather as allgather
     from gradwire.collectives.api import allgather_async as allgather_async
     from gradwire.collectives.api import allreduce as allreduce
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
 _SUBPACKAGES = ("export", "feed", "kv", "sagemaker", "storage")
 _NAMES_BY_MODULE = {
     "collectives.world": "init shutdown rank size local_rank local_size device new_group",
+    "backend.default_group": "init_process_group",
     "collectives.group": "Group",
     "collectives.future": "Future",
     "collectives.api": (

@@ -171,3 +171,52 @@ def test_a_step_that_wraps_another_runs_its_hooks_once_and_satisfies_a_scheduler
         outer.step()
         scheduler.step()
     assert calls == [1] and "step" not in {**vars(plain), **vars(outer)}
+
+
+def test_reduce_op_parts():
+    assert compat.reduce_op_parts(dist.ReduceOp.MAX) == (dist.ReduceOp.MAX, None)
+    assert compat.reduce_op_parts(dist.AllreduceOptions().reduceOp) == (dist.ReduceOp.SUM, None)
+    assert compat.reduce_op_parts(dist._make_nccl_premul_sum(0.5)) == (dist.ReduceOp.PREMUL_SUM, 0.5)
+
+
+def test_awaited():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    plain = torch.ones(1)
+    assert (
+        compat.awaited(plain) is plain and type(compat.awaited(AsyncCollectiveTensor(plain))) is torch.Tensor
+    )
+
+
+def test_a_python_group_keeps_its_name_and_answers_to_each_versions_method_names():
+    class Received(compat.Work):
+        def source_rank(self):
+            return 7
+
+    class Group(compat.ProcessGroup):
+        def all_gather_single(self):
+            return Received()
+
+    group = Group("mine", dist.HashStore(), 1, 2)
+    group._set_group_name("first")
+    assert (group.name(), group.group_name, group._device_types) == ("mine", "first", [torch.device("cpu")])
+    assert group._allgather_base()._source_rank() == 7
+    assert all(hasattr(dist.ProcessGroup, compat.group_method_name(name)) for name in compat._FORMER_NAMES)
+    with compat.coalescing(group, None, async_ops=True) as batch:
+        pass
+    assert batch.works == []
+
+
+def test_add_nccl_gives_both_groups_one_backend(monkeypatch):
+    def stand_in(store, rank, size, options):
+        return dist.ProcessGroupGloo(store, rank, size, options)
+
+    stand_in.Options = lambda: compat.gloo_options("127.0.0.1", timedelta(seconds=5), threads=1)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", stand_in, raising=False)
+    creation = dist.distributed_c10d._DistributedBackendOptions()
+    creation.store, creation.group_rank, creation.group_size = dist.HashStore(), 0, 1
+    creation.group_id, creation.timeout = "first", timedelta(seconds=7)
+    group = compat.ProcessGroup("mine", creation.store, 0, 1)
+    plain, cuda = compat.add_nccl(group, creation, None), torch.device("cuda")
+    assert plain.group_name == "first" and plain._get_backend(cuda).options._timeout.seconds == 7
+    assert group._backend_id(group.BackendType.NCCL) == plain._backend_id(group.BackendType.NCCL)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
+from pkgutil import resolve_name
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,6 +20,7 @@ import torch
 from gradwire import membership
 from gradwire.collectives.gpu import LaunchOrder
 from gradwire.collectives.group import Communicator, Group
+from gradwire.collectives.mailbox import Mailbox
 from gradwire.collectives.mesh.directory import PeerDirectory
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.negotiation.engine import GroupEngine
@@ -33,6 +35,8 @@ _NEWCOMER_REFUSAL = (
     "this worker joined a running job, and the others wait for it inside gw.elastic. Before that point it "
     "can make no collective call: move this one into the elastic function, or after it"
 )
+
+BACKEND_NAME = "gradwire"
 
 Ranks = Group | Iterable[int] | None
 
@@ -72,6 +76,7 @@ class World:
         self._followers: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
         self._groups: dict[Communicator, str] = {}  # with the key by which their members meet
         self._groups_by_ranks: dict[tuple[int, ...], Communicator] = {}
+        self._mailboxes: dict[Communicator, Mailbox] = {}
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
         self.default_group = self._add_group(tuple(range(settings.workers)), "world", Communicator)
@@ -91,6 +96,7 @@ class World:
     def leave_generation(self) -> None:
         """Ends all operations and connections without waiting for a peer. `member.regroup` comes next."""
         self._close_groups(drain=False)
+        self._mailboxes.clear()
         directory, self._directory = self._directory, None
         if directory is not None:
             directory.close()
@@ -145,6 +151,25 @@ class World:
                     self._groups_by_ranks[members] = self.new_group(members, "by ranks")
         return self._groups_by_ranks[members]
 
+    def mailbox(self, group: Communicator) -> Mailbox:
+        """Where the members of a group send to each other, in this generation."""
+        with self._first_use:
+            if group not in self._mailboxes:
+                if self._directory is None or group.engine is None:
+                    raise UsageError(
+                        f"{self.settings.label} has nobody in {group} to send to or receive from"
+                    )
+                if self.is_newcomer:
+                    raise UsageError(_NEWCOMER_REFUSAL)
+                key = f"{self._groups[group]}/mail"
+                self._mailboxes[group] = Mailbox(self.settings, self._directory, key, group.ranks)
+            return self._mailboxes[group]
+
+    def close_group(self, group: Communicator, *, drain: bool) -> None:
+        if (mailbox := self._mailboxes.get(group)) is not None:
+            mailbox.close()
+        group.close(drain=drain)
+
     def close(self, *, drain: bool) -> None:
         with ExitStack() as stack:
             if self._directory is not None:
@@ -162,6 +187,7 @@ class World:
         return [participant for owner in list(self._followers) for participant in participants_of(owner)]
 
     def _open_directory(self, init_count: int) -> None:
+        self.init_count = init_count
         self._directory = PeerDirectory(self.member, init_count) if self.settings.workers > 1 else None
         self._make_routes = partial(
             Routes, choice=self.settings.transport, order=LaunchOrder(), announced=self.announced
@@ -186,7 +212,7 @@ class World:
 
     def _close_groups(self, drain: bool) -> None:
         for group in self._groups:
-            group.close(drain=drain)
+            self.close_group(group, drain=drain)
 
     def _checked(self, ranks: Iterable[int]) -> tuple[int, ...]:
         workers = self.settings.workers
@@ -220,6 +246,7 @@ def start(settings: Settings | None) -> World:
             recorder.start(context.world.member)
             context.on_exit(Stage.COLLECTIVES, _stop_at_exit)
             context.on_fork(_disown)
+            torch.distributed.Backend.register_backend(BACKEND_NAME, _load_backend, True, ["cpu", "cuda"])
             if torch.cuda.is_available():
                 torch.cuda.set_device(device())
         return context.world
@@ -293,6 +320,11 @@ def resolve(group: Ranks) -> Communicator:
     if group is None:
         return (context.world or start(None)).default_group
     return cast(Communicator, group) if isinstance(group, Group) else current().group_of(group)
+
+
+def _load_backend(*arguments: Any) -> Any:
+    """The backend is a plug-in that builds on this package. Only a script that asks for it imports it."""
+    return resolve_name("gradwire.backend.group:create")(*arguments)
 
 
 def _stop(*, drain: bool) -> None:

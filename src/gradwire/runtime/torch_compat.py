@@ -146,3 +146,96 @@ def reduce_scatter_single(backend: Any, output: Tensor, source: Tensor, options:
 
 def allgather_single(backend: Any, output: Tensor, source: Tensor) -> dist.Work:
     return backend._allgather_base(output, source)
+
+
+coalescing = dist.distributed_c10d._coalescing_manager
+# A process group's methods by their newest names, each with the name that it had in torch 2.9.
+_FORMER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+
+
+def group_method_name(newest: str) -> str:
+    """What the installed torch calls a process group's method."""
+    return newest if hasattr(dist.ProcessGroup, newest) else _FORMER_NAMES.get(newest, newest)
+
+
+def reduce_op_parts(op: Any) -> tuple[Any, float | Tensor | None]:
+    """A `ReduceOp`'s kind, and the factor of a PREMUL_SUM."""
+    if not hasattr(op, "op"):  # a bare kind
+        return op, None
+    kind = op.op
+    return kind, op.__getstate__()[1] if kind == dist.ReduceOp.PREMUL_SUM else None
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the result of a functional collective. Any other tensor stays as it is."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """The base of a group that is written in Python. A subclass uses the newest names for its methods.
+
+    torch keeps a group's name in its C++ backends, and such a group has none. The methods in camel case are
+    those that torch's C++ calls.
+    """
+
+    def __init_subclass__(cls) -> None:
+        for newest, former in _FORMER_NAMES.items():
+            if newest in vars(cls):
+                setattr(cls, former, vars(cls)[newest])
+
+    def __init__(self, backend_name: str, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._backend_name, self._store = backend_name, store
+        self._name = self._description = ""
+        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend_name(self) -> str:
+        return self._backend_name
+
+
+class Work(dist.Work):
+    """The base of a work that is written in Python. A subclass defines `source_rank`."""
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+def add_nccl(group: dist.ProcessGroup, creation: Any, options: Any) -> dist.ProcessGroup:
+    """Makes NCCL the group's backend for CUDA. Gives a plain group around it, as the name "nccl" would.
+
+    `creation` is what torch hands to the maker of a backend, and `options` the script's own, or None.
+    """
+    store, rank, size = dist.PrefixStore("nccl", creation.store), creation.group_rank, creation.group_size
+    options = options or dist.ProcessGroupNCCL.Options()
+    options._timeout, options.group_name = creation.timeout, creation.group_id
+    options.global_ranks_in_group = creation.global_ranks_in_group
+    backend, plain = dist.ProcessGroupNCCL(store, rank, size, options), dist.ProcessGroup(store, rank, size)
+    for each in (group, plain):
+        each._register_backend(torch.device("cuda"), each.BackendType.NCCL, backend)
+        each._set_default_backend(each.BackendType.NCCL)
+    plain._set_group_name(creation.group_id)
+    return plain

@@ -1,0 +1,1 @@
+"""The `torch.distributed` backend "gradwire", run by workers. It only translates onto `collectives`."""

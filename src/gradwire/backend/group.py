@@ -1,0 +1,337 @@
+"""The process group. CPU tensors go to gradwire's collectives, and CUDA tensors straight to torch's NCCL.
+
+torch gives a rank's tensor as a list of one, and a list of tensors as a list of one list.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwire.backend import arguments, patches
+from gradwire.backend.work import Callbacks, Work
+from gradwire.collectives import Operation, Reduction, into, operations, world
+from gradwire.collectives.mailbox import Mailbox
+from gradwire.collectives.transports.nccl import environment
+from gradwire.errors import UsageError
+from gradwire.runtime import torch_compat
+from gradwire.runtime.context import context
+
+_Item = TypeVar("_Item")
+# With this on, a thread of torch's polls the store for good, also while the interpreter that serves it exits.
+_NO_POLLING = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+
+
+def _by_device(method: Callable[..., Any]) -> Any:
+    """Makes the method the CPU's. For CUDA tensors the whole call goes to NCCL, arguments unseen."""
+    name = torch_compat.group_method_name(method.__name__)
+
+    @wraps(method)
+    def call(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
+        if self.nccl is not None and arguments.is_on_gpu(args or list(kwargs.values())):
+            return getattr(self.nccl, name)(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+class ProcessGroup(torch_compat.ProcessGroup):
+    """`ranks` are the members' ranks in the job, in torch's order. gradwire's own order is ascending."""
+
+    def __init__(self, ranks: Sequence[int], store: dist.Store, timeout: timedelta) -> None:
+        self._world = current = world.current()
+        self._ranks, self._job_size = tuple(ranks), current.settings.workers
+        super().__init__(world.BACKEND_NAME, store, self._ranks.index(current.settings.rank), len(ranks))
+        self._group = current.new_group(ranks, "torch")
+        self._is_ascending = self._ranks == self._group.ranks
+        self._timeout_s = timeout.total_seconds()
+        self._callbacks = Callbacks()
+        self.nccl: dist.ProcessGroup | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it belongs to the present `gw.init`, and a job of the present size."""
+        return self._world is context.world and self._world.settings.workers == self._job_size
+
+    # Reductions
+
+    @_by_device
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, *, op: Any = None) -> Work:
+        tensor, call = arguments.one(tensors), arguments.call(opts, op=op, timeout=timeout)
+        if call.factor is not None:
+            tensor.mul_(call.factor)
+        operation = operations.allreduce(arguments.with_rows(tensor), call.op, None, in_place=True)
+        return self._start(operation, call, tensors)
+
+    @_by_device
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        plain, call = arguments.each(tensors), arguments.call(opts)
+        if call.factor is not None:
+            for tensor in plain:
+                tensor.mul_(call.factor)
+        return self._start(
+            operations.grouped_allreduce(plain, Reduction(call.op), None, in_place=True), call, tensors
+        )
+
+    @_by_device
+    def reduce(
+        self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, *, root: Any = None
+    ) -> Work:
+        tensor, call = arguments.one(tensors), arguments.call(opts, root=root, op=op, timeout=timeout)
+        operation = into.reduce(self._group, tensor, call.scaled(tensor), self._position(call.root), call.op)
+        return self._start(operation, call, tensors)
+
+    @_by_device
+    def reduce_scatter(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
+    ) -> Work:
+        call = arguments.call(opts, op=op, timeout=timeout)
+        parts = self._ascending([call.scaled(part) for part in arguments.each(inputs)])
+        return self._start(
+            into.reducescatter_each(self._group, arguments.one(outputs), parts, call.op), call, outputs
+        )
+
+    @_by_device
+    def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
+        call = arguments.call(opts)
+        return self._start(self._reducescatter(output, source, call), call, output)
+
+    @_by_device
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> Work:
+        call = arguments.call(opts)
+        parts = [self._reducescatter(*pair, call) for pair in zip(outputs, sources, strict=True)]
+        return self._start(into.together(parts), call, outputs)
+
+    # Moves
+
+    @_by_device
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, *, root: Any = None) -> Work:
+        call = arguments.call(opts, root=root, timeout=timeout)
+        tensor, origin = arguments.with_rows(arguments.one(tensors)), self._job_rank(call.root)
+        return self._start(
+            operations.broadcast(tensor, origin, None, self._group, in_place=True), call, tensors
+        )
+
+    @_by_device
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, *, timeout: Any = None) -> Work:
+        return self._start(
+            self._allgather_each(outputs, inputs), arguments.call(opts, timeout=timeout), outputs
+        )
+
+    @_by_device
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        """`outputs` has a list for each rank."""
+        by_input = map(list, zip(*outputs, strict=True))
+        parts = [self._allgather_each(*pair) for pair in zip(by_input, inputs, strict=True)]
+        return self._start(into.together(parts), arguments.call(opts), outputs)
+
+    @_by_device
+    def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
+        return self._start(self._allgather(output, source), arguments.call(opts), output)
+
+    @_by_device
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> Work:
+        parts = [self._allgather(*pair) for pair in zip(outputs, sources, strict=True)]
+        return self._start(into.together(parts), arguments.call(opts), outputs)
+
+    @_by_device
+    def gather(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: Any = None
+    ) -> Work:
+        call, outs = (
+            arguments.call(opts, root=root, timeout=timeout),
+            self._ascending(arguments.each(outputs)),
+        )
+        return self._start(
+            into.gather(self._group, outs, arguments.one(inputs), self._position(call.root)), call, outputs
+        )
+
+    @_by_device
+    def gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
+        call = arguments.call(opts)
+        outs = self._shares(output, source) if call.root == self.rank() else []
+        return self._start(
+            into.gather(self._group, outs, arguments.one(source), self._position(call.root)), call, output
+        )
+
+    @_by_device
+    def scatter(
+        self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: Any = None
+    ) -> Work:
+        call, parts = (
+            arguments.call(opts, root=root, timeout=timeout),
+            self._ascending(arguments.each(inputs)),
+        )
+        return self._start(
+            into.scatter(self._group, arguments.one(outputs), parts, self._position(call.root)), call, outputs
+        )
+
+    @_by_device
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None, *, timeout: Any = None
+    ) -> Work:
+        outs, parts = self._ascending(arguments.each(outputs)), self._ascending(arguments.each(inputs))
+        return self._start(
+            into.alltoall_each(self._group, outs, parts), arguments.call(opts, timeout=timeout), outputs
+        )
+
+    @_by_device
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_rows: list[int],
+        rows: list[int],
+        opts: Any = None,
+        *,
+        timeout: Any = None,
+    ) -> Work:
+        group, out, whole = self._group, arguments.one(output), arguments.one(source)
+        if self._is_ascending:
+            operation = into.alltoall(group, out, whole, output_rows, rows)
+        else:
+            outs, parts = into.cut(group, out, output_rows), into.cut(group, whole, rows)
+            operation = into.alltoall_each(group, self._ascending(outs), self._ascending(parts))
+        return self._start(operation, arguments.call(opts, timeout=timeout), output)
+
+    # Between two ranks
+
+    @_by_device
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        transfer = self._mailbox().send(arguments.one(tensors), self._job_rank(dstRank), tag, self._timeout_s)
+        return Work(transfer, tensors, self._callbacks, self._ranks)
+
+    @_by_device
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        return self._receive(tensors, self._job_rank(srcRank), tag)
+
+    @_by_device
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self._receive(tensors, None, tag)
+
+    # No tensors
+
+    def barrier(self, opts: Any = None, *, timeout: Any = None) -> Work:  # type: ignore[override]
+        if self.nccl is not None and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # as NCCL's barrier does
+        return self._start(operations.barrier(None), arguments.call(opts, timeout=timeout), [])
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier of ours names all the ranks that are missing."""
+        self.barrier(timeout=timeout).wait()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout_s = timeout.total_seconds()
+        super().set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        self._world.close_group(self._group, drain=True)
+        if self.nccl is not None:
+            self.nccl.shutdown()
+
+    def abort(self) -> None:
+        self._world.close_group(self._group, drain=False)
+        if self.nccl is not None:
+            self.nccl.abort()
+
+    def split_group(self, *args: Any, **kwargs: Any) -> Any:
+        raise self._lacks("split_group", "use torch.distributed.new_group")
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> Any:
+        raise self._lacks("merge_remote_group", "start all ranks as one job")
+
+    def _start(self, operation: Operation, call: arguments.Call, written: Any) -> Work:
+        self._require_current()
+        tensors = arguments.listed(written)
+        operation.name, operation.timeout_s = self._callbacks.name, call.timeout_s or self._timeout_s
+        operation.in_inference_mode = operation.in_inference_mode or arguments.has_inference_tensor(tensors)
+        future = self._group.submit(operation, in_background=call.is_async)
+        if not call.is_async:
+            future.wait()
+        return Work(future, tensors, self._callbacks, self._ranks, operation)
+
+    def _receive(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
+        transfer = self._mailbox().receive(arguments.one(tensors), peer, tag, self._timeout_s)
+        return Work(transfer, tensors, self._callbacks, self._ranks)
+
+    def _mailbox(self) -> Mailbox:
+        self._require_current()
+        return self._world.mailbox(self._group)
+
+    def _allgather_each(self, outputs: Any, source: Any) -> Operation:
+        return into.allgather_each(
+            self._group, self._ascending(arguments.each(outputs)), arguments.one(source)
+        )
+
+    def _allgather(self, output: Tensor, source: Tensor) -> Operation:
+        if self._is_ascending:
+            return into.allgather(self._group, arguments.one(output), arguments.one(source))
+        return into.allgather_each(self._group, self._shares(output, source), arguments.one(source))
+
+    def _reducescatter(self, output: Tensor, source: Tensor, call: arguments.Call) -> Operation:
+        out, whole = arguments.one(output), call.scaled(arguments.one(source))
+        if self._is_ascending:
+            return into.reducescatter(self._group, out, whole, call.op)
+        return into.reducescatter_each(self._group, out, self._shares(whole, out), call.op)
+
+    def _shares(self, whole: Tensor, share: Tensor) -> list[Tensor]:
+        """Views of `whole`, one for each member, in the shape of `share`."""
+        return self._ascending(arguments.one(whole).view(self.size(), *share.shape).unbind())
+
+    def _ascending(self, by_rank: Sequence[_Item]) -> list[_Item]:
+        """A list of the wrong length stays as it is, for the operation to refuse."""
+        if self._is_ascending or len(by_rank) != len(self._ranks):
+            return list(by_rank)
+        return [by_rank[self._ranks.index(rank)] for rank in self._group.ranks]
+
+    def _job_rank(self, rank: int) -> int:
+        if not 0 <= rank < len(self._ranks):
+            raise UsageError(
+                f"{self._world.settings.label}: a group of {len(self._ranks)} has no rank {rank}"
+            )
+        return self._ranks[rank]
+
+    def _position(self, rank: int) -> int:
+        return self._group.position(self._job_rank(rank))
+
+    def _require_current(self) -> None:
+        if not self.is_current:
+            raise UsageError(
+                f"{self._world.settings.label}: this process group ended with gw.shutdown(), or when the job "
+                "changed its size. Call gw.init_process_group(), and make again whatever used the group"
+            )
+
+    def _lacks(self, operation: str, remedy: str) -> UsageError:
+        return UsageError(f"{self._world.settings.label}: the gradwire backend has no {operation}; {remedy}")
+
+
+def create(options: Any, nccl_options: Any) -> ProcessGroup:
+    """What torch calls on each member of a new group. It waits for no other rank."""
+    settings = world.current().settings
+    is_default = not options.global_ranks_in_group
+    place = (
+        (options.group_rank, options.group_size) if is_default else (dist.get_rank(), dist.get_world_size())
+    )
+    if place != (settings.rank, settings.workers):
+        raise UsageError(
+            f"the gradwire backend needs the job's own ranks, but torch's rank {place[0]} of {place[1]} is "
+            f"gradwire's {settings.rank} of {settings.workers}. Use gw.init_process_group(), and start the "
+            "job with gradwire run, torchrun, mpirun or srun"
+        )
+    ranks = range(settings.workers) if is_default else options.global_ranks_in_group
+    group = ProcessGroup(ranks, options.store, options.timeout)
+    if dist.is_nccl_available() and torch.cuda.is_available():
+        with environment(_NO_POLLING):
+            group.nccl = torch_compat.add_nccl(group, options, nccl_options)
+    patches.install(ProcessGroup)
+    return group
