@@ -112,6 +112,17 @@ def test_the_stall_limit_counts_from_each_operations_own_call():
         links.on_wait([1])
 
 
+def test_an_operation_may_have_a_limit_of_its_own():
+    _, links, barriers = late_barriers(9, stall_warning_s=0, stall_timeout_s=0)
+    barriers[0].timeout_s = 200
+    links.on_wait([1])
+    barriers[8].timeout_s = 50
+    with pytest.raises(
+        gw.DeadlineError, match=r"50 s for its peers: barrier 'late 8' waits for rank 1\. .*group"
+    ):
+        links.on_wait([1])
+
+
 def test_a_stall_limit_ends_calls_that_can_never_pair():
     def check():
         with Restarted(stall_timeout_s=None if gw.rank() else 2.0):

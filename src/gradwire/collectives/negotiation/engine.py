@@ -35,6 +35,7 @@ MAX_OUTSTANDING = 65536
 _IDLE_PAUSES_S = (0.0, 0.0002, 0.001, 0.005)
 _DRAIN_S = 3.0
 _NAMES_IN_A_REPORT = 5
+_TIMEOUT_REMEDY = "if that is normal, raise the timeout of the call or its process group"
 
 
 class GroupEngine:
@@ -337,6 +338,12 @@ class GroupEngine:
 
         # Each operation has its own limit. Warnings share a clock, or many late futures would flood the log.
         Wait(settings.label, timeout_s=settings.stall_timeout_s, started=started).check(report)
+        if timed := [operation for operation in outstanding if operation.timeout_s]:
+            due = min(timed, key=lambda operation: operation.submitted_at + (operation.timeout_s or 0))
+            wait = Wait(
+                settings.label, timeout_s=due.timeout_s, remedy=_TIMEOUT_REMEDY, started=due.submitted_at
+            )
+            wait.check(lambda: report([due]))
         if started > self._reported_at:
             self._stall = Wait(settings.label, warning_s=settings.stall_warning_s, started=started)
         self._stall.check(report)
