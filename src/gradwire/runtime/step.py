@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import nn
 
 
 class RowGradient(NamedTuple):
@@ -44,6 +45,10 @@ class StepTable(ABC):
 
     def keep_with(self, keeper: GradientKeeper) -> None:
         self._keeper = weakref.ref(keeper)
+
+    @abstractmethod
+    def note_model(self, model: nn.Module) -> None:
+        """Shows the table the wrapped module that it is in."""
 
     @abstractmethod
     def add_up(self, terms: Sequence[RowGradient]) -> RowGradient:

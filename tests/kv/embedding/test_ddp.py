@@ -36,21 +36,15 @@ def test_a_fused_optimizer_takes_the_loss_scale_itself(beside_ddp):
     assert beside_ddp(programs.loss_scale, fused=True) == []
 
 
-@pytest.mark.parametrize(
-    ("clip", "message"),
-    [
-        (lambda parameters: nn.utils.clip_grad_norm_(parameters, 1e9), "leaves the tables out"),
-        (lambda parameters: nn.utils.clip_grad_value_(parameters, 1e9), "leaves the tables out"),
-    ],
-)
-def test_clipping_is_named_even_while_it_changes_nothing(beside_ddp, clip, message):
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_is_named_even_while_it_changes_nothing(beside_ddp, clip):
     def program(run):
         run.loss(0).backward()
-        clip(run.model.parameters())
+        clip(run.model.parameters(), 1e9)
         run.optimizer.step()
 
     [logged] = beside_ddp(program)
-    assert message in logged
+    assert "leaves the tables out" in logged
 
 
 def test_tables_still_learn_if_no_optimizer_steps(beside_ddp):

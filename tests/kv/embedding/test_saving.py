@@ -8,6 +8,7 @@ import gradwire as gw
 from gradwire.runtime.participant import tables_in_state_dicts
 from tests.kv.embedding.programs import Model, batch, warnings
 from tests.kv.helpers import splitting_at
+from tests.support.jobs import gradwire_run, write_script
 
 IDS = torch.arange(9)
 
@@ -115,3 +116,31 @@ def test_rows_in_a_state_dict_are_loaded(any_pool):
             fresh.load_state_dict(saved | {"words.weight": torch.ones(2, 3)})
 
     any_pool.run(work)
+
+
+@pytest.mark.slow
+def test_sagemaker_saves_tables_whose_shards_are_in_workers_that_have_finished(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch
+        import gradwire as gw
+
+        def train():
+            sgd = gw.kv.optimizer("sgd", learning_rate=1)
+            sizes = {"fixed": 2, "growing": None}
+            tables = {name: gw.kv.Embedding(rows, 1, optimizer=sgd, std=0) for name, rows in sizes.items()}
+            tables["fixed"](torch.tensor(1)).backward()
+            tables["growing"](torch.arange(7, 10 + gw.rank())).sum().backward()
+            return torch.nn.ModuleDict(tables)
+
+        gw.sagemaker.run(train)
+        """,
+    )
+    gradwire_run("--on", "sagemaker-local", "--output-dir", tmp_path, "--hosts", "a,b", script).succeeded()
+    saved = {key: value.flatten().tolist() for key, value in torch.load(tmp_path / "model/model.pt").items()}
+    assert saved == {
+        "fixed.weight": [0, -2],
+        "growing.weight": [-2, -2, -2, -1],
+        "growing.ids": [7, 8, 9, 10],
+    }

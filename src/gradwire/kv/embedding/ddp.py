@@ -48,6 +48,8 @@ class DDPWatch:
         if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
             found = (table for layer in child.modules() for table in step_tables_of(layer))
             if tables := [table for table in found if isinstance(table, TableLookups)]:
+                for table in tables:
+                    table.note_model(child)
                 step = self._steps[parent] = _DDPStep(child.parameters(), tables)
                 parent.register_forward_pre_hook(lambda *_: step.notice_other_update())
 

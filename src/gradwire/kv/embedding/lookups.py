@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire.errors import Error, UsageError
 from gradwire.kv.client.client import RowQuery
@@ -74,6 +74,7 @@ class TableLookups(Participant, StepTable):
         """Makes the table on the shards. Call it inside a `StoreCall`."""
         self._store, self._spec, self.key = store, spec, spec.key
         self.learns = True
+        self._dense: list[Tensor] | None = []  # the wrapped module's; None once the script sets `learns`
         self.accumulates = False
         self._awaits_backward = False
         self._gradients: list[RowGradient] = []
@@ -101,6 +102,9 @@ class TableLookups(Participant, StepTable):
             found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise UsageError(f"table {self.key!r} needs a tensor of int64 or int32 ids, not {found}")
         return tensors.id_array(self._store.client.placements[self.key], ids)
+
+    def set_learning(self, learns: bool) -> None:
+        self.learns, self._dense = learns, None
 
     def _is_learning(self) -> bool:
         return self.learns and torch.is_grad_enabled()
@@ -161,6 +165,8 @@ class TableLookups(Participant, StepTable):
         batch.version, batch.state_arrays = client.versions[key], state_arrays
         batch.rows = client.prefetch_rows(lambda: RowQuery(key, batch.distinct[0], state_arrays))
 
+    # Backward
+
     def _collect(self, ids: np.ndarray, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None
         if gradient is None or not self.learns:
@@ -169,6 +175,13 @@ class TableLookups(Participant, StepTable):
         if self._schedule() is None and not self.follows_trainer:
             with StoreCall(self._store, "Embedding.backward"):
                 raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
+        if self._dense and context.part(TorchHooks).any_frozen_by_hand(self._dense):
+            self._dense = None
+            self.warn_once(
+                "goes on learning in a model with frozen parameters, since it is not among "
+                "model.parameters(). Call its requires_grad_(False) to freeze it, or requires_grad_(True) if "
+                "it is meant to learn"
+            )
         if (keeper := self.keeper) is not None and not self.follows_trainer:
             keeper.add(term)
             return
@@ -196,6 +209,10 @@ class TableLookups(Participant, StepTable):
             _log.warning("gradwire: %s: the table %r %s.", self._store.settings.label, self.key, problem)
 
     # An optimizer's step
+
+    def note_model(self, model: nn.Module) -> None:
+        if self._dense is not None:
+            self._dense = list(model.parameters())
 
     def keep_with(self, keeper: GradientKeeper) -> None:
         super().keep_with(keeper)

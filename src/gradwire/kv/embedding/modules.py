@@ -136,7 +136,7 @@ class _EmbeddingBase(nn.Module):
             self._lookups.accumulates = before
 
     def requires_grad_(self, requires_grad: bool = True) -> "_EmbeddingBase":
-        self._lookups.learns = requires_grad
+        self._lookups.set_learning(requires_grad)
         return self
 
     def ids(self) -> Tensor:

@@ -6,16 +6,17 @@ a loss scale. So the first table of a process extends those methods, for good.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 class HeardByTable(Protocol):
-    learns: bool
+    def set_learning(self, learns: bool) -> None: ...
 
     def zero_grad(self, set_to_none: bool) -> None: ...
 
@@ -24,6 +25,7 @@ class TorchHooks:
     def __init__(self) -> None:
         self._tables: weakref.WeakKeyDictionary[nn.Module, HeardByTable] = weakref.WeakKeyDictionary()
         self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._set_by_module = WeakIdKeyDictionary()  # what `requires_grad_` last gave each parameter
         self._is_installed = False
 
     def add(self, layer: nn.Module, table: HeardByTable) -> None:
@@ -39,12 +41,18 @@ class TorchHooks:
         """Whether a GradScaler that still exists has scaled a loss."""
         return bool(self._scalers)
 
+    def any_frozen_by_hand(self, parameters: Iterable[Tensor]) -> bool:
+        """As in a loop over `model.parameters()`, which was perhaps meant to reach the tables too."""
+        return any(not each.requires_grad and self._set_by_module.get(each, True) for each in parameters)
+
     def _tables_in(self, module: nn.Module) -> Iterator[HeardByTable]:
         return (self._tables[layer] for layer in module.modules() if layer in self._tables)
 
     def _requires_grad(self, module: nn.Module, requires_grad: bool = True) -> None:
         for table in self._tables_in(module):
-            table.learns = requires_grad
+            table.set_learning(requires_grad)
+        for parameter in module.parameters():
+            self._set_by_module[parameter] = requires_grad
 
     def _zero_grad(self, module: nn.Module, set_to_none: bool = True) -> None:
         for table in self._tables_in(module):
