@@ -123,8 +123,10 @@ def test_a_gradient_that_backward_still_reads_is_not_overwritten():
             id(b[0]): n for n, b in enumerate(optimizer._gradwire.reducer._buckets)
         }
         launched = optimizer._gradwire.reducer._launched
-        model[0].offset.register_post_accumulate_grad_hook(
-            lambda _: wait_until(launched[0][0].done, "it") and None
+        model[0].layer.register_forward_hook(
+            lambda _, __, output: (
+                output.register_hook(lambda _: wait_until(launched[0][0].done, "it") and None) and None
+            )
         )
         simple_step(model, optimizer, share(batch(0, 2)))
         simple_step(alone, plain, batch(0, 2))

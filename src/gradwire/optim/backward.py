@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.runtime import torch_compat
+from gradwire.runtime.backward import after_whole_backward
 from gradwire.runtime.context import context
 
 Kind = TypeVar("Kind", bound="GradientListener")
@@ -33,6 +34,12 @@ class GradientListener(ABC):
             if isinstance(hook, _Hook) and isinstance(listener := hook.listener(), cls):
                 return listener
         return None
+
+    @staticmethod
+    def hears_last(parameter: Tensor) -> bool:
+        """False if the script has since added a hook, which expects to find the gradient in `.grad`."""
+        *_, last = torch_compat.gradient_hooks(parameter)
+        return isinstance(last, _Hook)
 
     def listen(self: Kind, parameter: Tensor) -> Kind | None:
         """Gives the listener from which this takes the parameter, if there was one."""
@@ -75,7 +82,7 @@ class BackwardPass:
     def __init__(self) -> None:
         self.finishers: list[Finisher] = []
         self.is_running = True
-        torch_compat.after_backward(self._end)
+        after_whole_backward(self._end)
 
     @classmethod
     def enlist(cls, finisher: Finisher) -> "weakref.ref[BackwardPass]":
@@ -89,14 +96,6 @@ class BackwardPass:
         return latest.backward
 
     def _end(self) -> None:
-        if (enclosing := torch_compat.current_autograd_node()) is not None:
-            # Reentrant checkpointing runs a backward of its own inside one node of the script's.
-            def resume(*gradients: object) -> None:
-                handle.remove()
-                torch_compat.after_backward(self._end)
-
-            handle = enclosing.register_hook(resume)
-            return
         self.is_running = False
         # Ranks may have enlisted in different orders, so nobody waits before all is under way.
         for finisher in self.finishers:

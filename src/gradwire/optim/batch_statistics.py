@@ -23,7 +23,7 @@ def batch_norm(
     step: Step | None,
 ) -> Tensor:
     """torch's `batch_norm` in training, over the whole group's samples. Every rank calls this."""
-    is_counted = input.numel() > 0 and not (step is not None and step.weight == 0)
+    is_counted = input.numel() > 0 and not (step is not None and step.is_padding)
     with torch.no_grad():
         count, mean, variance, serial = _statistics(input, is_counted, group)
         if running_mean is not None and running_var is not None:
@@ -52,7 +52,7 @@ class _Call(NamedTuple):
         if not self.is_counted:
             return 0.0
         is_loss = not torch.is_grad_enabled() or torch_compat.fills_all_gradients()
-        return self.step.weight if self.step is not None and is_loss else 1.0
+        return self.step.sample_weight if self.step is not None and is_loss else 1.0
 
     def total(self, rows: list[Tensor], weight: float) -> Tensor:
         """The sums of the ranks' weighted rows, over this rank's weight, which the optimizer puts back."""

@@ -63,6 +63,18 @@ def stored_values(gradient: Tensor) -> Tensor:
     return sparse_values(gradient) if gradient.is_sparse else gradient
 
 
+def scaled(gradient: Tensor, factor: float) -> Tensor:
+    """A new tensor, with the same entries if it is sparse. Zero times anything is zero, even times NaN."""
+    if factor and not gradient.is_sparse:
+        return gradient.detach() * factor
+    result = gradient.detach().clone()
+    if factor:
+        stored_values(result).mul_(factor)
+    else:
+        stored_values(result).zero_()
+    return result
+
+
 def forms_of(gradients: Gradients) -> list[Form] | None:
     """What to tell the other ranks about our gradients. None stands for the usual case: all dense."""
     forms = [

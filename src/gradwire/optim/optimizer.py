@@ -1,5 +1,6 @@
 """`gw.DistributedOptimizer`: any torch optimizer, on gradients that are averaged over the workers."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,17 +14,20 @@ from torch.optim import Optimizer
 from gradwire.collectives import Communicator, Operation, eager, operations, world
 from gradwire.collectives.group import Group
 from gradwire.collectives.objects import allgather_object
-from gradwire.errors import UsageError
+from gradwire.errors import MismatchError, UsageError
 from gradwire.optim import optimizer_state, replication
+from gradwire.optim.agreement import Agreement
 from gradwire.optim.batch_norm import share_step
 from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.participant import DistributedParticipant
 from gradwire.optim.reducer import Reducer
 from gradwire.optim.shards import Shards
+from gradwire.optim.shares import HasShare, check_feed, weights_of
 from gradwire.optim.slicing import choose_split, sparse_weights
-from gradwire.optim.step import HasShare, Step
+from gradwire.optim.step import Step
+from gradwire.optim.torch_hooks import watch_torch
 from gradwire.optim.update import Updater
-from gradwire.optim.zero_grad import extend_zero_grad
+from gradwire.optim.zero_grad import ZeroGrad, extend_zero_grad
 from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
 from gradwire.trace.meter import meter
@@ -64,6 +68,7 @@ class DistributedOptimizer(Optimizer):
         bucket_bytes: int | None = None,
         overlap: bool | None = None,
         group: Group | Iterable[int] | None = None,
+        check_agreement: bool = True,
     ) -> None:
         """All is done by now: the wrapped optimizer must not be initialised a second time."""
 
@@ -83,13 +88,16 @@ class DistributedOptimizer(Optimizer):
         return self._gradwire.take_step(super().step, closure, args, kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._gradwire.reducer.abandon_failed_pass()
-        self._gradwire.step.spend_gradients()
-        if (shards := self._gradwire.shards) is None:
+        updater, set_to_none = self._gradwire, args[0] if args else kwargs.get("set_to_none", True)
+        updater.reducer.abandon_failed_pass()
+        updater.reducer.edits.forget()
+        updater.step.spend_gradients()
+        updater.tables.drop(set_to_none)
+        if (shards := updater.shards) is None:
             super().zero_grad(*args, **kwargs)
             return
-        parameters = self._gradwire.parameters()
-        shards.clear(parameters, set_to_none=args[0] if args else kwargs.get("set_to_none", True))
+        parameters = updater.parameters()
+        shards.clear(parameters, set_to_none=set_to_none)
         for parameter in parameters:
             parameter.grad = None
 
@@ -104,6 +112,24 @@ class DistributedOptimizer(Optimizer):
             step.is_accumulating = was_accumulating
 
     @contextmanager
+    def weighted(self, count: float | Tensor) -> Iterator[None]:
+        """The loss of the backward pass in this block is a mean over `count` things, such as tokens.
+
+        The step uses the mean over all such things, on all ranks and in all its passes. It overrides `feed=`.
+        """
+        updater, step = self._gradwire, self._gradwire.step
+        number = _checked_count(count)
+        if step.block_count is not None:
+            raise UsageError(f"{updater.group} is already inside weighted()")
+        if not isinstance(vars(updater.model).get("zero_grad"), ZeroGrad):
+            extend_zero_grad(updater.model)
+        updater.reducer.open_block(number)
+        try:
+            yield
+        finally:
+            step.close_block()
+
+    @contextmanager
     def join(self) -> Iterator[None]:
         """For ranks with unequal numbers of batches. All ranks enter, and all leave with the same weights.
 
@@ -111,19 +137,32 @@ class DistributedOptimizer(Optimizer):
         """
         updater, joining = self._gradwire, context.part(_Joining)
         group, step = updater.group, updater.step
-        peers, steps_before = group.communicator, step.count
+        peers, steps_before, unscalings_before = group.communicator, step.count, updater.unscalings
         if group.is_joining:
             raise UsageError(f"{group} is already inside join()")
         group.is_joining = step.may_be_uneven = True
         joining[peers, group.number] = updater
+        updater.agreement.failure = None
         try:
-            yield
+            try:
+                yield
+            except MismatchError as error:
+                if error is not updater.agreement.failure:  # which the ranks that have joined know of too
+                    raise
             peers.join(partial(_stand_in, peers))
+            updater.agreement.raise_failure()
         finally:
             group.is_joining = False
             del joining[peers, group.number]
-        steps = allgather_object(step.count - steps_before, name=group.name, group=peers)
+        scaler = updater.scaler()
+        scaling = (updater.unscalings - unscalings_before, None if scaler is None else scaler.state_dict())
+        ends = allgather_object((step.count - steps_before, scaling), name=group.name, group=peers)
+        steps, scalings = zip(*ends, strict=True)
+        most, scaler_state = max(scalings, key=lambda theirs: theirs[0])
+        if scaler is not None and most > scaling[0]:
+            scaler.load_state_dict(scaler_state)
         if min(steps) < max(steps):
+            step.has_been_uneven = True
             longest = peers.ranks[steps.index(max(steps))]
             tensors = replication.named_tensors(updater.model, updater.parameters())
             replication.copy_tensors(tensors.values(), longest, peers)
@@ -202,6 +241,10 @@ class DistributedOptimizer(Optimizer):
             groups.append({**group, "params": list(range(first, first := first + len(group["params"])))})
         optimizer_state.load_pieces(self, groups, pieces)
 
+    def __take_over__(self) -> None:
+        """For another wrapper to call on its copy of this optimizer."""
+        self._gradwire.hand_to(self)
+
     def __participants__(self) -> list[DistributedParticipant]:
         return [DistributedParticipant(self._gradwire)]
 
@@ -210,6 +253,18 @@ def _stand_in(group: Communicator, name: str | None, signature: Mapping[str, Any
     if "optimizer" in signature:
         return context.part(_Joining)[group, signature["optimizer"]].stand_in(signature)
     return operations.stand_in_for_allreduce(name, signature, world.device())
+
+
+def _checked_count(count: Any) -> float:
+    try:
+        number = (
+            math.nan if isinstance(count, str) else float(count.item() if torch.is_tensor(count) else count)
+        )
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise UsageError(f"weighted() needs one number from 0 up, such as mask.sum(), not {count!r:.80}")
+    return number
 
 
 @cache
@@ -227,6 +282,7 @@ def _wrap(
     bucket_bytes: int | None = None,
     overlap: bool | None = None,
     group: Group | Iterable[int] | None = None,
+    check_agreement: bool = True,
 ) -> None:
     """Changes the optimizer in place, so that schedulers and hooks which already refer to it keep working."""
     if not isinstance(model, nn.Module) or isinstance(model, nn.parallel.DistributedDataParallel):
@@ -235,8 +291,8 @@ def _wrap(
         raise UsageError(f"compression={compression!r} is not one of None, 'fp16' and 'bf16'")
     if bucket_bytes is not None and not (isinstance(bucket_bytes, int) and bucket_bytes > 0):
         raise UsageError(f"bucket_bytes={bucket_bytes!r} must be a positive integer")
-    if feed is not None and (group is not None or not hasattr(feed, "last_share")):
-        raise UsageError("feed= takes a gw.Feed, which serves the whole job and so cannot go with group=")
+    if feed is not None:
+        check_feed(feed, group)
     split = choose_split(optimizer, shard)
     parameters = [parameter for entry in optimizer.param_groups for parameter in entry["params"]]
     tensors = replication.named_tensors(model, parameters)
@@ -245,18 +301,28 @@ def _wrap(
     own_group = OptimizerGroup(group)
     peers = own_group.communicator
     sizes = tuple(tuple(each.numel() for each in entry["params"]) for entry in optimizer.param_groups)
-    options = (type(optimizer).__name__, split, compression, bucket_bytes, feed is None, hash(sizes))
+    options = (
+        type(optimizer).__name__,
+        split,
+        compression,
+        bucket_bytes,
+        feed is None,
+        check_agreement,
+        hash(sizes),
+    )
     replication.check_alike(tensors, options, peers)
     replication.copy_tensors(tensors.values(), peers.ranks[0], peers)
     replication.copy_optimizer(optimizer, peers.ranks[0], peers)
 
-    step = Step(feed)
+    step = Step(None if feed is None else weights_of(feed, model))
     shards = None if split is None else Shards(own_group, split, sparse_weights(model))
-    reducer = Reducer(own_group, step, shards, bucket_bytes, _WIRE_DTYPES[compression], overlap)
+    agreement, wire_dtype = Agreement(own_group, model, is_on=check_agreement), _WIRE_DTYPES[compression]
+    reducer = Reducer(optimizer, model, own_group, step, agreement, shards, bucket_bytes, wire_dtype, overlap)
     reducer.adopt(parameters)
     share_step(model, step)
     groups, pieces = optimizer_state.packed_groups(optimizer), optimizer_state.state_pieces(optimizer)
-    vars(optimizer)["_gradwire"] = Updater(optimizer, model, own_group, step, reducer)
+    vars(optimizer)["_gradwire"] = updater = Updater(optimizer, model, own_group, step, reducer)
+    watch_torch(updater)
     world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     torch_compat.drop_schedulers_wrapper(optimizer)

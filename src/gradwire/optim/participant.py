@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradwire.collectives import world
 from gradwire.optim import optimizer_state
+from gradwire.optim.buckets import scaled
 from gradwire.optim.slicing import has_state_per_element
+from gradwire.optim.step import Counts, Weighing
 from gradwire.optim.update import Updater
 from gradwire.runtime.participant import SLICE, Participant
 
@@ -117,21 +120,29 @@ class DistributedParticipant(OptimizerParticipant):
         gradients: dict[str, Any] | None = None
         if step.is_pending:
             own = [parameter.grad for parameter in self._updater.parameters()]
-            gradients = {"kinds": (step.has_local, step.has_reduced), "own": own}
+            gradients = {
+                "kinds": (step.has_local, step.has_reduced, step.has_uncounted),
+                "counts": step.counts and list(step.counts),
+                "own_count": step.own_count,
+                "own": own,
+                "tables": self._updater.tables.progress(),
+                "tables_overflow": self._updater.reducer.tables_overflow,
+            }
             if shards is not None:
                 gradients["slices"] = [(shard.is_pending, shard.tensor.grad) for shard in shards.all]
                 gradients["probe"] = shards.probe.grad
-        return {"count": step.count, "may_be_uneven": step.may_be_uneven, "gradients": gradients}
+        return {
+            "count": step.count,
+            "uneven": (step.may_be_uneven, step.has_been_uneven),
+            "gradients": gradients,
+        }
 
     def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
         step, shards = self._step, self._shards
-        step.count, step.may_be_uneven = progress["count"], progress["may_be_uneven"]
+        step.count, (step.may_be_uneven, step.has_been_uneven) = progress["count"], progress["uneven"]
         parameters, gradients = self._updater.parameters(), progress["gradients"]
         if waiting := [theirs["gradients"] for theirs in everyones if theirs["gradients"] is not None]:
-            # The next reduction averages these equal gradients, which leaves them as they are.
-            for index, parameter in enumerate(parameters):
-                parameter.grad = _mean_so_far(parameter, index, waiting, len(everyones))
-            step.is_pending, step.has_local, step.has_reduced = True, True, False
+            self._load_means(waiting, len(everyones))
         elif gradients is not None:
             for parameter, gradient in zip(parameters, gradients["own"], strict=True):
                 parameter.grad = gradient
@@ -140,15 +151,47 @@ class DistributedParticipant(OptimizerParticipant):
                     shard.is_pending = shard.had_gradient = is_pending
                     shard.tensor.grad = gradient
                 shards.probe.grad = gradients["probe"]
-            step.is_pending, (step.has_local, step.has_reduced) = True, gradients["kinds"]
+            step.is_pending, (step.has_local, step.has_reduced, step.has_uncounted) = True, gradients["kinds"]
+            step.counts = Counts(*gradients["counts"]) if gradients["counts"] else None
+            step.own_count = gradients["own_count"]
+            self._updater.tables.add_progress(gradients["tables"], None)
+            self._updater.reducer.tables_overflow = gradients["tables_overflow"]
+
+    def forget_step(self) -> None:
+        super().forget_step()
+        self._updater.tables.drop(set_to_none=True)
+        self._updater.reducer.edits.forget()
+        self._step.spend_gradients()
+
+    def _load_means(self, waiting: Sequence[Mapping[str, Any]], workers: int) -> None:
+        """Gives every rank the mean so far. The next reduction leaves equal gradients as they are."""
+        step, size = self._step, self._updater.group.size
+        weighing = Weighing.of([theirs["counts"] for theirs in waiting])._replace(ranks=workers)
+        factors = [
+            weighing.factor(theirs["counts"][0] if theirs["counts"] else 0) / workers for theirs in waiting
+        ]
+        for index, parameter in enumerate(self._updater.parameters()):
+            parameter.grad = _mean_so_far(parameter, index, waiting, factors, weighing.earlier)
+        for theirs in waiting if world.rank() == 0 else ():
+            fresh, weighed = (factor * size / workers for factor in (weighing.factor(1.0), weighing.earlier))
+            self._updater.tables.add_progress(theirs["tables"], (fresh, weighed))
+        step.note_reduction(weighing._replace(ranks=size))
+        step.own_count = step.counts.unit if step.counts else 0.0
+        step.has_uncounted = any(theirs["kinds"][2] for theirs in waiting)
+        step.is_pending, step.has_local, step.has_reduced = True, True, False
 
 
 def _mean_so_far(
-    parameter: Tensor, index: int, waiting: Sequence[Mapping[str, Any]], workers: int
+    parameter: Tensor,
+    index: int,
+    waiting: Sequence[Mapping[str, Any]],
+    factors: Sequence[float],
+    of_slices: float,
 ) -> Tensor | None:
-    terms = [theirs["own"][index] / workers for theirs in waiting if theirs["own"][index] is not None]
+    owns = zip((theirs["own"][index] for theirs in waiting), factors, strict=True)
+    terms = [scaled(own, factor) for own, factor in owns if own is not None]
     slices = [theirs["slices"][index][1] for theirs in waiting if "slices" in theirs]
     if slices := [piece for piece in slices if piece is not None]:
-        terms.append(slices[0] if len(slices) == 1 else torch.cat(slices).view(parameter.shape))
+        terms.append(of_slices * (slices[0] if len(slices) == 1 else torch.cat(slices).view(parameter.shape)))
     terms.sort(key=lambda term: term.is_sparse)  # torch adds sparse to dense, but not the reverse
     return sum(terms[1:], terms[0]) if terms else None

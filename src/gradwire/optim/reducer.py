@@ -1,20 +1,23 @@
 """Averages an optimizer's gradients while backward produces them."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire.collectives import Future, Match, Operation, Transport, world
 from gradwire.errors import MismatchError
+from gradwire.optim.agreement import Agreement
 from gradwire.optim.backward import BackwardPass, GradientListener
-from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets
+from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets, scaled
+from gradwire.optim.edits import Edits
 from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.shards import Shards
-from gradwire.optim.step import Step
+from gradwire.optim.step import MIXED_PASSES, Counts, Step, Weighing
+from gradwire.optim.tables import Tables
 from gradwire.runtime import torch_compat
 
 _IN_BACKWARD, _AT_STEP, _ABANDONED = range(3)
@@ -22,10 +25,25 @@ _IN_BACKWARD, _AT_STEP, _ABANDONED = range(3)
 
 class _Note(NamedTuple):
     forms: Sequence[Form] | None
+    counts: Sequence[float] | None = None
     # The rest matters in a pass's last bucket.
     timing: int = _IN_BACKWARD
     refilled: Sequence[int] = ()  # buckets that got another gradient after they were launched
     kept: Sequence[int] | None = None  # for ranks that have joined: the shards that hold earlier gradients
+    has_uncounted: bool = False
+    tables: Sequence[int] = ()  # those that have a gradient
+    tables_overflow: bool = False
+    signals: Sequence[Any] | None = None
+
+
+class _Averaged(NamedTuple):
+    means: Any
+    notes: dict[int, _Note]
+    weighing: Weighing
+    factor: float  # by which this rank's gradients were multiplied
+
+
+_NOTHING = _Averaged((), {}, Weighing(1), 1.0)
 
 
 class Reducer(GradientListener):
@@ -37,8 +55,11 @@ class Reducer(GradientListener):
 
     def __init__(
         self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module,
         group: OptimizerGroup,
         step: Step,
+        agreement: Agreement,
         shards: Shards | None,
         bucket_bytes: int | None,
         wire_dtype: torch.dtype | None,
@@ -47,7 +68,14 @@ class Reducer(GradientListener):
         super().__init__()
         self._group, self._step, self.shards = group, step, shards
         self._bucket_bytes, self._wire_dtype, self._overlap = bucket_bytes, wire_dtype, overlap
+        self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
+        self.agreement, self.edits = agreement, Edits()
+        self.tables = Tables(model, group, self._on_table_gradient)
+        self.tables_overflow = False  # on any rank, at the last reduction
         self.is_superseded = False
+        self._weights_passes = step.shares is not None
+        self._kinds: list[tuple[torch.dtype, torch.device]] = []
+        self._ready: list[int] = []  # full buckets that wait for the script's own hooks
         self._buckets: list[list[Tensor]] = []
         self._bucket_of: dict[int, int] = {}
         self._element_counts: list[int] = []
@@ -66,33 +94,50 @@ class Reducer(GradientListener):
             if (other := self.listen(parameter)) is not None:
                 other.is_superseded |= self.shards is not None or other.shards is not None
                 changed.add(other)
-            if self._step.feed is not None:
-                hook = partial(_before_accumulation, weakref.ref(self._step), weakref.ref(parameter))
-                self.hooks[parameter].append(parameter.register_hook(hook))
+            if self._weights_passes:
+                self._watch_accumulation(parameter)
             parameter.requires_grad_(trainable)
         for reducer in changed:
             reducer.plan()
 
     def plan(self) -> None:
+        self._kinds = [(parameter.dtype, parameter.device) for parameter in self.hooks]
         self._buckets = plan_buckets(list(self.hooks), self._bucket_bytes)
         self._bucket_of = {id(p): index for index, bucket in enumerate(self._buckets) for p in bucket}
         self._element_counts = [sum(parameter.numel() for parameter in bucket) for bucket in self._buckets]
 
-    def on_gradient(self, parameter: Tensor) -> None:
+    def open_block(self, count: float) -> None:
+        """Starts a `weighted` block."""
+        self.abandon_failed_pass()
+        if not self._weights_passes:
+            self._weights_passes = True
+            for parameter in self.hooks:
+                trainable = parameter.requires_grad
+                self._watch_accumulation(parameter.requires_grad_(True))
+                parameter.requires_grad_(trainable)
         step = self._step
-        step.is_pending = True
-        if not world.is_initialized() or self._is_idle():
+        held = [parameter for parameter in self.hooks if parameter.grad is not None]
+        is_cleared = not held and self.shards is None and not self.tables.existing()
+        if is_cleared and (step.has_reduced or step.has_uncounted):
+            step.spend_gradients()
+        if (factor := step.open_block(count)) != 1:
+            for parameter in held:
+                assert parameter.grad is not None
+                parameter.grad = scaled(parameter.grad, factor)
+
+    def discard(self, parameters: Sequence[Tensor], set_to_none: bool) -> None:
+        """For a module's `zero_grad`."""
+        self.abandon_failed_pass()
+        if self.shards is not None:
+            self.shards.clear(parameters, set_to_none=set_to_none)
+        if {id(each) for each in self.hooks if each.requires_grad} <= set(map(id, parameters)):
+            self._step.spend_gradients()
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        if not self._enter_pass(parameter):
             return
-        if step.feed is not None:
-            step.after_accumulation(parameter)
-        if step.backward is not None and step.backward() is None:
-            self.abandon_failed_pass()
-        step.has_local = True
-        if step.is_accumulating:
-            return
-        if step.backward is None:
-            self._begin()
-            step.backward = BackwardPass.enlist(self)
+        while self._ready:
+            self._launch(self._ready.pop(), in_background=True)
         index = self._bucket_of[id(parameter)]
         if index in self._launched:
             self._refilled.add(index)
@@ -102,18 +147,21 @@ class Reducer(GradientListener):
         if awaited or index == next(reversed(self._awaited)):
             return
         if overlap_pays(self._group.communicator, parameter) if self._overlap is None else self._overlap:
-            self._launch(index, in_background=True)
+            if self.hears_last(parameter):
+                self._launch(index, in_background=True)
+            else:
+                self._ready.append(index)
 
     def launch_rest(self, timing: int = _IN_BACKWARD) -> None:
         rest = [index for index in self._awaited if index not in self._launched]
         for index in rest:
-            self._launch(index, in_background=False, timing=timing)
+            self._launch(index, in_background=False, timing=timing, is_last=index == rest[-1])
 
     def collect(self) -> None:
         """Waits for the pass's buckets, and delivers the mean gradients."""
         step = self._step
         step.backward = None
-        notes = self._deliver_launched()
+        _, notes, weighing, _ = self._deliver_launched()
         timings = [note.timing for note in notes.values()]
         if _ABANDONED in timings and len(set(timings)) > 1:
             ranks = self._group.communicator.ranks
@@ -122,74 +170,165 @@ class Reducer(GradientListener):
                 f"{self._group}: backward failed midway on ranks {failed}, so this step has no valid "
                 "gradient; skip the step on every rank"
             )
+        if weighing.total is not None and any(note.has_uncounted for note in notes.values()):
+            raise MismatchError(f"{self._group}: {MIXED_PASSES}")
+        step.note_reduction(weighing)
         self._refilled = set()
-        for index in sorted({index for note in notes.values() for index in note.refilled}):
-            self._launch(index, in_background=False)
-        self._deliver_launched()
+        if refilled := {index for note in notes.values() for index in note.refilled}:
+            for index in sorted(refilled):
+                self._launch(index, in_background=False, is_weighed=True)
+            self._deliver_launched()
+        if self.tables.all:
+            self.tables.weigh(weighing, [note.tables for note in notes.values()])
+            self.tables_overflow = any(note.tables_overflow for note in notes.values())
+        if signals := [note.signals for note in notes.values() if note.signals]:
+            self.agreement.hear(signals)
         if self.shards is not None:
             self._group.communicator.run(self.shards.overflow_operation())
         elif _AT_STEP in timings and _IN_BACKWARD in timings:
             step.donor = next(at for at, note in notes.items() if note.timing == _IN_BACKWARD)
-        step.has_local, step.has_reduced = False, True
+        self.edits.mark(self.hooks)
 
     def ensure_reduced(self) -> None:
         """For steps that follow `no_sync`, gradients set by hand, or no backward on this rank."""
         self.abandon_failed_pass()
         step = self._step
-        if self._is_idle() or (step.has_reduced and not step.has_local):
-            return
-        if step.feed is not None and not step.has_local:
-            for parameter in self.hooks:
-                step.after_accumulation(parameter)
-        self._begin()
-        self.launch_rest(_AT_STEP)
-        self.collect()
+        if self._is_idle():
+            if self.tables.all:
+                self.tables.weigh(Weighing(1), [])
+                self.tables_overflow = self.tables.overflows()
+        elif step.has_local or not step.has_reduced:
+            if not step.has_local and step.counts is None:
+                step.is_pending = True
+                self._weigh_whole()
+            step.discount_padding()
+            self._reduce_now()
+
+    def reduce_again(self) -> None:
+        """After the script has edited the mean. What the ranks still have in common stays as it is."""
+        step, counts = self._step, self._step.counts
+        if counts is None:
+            self._weigh_whole()
+        else:
+            step.counts = Counts(step.own_count, step.own_count)
+        self._reduce_now()
+        step.counts = counts
 
     def abandon_failed_pass(self) -> None:
         """After an exception in backward, completes the buckets that the other ranks are waiting for."""
         if self._step.has_failed_pass:
-            if self._launched:
+            if self._launched or self._ready:
                 self.launch_rest(_ABANDONED)
                 self.collect()
             self._step.backward = None
 
     def forget_launched(self) -> None:
         """For a group that is lost: nothing in flight will complete."""
-        self._launched, self._refilled = {}, set()
+        self._launched, self._refilled, self._ready = {}, set(), []
+        self.edits.forget()
 
     def stand_in(self, index: int) -> Operation:
         """A bucket's operation for a rank that has joined."""
+        self._follow_conversion()
         bucket = self._buckets[index]
         operation = self._operation(index, [None] * len(bucket), _Note(None))
         average = operation.run
 
         def run(transport: Transport, match: Match) -> None:
-            means, notes = average(transport, match)
+            averaged: _Averaged = average(transport, match)
             if self.shards is not None:
-                self.shards.keep_only(bucket, next(iter(notes.values())).kept)
-                self.shards.accumulate(bucket, *means)
+                means, stores = averaged.means
+                self.shards.keep_only(bucket, next(iter(averaged.notes.values())).kept)
+                self.shards.accumulate(bucket, means, stores, averaged.weighing.earlier)
 
         operation.run = run
         return operation
 
     def _is_idle(self) -> bool:
-        return self.shards is None and self._group.size == 1
+        return self.shards is None and self._step.counts is None and self._group.size == 1
+
+    def _watch_accumulation(self, parameter: Tensor) -> None:
+        hook = partial(_before_accumulation, weakref.ref(self._step), weakref.ref(parameter))
+        self.hooks[parameter].append(parameter.register_hook(hook))
+
+    def _on_table_gradient(self) -> float | None:
+        self._enter_pass(None)
+        step = self._step
+        weight = step.sample_weight
+        return None if not weight and (step.block_count is None or step.is_padding) else weight
+
+    def _enter_pass(self, parameter: Tensor | None) -> bool:
+        """For each gradient, a table's too. True if this pass ends in a reduction."""
+        step = self._step
+        if step.backward is not None and step.backward() is not None and not self._weights_passes:
+            return True
+        step.is_pending = True
+        if not world.is_initialized():
+            return False
+        step.admit_pass()
+        if self._is_idle():
+            return False
+        if step.backward is not None and step.backward() is None:
+            self.abandon_failed_pass()
+        if self._weights_passes:
+            if not (step.has_local or step.has_reduced):
+                self._weigh_whole()  # what the script has put there belongs to this batch too
+            elif parameter is not None:
+                step.after_accumulation(parameter)
+        step.has_local = True
+        if step.is_accumulating:
+            return False
+        if step.backward is None:
+            self._begin()
+            step.backward = BackwardPass.enlist(self)
+        return True
+
+    def _weigh_whole(self) -> None:
+        if self._weights_passes and self._step.multiplier() != 1:
+            for parameter in self.hooks:
+                self._step.after_accumulation(parameter, whole=True)
+
+    def _reduce_now(self) -> None:
+        self._begin()
+        self.launch_rest(_AT_STEP)
+        self.collect()
+
+    def _follow_conversion(self) -> None:
+        if self._kinds != [(parameter.dtype, parameter.device) for parameter in self.hooks]:
+            self.plan()
 
     def _begin(self) -> None:
-        self._awaited, self._refilled = {}, set()
+        self._follow_conversion()
+        self.edits.forget()
+        self._awaited, self._refilled, self._ready = {}, set(), []
         for index, bucket in enumerate(self._buckets):
             if trainable := {id(parameter) for parameter in bucket if parameter.requires_grad}:
                 self._awaited[index] = trainable
+        if not self._awaited and self.tables.all and self._buckets:
+            self._awaited[0] = set()  # for its header
 
-    def _launch(self, index: int, *, in_background: bool, timing: int = _IN_BACKWARD) -> None:
-        bucket, gradients = self._buckets[index], []
+    def _launch(
+        self,
+        index: int,
+        *,
+        in_background: bool,
+        timing: int = _IN_BACKWARD,
+        is_last: bool = False,
+        is_weighed: bool = False,
+    ) -> None:
+        bucket, gradients, step = self._buckets[index], [], self._step
         for parameter in bucket:
             gradient, parameter.grad = parameter.grad, None
-            if gradient is not None and gradient.requires_grad:
-                gradient = gradient.detach()
-            gradients.append(gradient.coalesce() if gradient is not None and gradient.is_sparse else gradient)
+            gradients.append(None if gradient is None else _sendable(gradient))
         kept = self.shards.holding(bucket) if self.shards is not None and self._group.is_joining else None
-        note = _Note(forms_of(gradients), timing, list(self._refilled), kept)
+        ending: tuple[Any, ...] = ()
+        if is_last:
+            tables, optimizer = self.tables, self.optimizer()
+            signals = None if optimizer is None else self.agreement.signals(optimizer, self.hooks)
+            held = (tables.existing(), tables.overflows()) if tables.all else ((), False)
+            ending = (step.has_uncounted, *held, signals)
+        counts = None if is_weighed else step.counts
+        note = _Note(forms_of(gradients), counts, timing, list(self._refilled), kept, *ending)
         operation = self._operation(index, gradients, note)
         future = self._group.communicator.submit(operation, in_background=in_background)
         self._launched[index] = (future, gradients)
@@ -198,27 +337,46 @@ class Reducer(GradientListener):
         bucket, wire_dtype = self._buckets[index], self._wire_dtype
         counts = None if self.shards is None else self.shards.counts_of(bucket)
 
-        def run(transport: Transport, match: Match) -> tuple[Any, dict[int, _Note]]:
+        def run(transport: Transport, match: Match) -> _Averaged:
             notes = {at: _Note(*theirs) for at, theirs in enumerate(match.notes) if theirs is not None}
             nothing = [None] * len(bucket)
             forms = [notes[at].forms if at in notes else nothing for at in range(transport.size)]
-            averaging = Averaging(transport, bucket, gradients, forms, len(notes), wire_dtype)
-            return averaging.whole() if counts is None else averaging.sliced(counts), notes
+            weighing = Weighing.of([theirs.counts for theirs in notes.values()])
+            factor = weighing.factor(note.counts[0] if note.counts else 0.0)
+            own = gradients if factor == 1 else [g if g is None else scaled(g, factor) for g in gradients]
+            averaging = Averaging(transport, bucket, own, forms, len(notes), wire_dtype)
+            means = averaging.whole() if counts is None else averaging.sliced(counts)
+            return _Averaged(means, notes, weighing, factor)
 
         details = {"bucket": index, "elements": self._element_counts[index], "dtype": str(bucket[0].dtype)}
         return self._group.operation("gradients", run, details, f" bucket {index}", note, bucket[0].device)
 
-    def _deliver_launched(self) -> dict[int, _Note]:
-        """Gives the notes on the bucket that was launched last."""
+    def _deliver_launched(self) -> _Averaged:
+        """Gives the result of the bucket that was launched last."""
         launched, self._launched = self._launched, {}
-        notes: dict[int, _Note] = {}
+        averaged = _NOTHING
         for index, (future, gradients) in launched.items():
-            means, notes = future.wait()
+            averaged, bucket = future.wait(), self._buckets[index]
+            for parameter in bucket if averaged.factor != 1 else ():
+                if parameter.grad is not None:  # arrived after the launch
+                    parameter.grad = scaled(parameter.grad, averaged.factor)
             if self.shards is not None:
-                self.shards.accumulate(self._buckets[index], *means)
+                means, stores = averaged.means
+                self.shards.accumulate(bucket, means, stores, averaged.weighing.earlier)
             else:
-                _restore(self._buckets[index], gradients, means)
-        return notes
+                _restore(bucket, gradients, averaged.means)
+        return averaged
+
+
+def _sendable(gradient: Tensor) -> Tensor:
+    """Transports read and write memory, which a conjugate or a negated view does not hold as it reads."""
+    if gradient.requires_grad:
+        gradient = gradient.detach()
+    if gradient.is_sparse:
+        return gradient.coalesce()
+    if gradient.is_conj() or gradient.is_neg() or (not gradient.is_contiguous() and 0 in gradient.stride()):
+        return gradient.resolve_conj().resolve_neg().contiguous()
+    return gradient
 
 
 def _restore(parameters: Sequence[Tensor], gradients: Gradients, means: Gradients) -> None:
@@ -245,4 +403,4 @@ def _before_accumulation(
     step: "weakref.ref[Step]", parameter: "weakref.ref[Tensor]", incoming: Tensor
 ) -> None:
     if (owner := step()) is not None and (target := parameter()) is not None and world.is_initialized():
-        owner.before_accumulation(target, incoming)
+        owner.before_accumulation(target)

@@ -53,6 +53,8 @@ class Shard:
     def add_gradient(self, mean: Tensor) -> None:
         """`mean` is our flat run, or the whole gradient if that is sparse."""
         self.is_pending = self.had_gradient = True
+        if self.tensor.dtype is not mean.dtype or self.tensor.device != mean.device:
+            self.bind()  # the model was converted or moved
         if self.start == self.stop:
             return
         if mean.is_sparse and not self.is_whole:
@@ -132,9 +134,16 @@ class Shards:
         self.clear(parameter for index, parameter in enumerate(parameters) if index not in (kept or ()))
 
     def accumulate(
-        self, parameters: Sequence[Tensor], means: Sequence[Tensor | None], stores: list[Tensor]
+        self,
+        parameters: Sequence[Tensor],
+        means: Sequence[Tensor | None],
+        stores: list[Tensor],
+        earlier: float,
     ) -> None:
+        """`earlier` is a factor for what the slices already hold."""
         for parameter, mean in zip(parameters, means, strict=True):
+            if earlier != 1 and (held := self._of[id(parameter)].tensor.grad) is not None:
+                held.mul_(earlier)
             if mean is not None:
                 self._of[id(parameter)].add_gradient(mean)
         for store in stores:
@@ -184,6 +193,8 @@ class Shards:
 
     def overflow_operation(self) -> Operation:
         if self.probe.grad is None:
+            if self.all and self.probe.device != (device := self.all[0].parameter.device):
+                self.probe.data = self.probe.data.to(device)
             self.probe.grad = torch.arange(2.0, dtype=self.probe.dtype, device=self.probe.device)
         flag = self.probe.grad[:1]
         while self._sums:

@@ -1,4 +1,4 @@
-"""Makes `model.zero_grad()` reach a sharded optimizer's gradients, which are not in the model's `.grad`."""
+"""Makes `model.zero_grad()` reach what is not in the model's `.grad`: slices' gradients, and counts."""
 
 import weakref
 from functools import partial
@@ -9,7 +9,7 @@ from torch import nn
 from gradwire.optim.reducer import Reducer
 
 
-class _ZeroGrad:
+class ZeroGrad:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
 
@@ -18,11 +18,10 @@ class _ZeroGrad:
         assert module is not None
         held: dict[Any, list[nn.Parameter]] = {}
         for parameter in module.parameters():
-            if (reducer := Reducer.of(parameter)) is not None and reducer.shards is not None:
+            if (reducer := Reducer.of(parameter)) is not None:
                 held.setdefault(reducer, []).append(parameter)
         for reducer, parameters in held.items():
-            reducer.abandon_failed_pass()
-            reducer.shards.clear(parameters, set_to_none=set_to_none)
+            reducer.discard(parameters, set_to_none)
         type(module).zero_grad(module, set_to_none)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -35,4 +34,4 @@ class _ZeroGrad:
 def extend_zero_grad(model: nn.Module) -> None:
     for module in model.modules():
         if next(module.parameters(), None) is not None:
-            vars(module)["zero_grad"] = _ZeroGrad(module)
+            vars(module)["zero_grad"] = ZeroGrad(module)

@@ -5,6 +5,7 @@ Functions on the path of every step are plain aliases, so that they cost no furt
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.autograd import Variable
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import clip_grad
 from torch.utils import _pytree
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -119,6 +121,36 @@ def takes_loss_scale(optimizer: torch.optim.Optimizer) -> bool:
 
 def take_loss_scale(optimizer: Any) -> None:
     optimizer._step_supports_amp_scaling = True
+
+
+def around_unscaling(hook: Callable[..., Any]) -> None:
+    """From now on, a GradScaler that is about to unscale an optimizer's gradients, or only to look for an
+    overflow, calls `hook(scaler, optimizer, inverse_scale, found_inf, proceed)` instead.
+
+    `proceed()` does the work, starting from `found_inf`, and gives its findings by device. So must the hook.
+    """
+    plain = torch.amp.GradScaler._unscale_grads_
+
+    @wraps(plain)
+    def unscale(
+        self: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        proceed = partial(plain, self, optimizer, inv_scale, found_inf, *args, **kwargs)
+        return hook(self, optimizer, inv_scale, found_inf, proceed)
+
+    torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign]
+
+
+def before_clipping(hook: Callable[[list[Tensor]], None]) -> None:
+    """From now on, `clip_grad_norm_` calls `hook(parameters)`, however the script has imported it."""
+    plain = clip_grad._clip_grads_with_norm_
+
+    @wraps(plain)
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        hook(parameters := [parameters] if isinstance(parameters, Tensor) else list(parameters))
+        plain(parameters, *args, **kwargs)
+
+    clip_grad._clip_grads_with_norm_ = clip
 
 
 def forget_scaled_step(scaler: torch.amp.GradScaler) -> None:

@@ -76,6 +76,8 @@ def DistributedOptimizer(
     # A scheduler puts a `step` on the instance, which is bound to the original.
     vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
     vars(wrapper).update(param_groups=list(optimizer.param_groups), _parameter_names=names, _horovod=wrapping)
+    if hasattr(wrapper, "__take_over__"):  # `optimizer` is a gw.DistributedOptimizer
+        wrapper.__take_over__()
     session.process.reducers.add(wrapping)
     meter.facts.update(api="horovod", compression=compression is not Compression.none)
     return wrapper
