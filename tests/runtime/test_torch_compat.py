@@ -76,7 +76,7 @@ def test_current_autograd_node_tells_an_inner_backward_from_the_scripts():
             lambda _: compat.after_backward(lambda: nodes.append(compat.current_autograd_node()))
         )
     checkpoint(lambda x: x * inner, outer * 2, use_reentrant=True).backward()
-    assert "Checkpoint" in nodes[0].name() and nodes[1] is None
+    assert "Checkpoint" in type(nodes[0]).__name__ and nodes[1] is None
 
 
 def test_batch_norm_is_the_base_of_all():

@@ -37,7 +37,8 @@ tree_map_only = _pytree.tree_map_only
 
 def shares_storage(tensor: Tensor) -> bool:
     """Whether any other tensor uses this one's memory."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)  # with our own handle
+    storage = tensor.untyped_storage()  # in older releases, it counts as a user only while we hold it
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 # Autograd
