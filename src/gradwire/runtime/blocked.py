@@ -139,10 +139,11 @@ class BlockedThreads:
 
 
 class Line:
-    """One end of a connection that carries requests, and at most one reply at a time.
+    """One end of a connection on which messages are never under way in both directions at once.
 
     The sender adds 1 to `messages` before it sends one, and the receiver once it has all of it. The end that
     calls makes the `key`, and hands it to the other in a greeting, which is the first message.
+    A connection with traffic both ways is two lines, whose ends may each work out the keys.
     """
 
     def __init__(self, key: str | None = None) -> None:

@@ -13,6 +13,8 @@ from gradwire.runtime.context import context
 _log = logging.getLogger("gradwire")
 
 STALL_REMEDY = "if that is normal, raise GRADWIRE_STALL_TIMEOUT_S"
+# A shorter wait is ordinary, and not worth the probes for a deadlock.
+_SLOW_S = 0.75
 
 
 class Wait:
@@ -67,5 +69,5 @@ class Wait:
         `call` completes "worker 0 is in ...", for a thread of the script. One that waits on its behalf may
         add a `detail`. Without `raises`, some other blocked thread must raise, and so end this wait.
         """
-        if time.monotonic() - self._started >= POLL_S:
+        if time.monotonic() - self._started >= _SLOW_S:
             context.part(BlockedThreads).note(call, detail, raises)

@@ -353,7 +353,7 @@ class Member:
         report = self._blocked and self._blocked.report(event["number"], runs_script=runs_script)
         self._notify({"op": "report_waits", "number": event["number"], "report": report})
         self._may_suspect_at = time.monotonic() + max(
-            POLL_S / 4, _PROBE_PAUSE_S_PER_WORKER * self.settings.workers
+            POLL_S / 2, _PROBE_PAUSE_S_PER_WORKER * self.settings.workers
         )
 
     def _on_deadlock(self, event: Message) -> None:
