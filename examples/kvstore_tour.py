@@ -9,7 +9,7 @@ import sys
 
 import common
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import gradwire as gw
 
@@ -70,6 +70,16 @@ def main(arguments: list[str]) -> common.Metrics:
     gradients = filled(*(4 * store.rank + n + 1 for n in range(4)))  # 1, 2, 3, ... over all devices
     allreduce(store, "sum", gradients)
     show("allreduce", gradients, sum(range(4 * store.num_workers + 1)))
+
+    # A table inside a wrapped module is updated at the step, here by the mean gradient of all workers.
+    sgd = gw.kv.optimizer("sgd", learning_rate=0.5)
+    table = gw.kv.Embedding(*SHAPE, store, optimizer=sgd, std=0, reduce="mean")
+    model = nn.Sequential(table, nn.PReLU(init=1)).to(gw.device())
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.5), model)
+    ids = torch.arange(SHAPE[0], device=gw.device())
+    model(ids).sum().backward()
+    optimizer.step()
+    show("table_step", [table(ids).detach()], -0.5)
     return shown | {"workers": store.num_workers}
 
 
