@@ -19,8 +19,8 @@ from tests.support.hosts import Network
 from tests.support.jobs import gradwire_run, run_command, write_script
 from tests.support.pool import Pool, shared_pool
 
-# Twice as long as a verdict takes. If the machine is slow, the tests that sleep prove less, and still pass.
-LONG_S = 2.0
+# Longer than a verdict takes. If the machine is slow, the tests that sleep prove less, and still pass.
+LONG_S = 2.5
 
 
 @contextlib.contextmanager
@@ -94,6 +94,21 @@ def test_a_stores_barrier_against_a_join():
         with deadlock("worker 0 is in a KVStore's barrier", "worker 1 is in join"):
             store = gw.kv.create("dist_async")
             world.current().default_group.join(None) if gw.rank() else store.barrier()
+
+    shared_pool(2).run(check)
+
+
+@pytest.mark.slow
+def test_two_workers_that_both_receive_first():
+    def check():
+        with deadlock("worker 0 is in recv from rank 1 with tag 7", "worker 1 is in recv from rank 0"):
+            mailbox = world.current().mailbox(world.current().default_group)
+            transfers = [
+                call(torch.ones(9000), 1 - gw.rank(), 0, 60) for call in (mailbox.send, mailbox.receive)
+            ]
+            for transfer in transfers:
+                transfer.wait()
+            mailbox.receive(torch.ones(1), 1 - gw.rank(), 7, 60).wait()
 
     shared_pool(2).run(check)
 

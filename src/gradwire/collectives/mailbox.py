@@ -25,6 +25,7 @@ from gradwire.collectives.mesh.directory import PeerDirectory
 from gradwire.collectives.tensors import Form, fits, flatten, form, name_form, room_for, settle
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings
+from gradwire.runtime import blocked
 from gradwire.runtime.threads import Background, SerialExecutor
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
@@ -65,6 +66,8 @@ class Transfer:
             while not self._finished.wait(min(stall.sleep_s, limit.sleep_s)):
                 limit.check(lambda: f"its {self}")
                 stall.check(lambda: f"its {self}")
+                if timeout_s is None:
+                    stall.blocked(str(self))
             meter.waited(started)
         if self._error is not None:
             raise self._error
@@ -85,6 +88,8 @@ class _Line:
     """To one peer. `sends` and `receives` are those that have a number, which the sender chooses."""
 
     connection: Connection | None = None
+    sent: blocked.Line  # these two count frames once it is connected, so that a deadlock can be proved
+    received: blocked.Line
     ending: Error | None = None
     is_lost = False  # whether it ended with no goodbye
 
@@ -192,7 +197,15 @@ class Mailbox:
         except Error as error:
             self._end(line, error)
             return
-        connection.liveness_check = self._check
+        key, rank = f"{self._directory.prefix}/{self._key}", self._settings.rank
+        line.sent = blocked.Line(f"{key}/{rank} to {line.peer}")
+        line.received = blocked.Line(f"{key}/{line.peer} to {rank}")
+
+        def check() -> None:
+            self._check()
+            line.received.awaited()
+
+        connection.liveness_check = check
         line.connection = connection
         Background("recv", self._read, line, connection)
 
@@ -209,6 +222,7 @@ class Mailbox:
         if line.connection is not None and line.ending is None:
             with suppress(Error):  # the reader finds out why, and ends the line's transfers
                 for header, payloads in frames:
+                    line.sent.messages += 1
                     line.connection.send(header, payloads)
                 return True
         return False
@@ -219,7 +233,7 @@ class Mailbox:
         ending: Error = Error(f"the line to worker {line.peer} broke; see the log")
         try:
             while self._take_frame(line, connection):
-                pass
+                line.received.messages += 1
             ending = PeerError(f"worker {line.peer} has left the group")
         except Error:
             how = self._directory.departure(line.peer) or "died or cannot be reached"
@@ -295,6 +309,8 @@ class Mailbox:
     def _end(self, line: _Line, ending: Error) -> None:
         if line.connection is not None:
             line.connection.close()
+            line.sent.close()
+            line.received.close()
         with self._lock:
             line.ending = line.ending or (_closed() if self._is_closed else ending)
             for transfers in (line.sends, line.receives):
