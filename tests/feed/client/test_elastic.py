@@ -14,7 +14,7 @@ import gradwire as gw
 from gradwire.collectives import world
 from gradwire.job import Role
 from gradwire.runtime.participant import participants_of
-from tests.feed.datasets import Large, Numbers
+from tests.feed.datasets import Large, Numbers, Seasonal
 from tests.feed.helpers import indices
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT
@@ -95,6 +95,40 @@ def test_every_sample_counts_once_through_replacements_and_a_shrink(tmp_path):
     expected = [batch.tolist() for _ in range(EPOCHS) for batch in alone]
     assert results == [(expected, [list(range(11))] * EPOCHS)] * 2
     assert len(list(tmp_path.iterdir())) == len(faults)
+
+
+def count_steps_through_a_fault(marker):
+    """Never lets a loop run out, as frameworks do not."""
+    loader = gw.Feed(Seasonal(SIZE), global_batch_size=6, shuffle=True).as_loader()
+    state = gw.State(loader=loader, rows=[])
+
+    @gw.elastic
+    def read(state):
+        for epoch in range(len(state.rows) // len(loader), EPOCHS):
+            loader.set_epoch(epoch)
+            for numbers, told, _ in itertools.islice(loader, len(loader)):
+                if len(state.rows) == len(loader) + 2 and gw.rank() == 1 and not marker.exists():
+                    marker.touch()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                state.rows.append((joined(numbers), set(joined(told))))
+                state.commit()
+
+    read(state)
+    return state.rows
+
+
+@pytest.mark.slow
+def test_set_epoch_goes_on_from_the_commit_after_a_recovery(tmp_path):
+    results = gw.run(
+        lambda: count_steps_through_a_fault(tmp_path / "struck"),
+        workers=2,
+        feeders=1,
+        max_restarts=1,
+        env={"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)},
+    )
+    alone = gw.Feed(Numbers(SIZE), global_batch_size=6, shuffle=True)
+    assert results == [[(batch.tolist(), {epoch}) for epoch in range(EPOCHS) for batch in alone]] * 2
+    assert (tmp_path / "struck").exists()
 
 
 @pytest.mark.parametrize("committed", [0, 1, 4])

@@ -92,6 +92,13 @@ def test_the_cursor_stays_at_the_end_until_the_iterator_finishes():
     assert (feed.epoch, list(batches), feed.epoch) == (0, [], 1)
 
 
+def test_a_feed_follows_a_process_group_that_is_formed_after_it(monkeypatch):
+    (feed,) = feeds_of(1, Numbers(8), batch_size=2)
+    for name, value in [("is_initialized", True), ("get_rank", 1), ("get_world_size", 2)]:
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    assert indices(feed) == [2, 3, 6, 7]
+
+
 def test_draws_differ_by_sample_epoch_seed_and_generator():
     feed, other = (gw.Feed(Augmented(20), batch_size=20, seed=seed) for seed in (0, 1))
     draws = torch.cat([batch[1] for batch in [*feed, *feed, *other]])

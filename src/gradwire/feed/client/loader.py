@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradwire.errors import UsageError
 from gradwire.feed.client.bookmark import Bookmark
 from gradwire.feed.client.weights import ShareWeights
 from gradwire.feed.sampling.plan import EpochPlan
@@ -23,7 +24,8 @@ class FeedLoader:
     def __init__(self, feed: "Feed", bookmark: Bookmark, source: Any) -> None:
         self._feed, self._at = feed, bookmark
         self.dataset = source
-        self.sampler = _Epochs(feed)
+        self.sampler = _Epochs(feed, bookmark)
+        self.batch_sampler, self.prefetch_factor = _NoIndices(), None
 
     @property
     def last_share(self) -> tuple[int, int] | None:
@@ -57,11 +59,30 @@ class FeedLoader:
         return self._feed.__weights__(model)
 
 
-class _Epochs:
-    """For loops that call `loader.sampler.set_epoch`, as DDP's and Lightning's do."""
+class _NoIndices:
+    """Lightning looks at a loader's `batch_sampler`, and Accelerate builds a DataLoader from it."""
 
-    def __init__(self, feed: "Feed") -> None:
-        self._feed = feed
+    def __iter__(self) -> Iterator[list[int]]:
+        raise UsageError(
+            "a feed cannot be rebuilt as a DataLoader, as skip_first_batches does. To resume, load its "
+            "state, or use FeedTrainer or prepare_feed from gradwire.integrations"
+        )
+
+
+class _Epochs:
+    """For loops that call `loader.sampler.set_epoch`, as DDP's and Lightning's do.
+
+    Lightning counts an epoch that `max_steps` cut short as finished, yet resumes at the next batch. So the
+    rest of a restored epoch comes first here, whatever its number, and later numbers follow on from it.
+    """
+
+    def __init__(self, feed: "Feed", bookmark: Bookmark) -> None:
+        self._feed, self._at = feed, bookmark
+        self._ahead = 0  # the caller's count of epochs, less the feed's
 
     def set_epoch(self, epoch: int) -> None:
-        self._feed.set_epoch(epoch)
+        at = self._at
+        if at.is_restored:
+            is_unfinished = at.position and self._feed.__plan__().samples_at(at.position)
+            self._ahead = max(epoch - at.epoch, 0) if is_unfinished else 0
+        self._feed.set_epoch(max(epoch - self._ahead, 0))
