@@ -116,6 +116,11 @@ def test_padding_is_one_real_sample_that_does_not_count(second_worker):
     assert seen == [([2, 3], (2, 4), False), ([4], (0, 1), True)]
 
 
+def test_no_batch_is_taken_for_padding_if_the_feed_does_not_pad(second_worker, caplog):
+    feed, weights = second_worker()
+    assert not any(weights.peek_padding() or weights.is_padding() for _ in list(feed)) and not caplog.text
+
+
 def test_a_failure_is_put_down_to_an_empty_share_only_while_one_is_held():
     def hints():
         feed, member = gw.Feed(DATA, global_batch_size=4), gw.collectives.world.current().member

@@ -231,13 +231,13 @@ class Feed:
         with meter.span("data"):
             batch = self._placer.hand_over(self._next_batch(plan, total))
         at.position, at.last_share, at.is_restored = at.position + total, (samples, total), False
-        self._shares.add(batch, samples, total)
+        self._shares.add(batch, samples, total, pads=plan.pads)
         self._worker.note_empty_share(not samples and not plan.pads)
         if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
             meter.samples += samples
             meter.facts["feed"], at.is_for_training = self._origin, True
             if self._watch is None and plan.workers > 1:
-                self._watch = TrainingWatch(self._shares, pads=plan.pads)
+                self._watch = TrainingWatch(self._shares)
         self._waiting_s += time.perf_counter() - started
         return batch
 

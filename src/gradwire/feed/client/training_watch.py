@@ -24,16 +24,16 @@ class TrainingWatch:
     What goes through `torch.distributed` is not counted, so a script that uses it is taken at its word.
     """
 
-    def __init__(self, log: ShareLog, *, pads: bool) -> None:
+    def __init__(self, log: ShareLog) -> None:
         self._log = log
-        self._doubts_padding, self._doubts_gradients = pads, True
+        self._doubts_padding = self._doubts_gradients = True
         self._lone_steps = 0
         self._moved_bytes = meter.moved_bytes
         context.part(_Watches).add(self)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         log = self._log
-        if self._doubts_padding and not log.is_heeded and not log.recent[-1].weight:
+        if self._doubts_padding and not log.is_heeded and log.recent[-1].is_padded:
             self._doubts_padding = False
             _log.warning(
                 "%s has trained on the sample that pads an empty share, and nothing gave it a weight of "

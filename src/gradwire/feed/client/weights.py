@@ -29,6 +29,7 @@ class Share(NamedTuple):
     """`weight` makes the mean over the workers equal to the mean over the global batch."""
 
     weight: float
+    is_padded: bool = False
     lacks_samples: bool = False
 
 
@@ -45,10 +46,11 @@ class ShareLog:
         # None for memory that batches of different weights have in common.
         self._by_storage: weakref.WeakKeyDictionary[object, Share | None] = weakref.WeakKeyDictionary()
 
-    def add(self, batch: Any, samples: int, total: int) -> None:
+    def add(self, batch: Any, samples: int, total: int, *, pads: bool) -> None:
         workers = self.worker.place[1]
         is_checked = bool(self.followers) and workers > 1 and samples > 0
-        share = Share(samples * workers / total, is_checked and not could_hold(batch, samples))
+        lacks_samples = is_checked and not could_hold(batch, samples)
+        share = Share(samples * workers / total, pads and not samples, lacks_samples)
         self._alike = self._alike + 1 if self.recent and self.recent[-1] == share else 1
         self.count += torch.is_grad_enabled()
         self.recent.append(share)
@@ -110,6 +112,10 @@ class ShareWeights:
         """What `claim` would give now."""
         return self._candidates()[0].weight
 
+    def peek_padding(self) -> bool:
+        """What `is_padding` would give now."""
+        return self._candidates()[0].is_padded
+
     def claim(self) -> float:
         """The weight of the pass: 0 for an empty or padded share, and 1 before the first batch."""
         share = self._claim(lambda share: share.weight, _USE_WEIGHTED)
@@ -121,9 +127,9 @@ class ShareWeights:
         return share.weight
 
     def is_padding(self) -> bool:
-        """For a pass whose weight the script gives, which must not count if the share was empty."""
+        """For a pass whose weight the script gives, which must not count if its batch is padding."""
         remedy = "move batches with gw.Feed(device=...), and pass their own tensors to the model"
-        return not self._claim(lambda share: not share.weight, remedy).weight
+        return self._claim(lambda share: share.is_padded, remedy).is_padded
 
     def _candidates(self) -> list[Share]:
         """The shares that this pass may be training on, the likeliest first."""
