@@ -70,7 +70,7 @@ class FeedTrainer(transformers.Trainer):
         if weight == 1:
             return super().training_step(*args, **kwargs)
         # Not an override of `compute_loss`, since subclasses replace that method and do not call ours.
-        compute_loss, attributes = self.compute_loss, vars(self)
+        compute_loss, attributes = self.compute_loss, self.__dict__
         own = attributes.get("compute_loss")
         attributes["compute_loss"] = lambda *args, **kwargs: compute_loss(*args, **kwargs) * weight
         try:
