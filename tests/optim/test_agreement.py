@@ -14,6 +14,7 @@ from tests.optim.reference import (
     both,
     large_mlp,
     loss_of,
+    mlp,
     run,
     sgd,
     share,
@@ -101,6 +102,19 @@ def test_an_edit_that_torch_does_not_count_is_found_in_time():
         model[0].bias.data[3] += 1e-9 * gw.rank()
         with pytest.raises(gw.MismatchError, match=r"'0\.bias' differ"):
             train(model, optimizer, 30)
+
+    run(check)
+
+
+def test_a_layer_that_a_plain_optimizer_trains_is_named():
+    def check():
+        model = mlp().double()
+        optimizer = gw.DistributedOptimizer(sgd(model[:3].parameters()), model)
+        forgotten = sgd(model[4].parameters())
+        with pytest.raises(gw.MismatchError, match=r"'4\.weight' differ.*plain optimizer"):
+            for _ in range(2):
+                train(model, optimizer, 1)
+                forgotten.step()
 
     run(check)
 

@@ -291,3 +291,22 @@ def test_on_gpus(shard):
         assert_matches(model.cpu(), alone)
 
     run(check, 2)
+
+
+def test_horovods_wrapper_outlives_the_optimizer_that_it_wraps():
+    def check():
+        import horovod.torch as hvd
+
+        hvd.init()
+        try:
+            (model, optimizer), (alone, plain) = both()
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+            gc.collect()
+            for step in range(3):
+                simple_step(model, optimizer, batch(step))
+                simple_step(alone, plain, batch(step))
+            assert_matches(model, alone)
+        finally:
+            hvd.shutdown()
+
+    run(check, 1)

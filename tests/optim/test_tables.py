@@ -169,6 +169,43 @@ def test_a_commit_holds_gradients_that_wait_for_their_step(shard, deals_again):
     run(check)
 
 
+def test_setting_each_grad_to_none_clears_the_table_too():
+    def check():
+        model, optimizer, alone, plain = scorers()
+        for network, trainer, part in ((model, optimizer, share), (alone, plain, lambda ids: ids)):
+            (network(part(ids_of(0))) * torch.inf).backward()
+            for parameter in network.parameters():
+                parameter.grad = None
+            network(part(ids_of(1))).backward()
+            network.head.zero_grad()
+            network(part(ids_of(2))).backward()
+            trainer.step()
+        assert_equal(model, alone)
+
+    run(check)
+
+
+def test_a_table_follows_the_newest_optimizer_and_says_so_if_that_never_steps():
+    def check():
+        model, optimizer, alone, plain = scorers()
+        model.extra = nn.Parameter(torch.zeros(1))
+        newer = gw.DistributedOptimizer(optim.SGD([model.extra]), model)
+        with mock.patch.object(logging.getLogger("gradwire.optim"), "warning") as warning:
+            for _ in range(20):
+                (model(ids_of(0)) * 0).backward()
+                optimizer.step()
+        assert "not being updated" in warning.call_args[0][0]
+        del newer
+        optimizer.step()
+        for network, trainer in ((model, optimizer), (alone, plain)):
+            (network(ids_of(1)) + network(ids_of(2))).backward()
+            network(ids_of(1)).backward()
+            trainer.step()
+        assert_equal(model, alone)
+
+    run(check)
+
+
 def test_torchs_clipping_warns_that_it_misses_the_table():
     def check():
         model, _optimizer, _, _ = scorers()

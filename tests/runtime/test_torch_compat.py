@@ -220,3 +220,31 @@ def test_add_nccl_gives_both_groups_one_backend(monkeypatch):
     plain, cuda = compat.add_nccl(group, creation, None), torch.device("cuda")
     assert plain.group_name == "first" and plain._get_backend(cuda).options._timeout.seconds == 7
     assert group._backend_id(group.BackendType.NCCL) == plain._backend_id(group.BackendType.NCCL)
+
+
+def test_a_hook_stands_around_every_unscaling(monkeypatch):
+    monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", torch.amp.GradScaler._unscale_grads_)
+    seen = []
+
+    def hook(scaler, optimizer, inverse_scale, found_inf, proceed):
+        seen.append(float(inverse_scale))
+        found_inf.fill_(1)
+        return proceed()
+
+    compat.around_unscaling(hook)
+    for fused in (False, True):
+        weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=4.0)
+        scaler.scale(weight.sum()).backward()
+        scaler.step(torch.optim.SGD([weight], lr=1, fused=fused))
+        scaler.update()
+        assert (weight.item(), scaler.get_scale()) == (1, 2)
+    assert seen == [0.25, 1]
+
+
+def test_a_hook_precedes_clipping_under_a_name_imported_earlier(monkeypatch):
+    monkeypatch.setattr(compat.clip_grad, "_clip_grads_with_norm_", compat.clip_grad._clip_grads_with_norm_)
+    clip, seen, weight = torch.nn.utils.clip_grad_norm_, [], torch.ones(1, requires_grad=True)
+    compat.before_clipping(seen.extend)
+    weight.grad = torch.tensor([4.0])
+    assert clip(iter([weight]), 1) == 4 and weight.grad.item() == pytest.approx(1)
+    assert len(seen) == 1 and seen[0] is weight

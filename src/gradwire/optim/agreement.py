@@ -34,8 +34,9 @@ _CAUSES = {
     "(give ReduceLROnPlateau the result of gw.allreduce); a checkpoint that only some ranks loaded",
     _LOSS_SCALE: "Likely causes: a GradScaler that was built, loaded or updated differently on some ranks",
     "weights": "Likely causes: weights that were loaded, initialised or edited on some ranks only; an "
-    "optimizer state that only some loaded; random numbers in the update; an Embedding with max_norm; .grad "
-    "edited in place from a rank's own data (assign a new tensor instead); hosts that round differently",
+    "optimizer state that only some loaded; a plain optimizer for some of them; random numbers in the "
+    "update; an Embedding with max_norm; .grad edited in place from a rank's own data (assign a new tensor "
+    "instead); hosts that round differently",
 }
 
 

@@ -16,14 +16,28 @@ class Edits:
     def __init__(self) -> None:
         self._gradients: list[Tensor | None] = []
         self._writes = 0
+        self._is_excused = False
         self._seen = {0}  # the numbers of writes that steps have had
 
     def mark(self, parameters: Iterable[Tensor]) -> None:
         self._gradients = gradients = [parameter.grad for parameter in parameters]
-        self._writes = _writes(gradients)
+        self._writes, self._is_excused = _writes(gradients), False
+
+    def excuse(self) -> None:
+        """A module's `zero_grad` has run, which says for itself how far it reaches."""
+        self._is_excused = True
 
     def forget(self) -> None:
         self._gradients = []
+
+    def were_cleared(self, parameters: Iterable[Tensor], newest: Tensor | None) -> bool:
+        """Whether the script has set every `.grad` to None. `newest` has had a gradient since."""
+        if self._is_excused or all(before is None for before in self._gradients):
+            return False
+        return all(
+            parameter.grad is None or (parameter is newest and parameter.grad is not before)
+            for parameter, before in zip(parameters, self._gradients, strict=False)
+        )
 
     def since_mark(self, parameters: Iterable[Tensor]) -> int:
         before, now = self._gradients, [parameter.grad for parameter in parameters]

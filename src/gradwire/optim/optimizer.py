@@ -94,11 +94,12 @@ class DistributedOptimizer(Optimizer):
         updater.step.spend_gradients()
         updater.tables.drop(set_to_none)
         if (shards := updater.shards) is None:
-            super().zero_grad(*args, **kwargs)
-            return
-        parameters = updater.parameters()
-        shards.clear(parameters, set_to_none=set_to_none)
-        for parameter in parameters:
+            if not (set_to_none and updater.has_torchs_zero_grad):
+                super().zero_grad(*args, **kwargs)
+                return
+        else:
+            shards.clear(updater.parameters(), set_to_none=set_to_none)
+        for parameter in updater.parameters():  # torch's wrappers of this loop take ten times as long
             parameter.grad = None
 
     @contextmanager
@@ -326,10 +327,11 @@ def _wrap(
     world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     torch_compat.drop_schedulers_wrapper(optimizer)
+    if shards is not None or updater.tables.all:
+        extend_zero_grad(model)
     if shards is not None:
         for entry in optimizer.param_groups:
             shards.add_group(entry)
         optimizer_state.load_pieces(optimizer, groups, pieces)
-        extend_zero_grad(model)
         # GradScaler then calls `step` even after an overflow, and the slices' gradients are dropped there.
         torch_compat.take_loss_scale(optimizer)

@@ -116,20 +116,21 @@ class Reducer(GradientListener):
                 self._watch_accumulation(parameter.requires_grad_(True))
                 parameter.requires_grad_(trainable)
         step = self._step
-        held = [parameter for parameter in self.hooks if parameter.grad is not None]
-        is_cleared = not held and self.shards is None and not self.tables.existing()
-        if is_cleared and (step.has_reduced or step.has_uncounted):
+        self._follow_clearing(None)
+        if step.has_uncounted and self._is_idle() and all(each.grad is None for each in self.hooks):
             step.spend_gradients()
         if (factor := step.open_block(count)) != 1:
-            for parameter in held:
-                assert parameter.grad is not None
-                parameter.grad = scaled(parameter.grad, factor)
+            for parameter in self.hooks:
+                if parameter.grad is not None:
+                    parameter.grad = scaled(parameter.grad, factor)
+            self.edits.mark(self.hooks)
 
     def discard(self, parameters: Sequence[Tensor], set_to_none: bool) -> None:
         """For a module's `zero_grad`."""
         self.abandon_failed_pass()
         if self.shards is not None:
             self.shards.clear(parameters, set_to_none=set_to_none)
+        self.edits.excuse()
         if {id(each) for each in self.hooks if each.requires_grad} <= set(map(id, parameters)):
             self._step.spend_gradients()
 
@@ -262,9 +263,13 @@ class Reducer(GradientListener):
         step = self._step
         if step.backward is not None and step.backward() is not None and not self._weights_passes:
             return True
-        step.is_pending = True
         if not world.is_initialized():
+            step.is_pending = True
             return False
+        if step.is_pending and (self.tables.all or step.counts is not None):
+            self._follow_clearing(parameter)
+            self.edits.forget()
+        step.is_pending = True
         step.admit_pass()
         if self._is_idle():
             return False
@@ -282,6 +287,13 @@ class Reducer(GradientListener):
             self._begin()
             step.backward = BackwardPass.enlist(self)
         return True
+
+    def _follow_clearing(self, newest: Tensor | None) -> None:
+        """Setting each `.grad` to None is a `zero_grad`, which goes for the counts and the tables too."""
+        if self.edits.were_cleared(self.hooks, newest):
+            self._step.spend_gradients()
+            self.tables.drop(set_to_none=True)
+            self.edits.forget()
 
     def _weigh_whole(self) -> None:
         if self._weights_passes and self._step.multiplier() != 1:

@@ -1,5 +1,6 @@
 """Keeps the gradients of a model's tables until the step, as `.grad` does for its parameters."""
 
+import logging
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,10 @@ from gradwire.optim.step import Weighing
 from gradwire.runtime.step import RowGradient, StepTable, step_tables_of
 
 _Terms = list[tuple[RowGradient, float]]  # each with a factor that has yet to be applied
+_MAX_TERMS = 16
+_STEPS_BEFORE_WARNING = 20
+
+_log = logging.getLogger("gradwire.optim")
 
 
 class TableGradient:
@@ -28,6 +33,7 @@ class TableGradient:
         self.weighed: _Terms = []  # their mean over the workers is the gradient
         self.exists = False  # as `.grad is not None` would be; on any rank, once there has been a reduction
         self._existed = False
+        self.steps_missed = 0  # that older optimizers of the model have taken while this gradient waited
         table.keep_with(self)
 
     def add(self, gradient: RowGradient) -> None:
@@ -38,7 +44,7 @@ class TableGradient:
 
     def drop(self, set_to_none: bool) -> None:
         self.exists = self._existed = (self.exists or self._existed) and not set_to_none
-        self.fresh, self.weighed = [], []
+        self.fresh, self.weighed, self.steps_missed = [], [], 0
 
     def total(self) -> RowGradient:
         terms = [
@@ -76,6 +82,8 @@ class Tables:
         factor = weighing.factor(1.0) * self._group.size / weighing.ranks
         for each in self.all:
             each.weighed, each.fresh = _scale(each.weighed, weighing.earlier) + _scale(each.fresh, factor), []
+            if len(each.weighed) > _MAX_TERMS:
+                each.total()
         for index in set().union(*existing):
             self.all[index].exists = True
 
@@ -88,13 +96,25 @@ class Tables:
             each.drop(set_to_none)
 
     def spend(self) -> None:
+        """After a step, which may have been that of an optimizer whose tables a newer one has taken."""
         for each in self.all:
             each.spend()
+            if (keeper := each.table.keeper) is None:
+                each.table.keep_with(each)
+            elif isinstance(keeper, TableGradient) and keeper.exists:
+                keeper.steps_missed += 1
+                if keeper.steps_missed == _STEPS_BEFORE_WARNING:
+                    _log.warning(
+                        "%s: the table %r is not being updated, since it follows a newer optimizer that does "
+                        "not step. Wrap this optimizer last, or give the other a module without the table",
+                        *(self._group, each.table.key),
+                    )
 
     def overflows(self) -> bool:
         """Whether this worker holds a number that is not finite."""
         terms = (term for each in self.all for term, _ in each.fresh + each.weighed)
-        return not all(math.isfinite(torch.from_numpy(term.rows).sum()) for term in terms)
+        rows = (torch.from_numpy(term.rows) for term in terms)
+        return not all(math.isfinite(each.sum()) or each.isfinite().all() for each in rows)
 
     def push(self) -> None:
         if (existing := self.existing()) and self._group.is_joining:

@@ -38,6 +38,7 @@ class Updater:
         self.shards, self.is_whole_job = reducer.shards, group.is_whole_job
         self.consolidated: dict[int, dict[str, Any]] | None = None  # all ranks' state, until it changes
         self._takes_loss_scale = torch_compat.takes_loss_scale(optimizer)
+        self.has_torchs_zero_grad = self._plain.zero_grad is Optimizer.zero_grad
         self._gathers: list[Operation] = []
         self.scaler: Callable[[], Any] = lambda: None  # the last GradScaler that was used, held weakly
         self.unscalings = 0
@@ -294,6 +295,10 @@ class Updater:
             agreement.raise_failure()
             agreement.compares_options = False
 
+    def _replicated(self) -> list[Tensor]:
+        """Also the model's other parameters, but for another distributed optimizer's, which sees to them."""
+        return self.parameters() + [each for each in self.model.parameters() if Reducer.of(each) is None]
+
     def _unscale_tables(self) -> bool:
         """For an optimizer to which GradScaler leaves the unscaling. False means: skip this step."""
         if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
@@ -313,7 +318,8 @@ class Updater:
 
     def _step_operation(self, *, skips: bool, stands_in: bool) -> Operation:
         """Compares the ranks. After a join, all get the rates of the one that has taken the most steps."""
-        optimizer, shards, parameters = self.optimizer, self.shards, self.parameters()
+        optimizer, shards = self.optimizer, self.shards
+        parameters = self._replicated() if self.agreement.scrutiny is Scrutiny.WEIGHTS or stands_in else []
 
         def run(transport: Transport, match: Match) -> None:
             notes = {at: note for at, note in enumerate(match.notes) if note is not None}
