@@ -1,5 +1,6 @@
 """The `gradwire` command group."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -23,14 +24,14 @@ class _Commands(click.Group):
             return None
         return getattr(import_module(f"gradwire.cli.{cmd_name}"), cmd_name)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *args: Any, **kwargs: Any) -> Any:
         """Our errors explain themselves, so they get no traceback."""
         try:
             require_linux()
-            return super().invoke(ctx)
+            return super().main(*args, **kwargs)
         except Error as error:
             click.echo(f"gradwire: {error}", err=True)
-            ctx.exit(exit_status(error))
+            sys.exit(exit_status(error))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
