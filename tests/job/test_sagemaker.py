@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -68,6 +69,8 @@ def test_a_hyperparameter_takes_its_defaults_type(base):
         get("absent", 3),
     ]
     assert list(map(repr, values)) == ["False", "1.0", "1000", "'007'", "'1'", "3"]
+    unset = replace(read(base), hyperparameters={"resume": None}).hyperparameter
+    assert [unset("resume", default) for default in ("", 5, None)] == ["", 5, None]
     for name, default in [("n", 1), ("tag", False), ("pin", 0.5), ("lr", [])]:
         with pytest.raises(UsageError, match=f"{name!r} must be of type"):
             get(name, default)

@@ -101,6 +101,12 @@ def test_worker_0s_progress_bar_moves_and_it_reads_the_keyboard(tmp_path, termin
     assert b"[0] 100%" in seen and b"[1] 100%" in seen and b"[1] 10% " not in seen
 
 
+def test_a_breakpoint_without_the_keyboard_is_explained(tmp_path):
+    script = worker_script(tmp_path, "if rank:\n    breakpoint()\nbarrier('end')")
+    outcome = gradwire_run("-n", 2, script)
+    assert outcome.status == 1 and "only worker 0 has the keyboard" in outcome.stderr, outcome
+
+
 def test_a_job_stops_when_nobody_reads_its_output():
     with started([*GRADWIRE, "run", "-n", 2, "sh", "-c", "while echo more; do sleep 0.05; done"]) as launcher:
         launcher.stdout.readline()
@@ -156,6 +162,11 @@ def test_a_spec_sets_each_process_variables_prefix_and_files(tmp_path, capfd):
     [
         (["-n", "0"], "not in the range"),
         (["-n", "99999999"], "to 65536"),
+        (["--start-timeout", "nan"], "nan is not a number"),
+        (["--nproc-per-node", "0"], "a number from 1, gpu, cpu or auto"),
+        (["--nproc-per-node", "auto", "-H", "localhost"], "this machine's devices"),
+        (["--nproc-per-node", "1", "-n", "2"], "slots for 1"),
+        (["--nproc-per-node", "1", "--on", "ray"], "Ray chooses the hosts"),
         (["-e", "X"], "NAME=VALUE"),
         (["-e", "GRADWIRE_TRANSPORT=x"], "GRADWIRE_TRANSPORT='x'"),
         (["-H", "localhost:1", "-n", "2"], "slots for 1"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gradwire.cli.run import run
+from gradwire.cli.run import Amount, run
 
 _PLACEMENT = {
     *("workers", "servers", "feeders", "hosts", "hostfile", "on", "env", "interface", "start_timeout_s"),
@@ -14,7 +14,7 @@ _PLACEMENT = {
 
 @click.command(params=[param for param in run.params if param.name in _PLACEMENT])
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
-@click.option("--seconds", type=click.FloatRange(0, 600), default=1.0, help="For each measure. Default: 1.")
+@click.option("--seconds", type=Amount(0, 600), default=1.0, help="For each measure. Default: 1.")
 @click.pass_context
 def bench(context: click.Context, as_json: bool, seconds: float, **placement: Any) -> None:
     """Measure allreduce, KVStore and feed rates on your own hosts.

@@ -1,5 +1,6 @@
 """`gradwire run`."""
 
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,13 +19,23 @@ from gradwire.launch.supervisor import run_job
 _REHEARSAL_OPTIONS = ("group", "channel", "sharded_channel", "hyperparameter")
 
 
+class Amount(click.FloatRange):
+    """A range that also refuses `nan`, which passes every comparison of click's."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        amount = super().convert(value, param, ctx)
+        if math.isnan(amount):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return amount
+
+
 def _count(*names: str, least: int, metavar: str = "N", **details: Any) -> Any:
     return click.option(*names, type=click.IntRange(min=least), metavar=metavar, **details)
 
 
 def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
     """Its parameter's name ends in the unit, as the field of `JobSpec` does."""
-    kind = click.FloatRange(min=least, max=1e7, min_open=not least)
+    kind = Amount(min=least, max=1e7, min_open=not least)
     return click.option(
         flag, f"{flag[2:].replace('-', '_')}_s", type=kind, metavar="SECONDS", help=help, **details
     )
@@ -69,8 +80,10 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
 @click.option("--ssh-port", type=click.IntRange(1, 65535), metavar="PORT", help="For ssh.")
 @click.option("--ssh-identity-file", metavar="FILE", help="For ssh.")
 @click.option("--ssh-option", "ssh_options", multiple=True, metavar="NAME=VALUE", help="As for ssh -o.")
-@click.option("--cpus-per-worker", type=float, default=1, metavar="N", help="For Ray. Default: 1.")
-@click.option("--gpus-per-worker", type=float, metavar="N", help="For Ray. Default: 1 if it has GPUs.")
+@click.option("--cpus-per-worker", type=Amount(0, 1e6), default=1, metavar="N", help="For Ray. Default: 1.")
+@click.option(
+    "--gpus-per-worker", type=Amount(0, 1e6), metavar="N", help="For Ray. Default: 1 if it has GPUs."
+)
 @click.option("--group", multiple=True, metavar="NAME=COUNT", help="For sagemaker-local: a group's hosts.")
 @click.option("--channel", multiple=True, metavar="NAME=DIR", help="For sagemaker-local.")
 @click.option("--sharded-channel", multiple=True, metavar="NAME=DIR", help="The same, ShardedByS3Key.")

@@ -80,8 +80,8 @@ class Environment:
     num_gpus: int
 
     def hyperparameter(self, name: str, default: Value) -> Value:
-        """The value as the type of `default`, so that the text "False" is not true."""
-        if name not in self.hyperparameters:
+        """The value as the type of `default`, so that the text "False" is not true. Null is no value."""
+        if self.hyperparameters.get(name) is None:
             return default
         value: Any = self.hyperparameters[name]
         kind = type(default)

@@ -7,6 +7,7 @@ when it can, and moves off a node that dies. It frees everything when the launch
 
 import contextlib
 import logging
+import math
 import os
 import queue
 import socket
@@ -125,7 +126,7 @@ class RayCluster(Cluster):
     def __init__(self, spec: JobSpec) -> None:
         workers = (spec.min_workers or 1) if spec.workers is None else spec.workers
         roles = [slot.role for slot in place([Host("ray", workers)], workers, spec.servers, spec.feeders)]
-        if not spec.cpus_per_worker > 0 or (spec.gpus_per_worker or 0) < 0:
+        if not (0 < spec.cpus_per_worker < math.inf and 0 <= (spec.gpus_per_worker or 0) < math.inf):
             raise UsageError("a worker on Ray needs more than 0 CPUs, and 0 or more GPUs")
         self._spec = spec
         self._owns_connection = not ray.is_initialized()
