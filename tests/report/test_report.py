@@ -53,6 +53,8 @@ def test_the_page_draws_everything_offline_and_shows_text_as_text(run):
         plots = page.locator(".plot").all()
         assert [plot.locator(".cartesianlayer .trace").count() for plot in plots] == [6, 1, 6, 1, 2]
         assert all(plot.bounding_box()["width"] > 400 for plot in plots)
+        toolbar, legend = (plots[0].locator(part).bounding_box() for part in (".modebar", ".legend"))
+        assert toolbar["y"] + toolbar["height"] <= legend["y"]
         assert page.evaluate("document.querySelector('.plot').data[0].x") == pytest.approx([60, 60])
         assert page.inner_text(".verdict").startswith("recoveries take 40% of the time: remove the causes")
         assert page.locator("#ranks tbody tr").nth(1).inner_text().split("\t")[:3] == ["1", "alpha", "30"]

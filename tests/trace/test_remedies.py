@@ -25,7 +25,7 @@ NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication
         (  # the wait for a peer that waits for data is a wait for data
             [worker(0, data=6, compute=4), worker(1, communication=6, compute=4)],
             {"feed": "feeders", "feeders": 2},
-            "58% of each step waits for data",
+            r"58% of each step waits for data \(28% as communication",
         ),
         (
             [worker(0, data=6, compute=4), worker(1, communication=6, compute=4)],
@@ -40,6 +40,16 @@ NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication
         ([worker(**NETWORK)], {"api": "horovod"}, "Compression.fp16.*backward_passes_per_step"),
         ([worker(**NETWORK)], {"kvstore": "dist_sync", "workers": 2}, "more --servers.*dist_async"),
         ([worker(data=6, compute=4, recovery=5)], {"feed": "feeders", "feeders": 2}, "60% .* about 3 more"),
+        (  # the breakdown says "communication 60%"
+            [worker(transfer_s=3.6, communication=6, compute=4)],
+            {},
+            "communication takes 38% of each step, besides 22% spent waiting",
+        ),
+        (
+            [worker(compute=9)],
+            {"gloo": True, "workers": 2},
+            "compute takes 100%.*includes Gloo's collectives",
+        ),
         ([worker(recovery=5, compute=5)], {}, "recoveries take 50%"),
         ([worker(compute=9, data=1)], {"gpu": True}, "compute takes 90%.*NCCL"),
     ],

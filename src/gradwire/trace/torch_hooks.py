@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
@@ -46,4 +47,5 @@ def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             meter.facts.update(
                 fused=any(group.get("fused") for group in groups),
                 gpu=any(parameter.is_cuda for group in groups for parameter in group["params"]),
+                gloo=dist.is_initialized() and dist.get_backend() != "gradwire",
             )

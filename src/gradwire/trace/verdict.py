@@ -11,6 +11,7 @@ from gradwire.trace.records import PHASES, Window
 MIN_STEPS = 5
 # A cause is worth naming from this share of the time.
 _NOTABLE = 0.2
+_VISIBLE = 0.02
 _SLOWER = 1.3
 # Pairing a collective takes up to about this long even when no rank is late.
 _LATENCY_S = 0.002
@@ -62,22 +63,28 @@ def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
     straggler = _straggler(workers, facts)
     if straggler is not None and straggler[0] >= _NOTABLE:
         return straggler[1]
-    if shares["data"] >= lateness / 2:
+    # A finding's share must be reconciled with the breakdown's, which counts all waits as communication.
+    moved = f"{lateness / (1 - shares['recovery']):.0%}" if lateness >= _VISIBLE else None
+    is_data_late = shares["data"] >= lateness / 2
+    if is_data_late:
         shares["data"], lateness = shares["data"] + lateness, 0.0
 
     candidates = {**shares, "imbalance": lateness, "compute": 0.0}
     cause = max(candidates, key=candidates.__getitem__)
     if candidates[cause] < _NOTABLE:
-        return _compute(shares["compute"] / (1 - shares["recovery"]), facts)
+        return _compute(shares["compute"] / (1 - shares["recovery"]), total, facts)
     share = candidates[cause]
     if cause not in ("checkpoint", "recovery"):
         share /= 1 - shares["recovery"]  # of a step, and no longer of the job's time
     percent = f"{share:.0%}"
     if cause == "data":
-        return Verdict(f"{percent} of each step waits for data", _more_data(share, facts))
+        aside = f" ({moved} as communication, for a worker that does)" if moved and is_data_late else ""
+        return Verdict(f"{percent} of each step waits for data{aside}", _more_data(share, facts))
     if cause == "communication":
-        finding = f"communication takes {percent} of each step"
-        return Verdict(finding, _less_communication(total, facts))
+        aside = f", besides {moved} spent waiting in it for late workers" if moved else ""
+        return Verdict(
+            f"communication takes {percent} of each step{aside}", _less_communication(total, facts)
+        )
     if cause == "optimizer":
         return Verdict(f"the optimizer takes {percent} of each step", _cheaper_update(facts))
     if cause == "checkpoint":
@@ -163,9 +170,11 @@ def _cheaper_update(facts: Mapping[str, Any]) -> str:
     return "try fused=True if the optimizer has it, or larger batches"
 
 
-def _compute(share: float, facts: Mapping[str, Any]) -> Verdict:
+def _compute(share: float, total: Window, facts: Mapping[str, Any]) -> Verdict:
     if facts.get("gpu"):
         remedy = "that includes waiting for the GPU and for NCCL, which torch.profiler tells apart"
+    elif facts.get("gloo") and facts.get("workers", 1) > 1 and not total.moved_bytes:
+        remedy = "that includes Gloo's collectives, which gw.init_process_group() would time and speed up"
     else:
         remedy = "more workers or a faster model would help most"
     return Verdict(f"compute takes {share:.0%} of each step", remedy)
