@@ -38,6 +38,12 @@ report = {
     "total": gw.allreduce(total, op="sum").item(),
     "makers": sorted(makers),
 }
+gw.init_process_group()
+torch.distributed.all_reduce(counted := torch.ones(1))
+sent = torch.distributed.isend(counted, (gw.rank() + 1) % gw.size())
+torch.distributed.recv(received := torch.empty(1))
+assert sent.wait() and received == gw.size()
+torch.distributed.destroy_process_group()
 if "--beside-others" in sys.argv:
     torch.distributed.init_process_group("gloo", sys.argv[2], rank=gw.rank(), world_size=gw.size())
     torch.distributed.all_reduce(total)

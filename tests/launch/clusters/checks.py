@@ -23,6 +23,16 @@ found = {"rank": rank, "place": place, "secret": settings.secret.hex()}
 os.write(1, f"REPORT {json.dumps(found)}\\n".encode())
 """
 
+# A script for torchrun. Its workers must find torch's store, and one another, across hosts.
+GLOO = """
+import json, os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(()))
+place = [int(total), *(os.environ[name] for name in ("MASTER_ADDR", "GROUP_RANK", "LOCAL_RANK"))]
+os.write(1, f"REPORT {json.dumps({'rank': dist.get_rank(), 'place': place})}\\n".encode())
+dist.destroy_process_group()
+"""
+
 ONE_AND_TWO = [
     ["host0", "10.77.0.1", 0, 1, 0],
     ["host1", "10.77.0.2", 0, 2, 1],

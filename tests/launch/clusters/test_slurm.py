@@ -84,6 +84,12 @@ def test_an_allocations_tasks_become_workers(slurm, tmp_path):
     assert [place[0] for place in places(run_command(command))] == ["host0", "host0", "host1", "host1"]
 
 
+def test_nproc_per_node_fills_each_node(slurm):
+    show = ["sh", "-c", "echo $RANK $LOCAL_RANK $GROUP_RANK $MASTER_ADDR"]
+    outcome = run_command(slurm("salloc", "-N2", "gradwire", "run", "--nproc-per-node", 2, *show)).succeeded()
+    assert [outcome.lines(r) for r in range(4)] == [[f"{r} {r % 2} {r // 2} 10.77.0.1"] for r in range(4)]
+
+
 def test_a_killed_launcher_leaves_nothing_in_an_allocation_that_goes_on(slurm, tmp_path):
     script = f"gradwire run {worker_script(tmp_path, LINGERING)} & echo '] '$!; read line"
     with started(slurm("salloc", "-N2", "sh", "-c", script), stdin=-1) as shell:

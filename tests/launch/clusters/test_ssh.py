@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.launch.clusters.checks import ALL_ROLES, ONE_AND_TWO, PLACE, check_all_roles, places
+from tests.launch.clusters.checks import ALL_ROLES, GLOO, ONE_AND_TWO, PLACE, check_all_roles, places
 from tests.launch.elastic.jobs import counting, ranks_before, results
 from tests.launch.scripts import AWKWARD, LINGERING, read_reports, reports, worker_script
 from tests.support.jobs import finish, is_running, run_command, started, wait_until, write_script
@@ -26,6 +26,11 @@ def test_roles_are_placed_by_a_hostfile(network, tmp_path):
 def test_each_host_uses_the_interface_that_reaches_the_others(network, tmp_path, launcher, options):
     command = launch(network[launcher], *options, "-H", "host0,root@host1:2", worker_script(tmp_path, PLACE))
     assert places(run_command(command)) == ONE_AND_TWO
+
+
+def test_a_script_for_torchrun_meets_on_worker_0s_host(network, tmp_path):
+    command = launch(network[0], "-H", "host1,host0", write_script(tmp_path, GLOO))
+    assert places(run_command(command)) == [[2, "10.77.0.2", node, "0"] for node in "01"]
 
 
 def test_folder_variables_and_arguments_arrive_intact(network, tmp_path):
