@@ -36,15 +36,31 @@ def test_a_fused_optimizer_takes_the_loss_scale_itself(beside_ddp):
     assert beside_ddp(programs.loss_scale, fused=True) == []
 
 
-@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
-def test_clipping_is_named_even_while_it_changes_nothing(beside_ddp, clip):
+@pytest.mark.parametrize(
+    ("clip", "message"),
+    [(nn.utils.clip_grad_norm_, "leaves the tables out"), (nn.utils.clip_grad_value_, "one by one")],
+)
+def test_clipping_is_named_even_while_it_changes_nothing(beside_ddp, clip, message):
     def program(run):
         run.loss(0).backward()
         clip(run.model.parameters(), 1e9)
         run.optimizer.step()
 
     [logged] = beside_ddp(program)
-    assert "leaves the tables out" in logged
+    assert message in logged
+
+
+def test_a_loop_that_divides_or_drops_every_gradient_reaches_the_tables(beside_ddp):
+    def program(run):
+        run.loss(0).backward()
+        for parameter in run.model.parameters():
+            parameter.grad = None
+        run.loss(1).backward()
+        for parameter in run.model.parameters():
+            parameter.grad /= 3
+        run.optimizer.step()
+
+    assert beside_ddp(program) == []
 
 
 def test_tables_still_learn_if_no_optimizer_steps(beside_ddp):

@@ -6,7 +6,6 @@ those by the next pass, or by the step, is done to the tables' gradients too.
 """
 
 import logging
-import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -43,6 +42,7 @@ class DDPWatch:
             register_module_module_registration_hook(self._on_child)
             register_optimizer_step_pre_hook(self._before_step)
             register_optimizer_step_post_hook(self._after_step)
+            torch_compat.before_clipping(self._before_clipping)
 
     def _on_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
@@ -52,6 +52,11 @@ class DDPWatch:
                     table.note_model(child)
                 step = self._steps[parent] = _DDPStep(child.parameters(), tables)
                 parent.register_forward_pre_hook(lambda *_: step.notice_other_update())
+
+    @eager
+    def _before_clipping(self, parameters: Sequence[Tensor]) -> None:
+        for step in self._steps.values():
+            step.notice_clipping(parameters)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._steps:
@@ -132,6 +137,10 @@ class _DDPStep:
         ):
             self._give_up()
 
+    def notice_clipping(self, parameters: Sequence[Tensor]) -> None:
+        if not set(parameters).isdisjoint(self._parameters) and any(table.learns for table in self._tables):
+            self._warn("were clipped by a norm that leaves the tables out")
+
     def prepare(self, optimizer: Optimizer) -> None:
         """Just before an update, which may overwrite the gradients."""
         if self._pass is not None and self._pass() is not None:
@@ -178,15 +187,11 @@ class _DDPStep:
         if not (before.isfinite().all() and before.any()):
             return 1
         factor = float(now @ before / (before @ before))
-        if not (now - factor * before).norm() <= _ROUNDING * now.norm():
+        is_uniform = (now - factor * before).norm() <= _ROUNDING * now.norm()
+        is_edited = [*map(torch_compat.version, gradients)] != [own.version for own in kept]
+        if not is_uniform or (is_edited and factor == 1):  # the edit may have missed the noted values
             self._warn("were changed one by one, and the tables' were left as they were")
             return 1
-        is_edited = any(
-            torch_compat.version(g) != own.version for g, own in zip(gradients, kept, strict=True)
-        )
-        # A loss scale is a power of two. Clipping may multiply by 1, where the whole norm would give less.
-        if factor and (math.frexp(factor)[0] != 0.5 or (factor == 1 and is_edited)):
-            self._warn("were scaled, and so were the tables', but a norm for clipping leaves the tables out")
         return factor
 
     def _scale(self, factor: float) -> None:
