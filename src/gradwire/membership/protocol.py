@@ -15,6 +15,8 @@ Identity = tuple[Role, int]
 Message = dict[str, Any]
 
 HEARTBEAT_INTERVAL_S = 2.0
+# A key of the store that starts with this lasts as long as the job.
+LASTING = "job/"
 # EX_TEMPFAIL: the job stopped at a checkpoint, and the same command resumes it.
 CHECKPOINTED_STATUS = 75
 # How long each may outlive the last worker. A server may still be writing its part of a checkpoint.

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.runtime.context import context
 from gradwire.state.checkpoint import background as background_saves
 from gradwire.state.checkpoint import loading, saving
+from gradwire.state.checkpoint.answers import LoadAnswers
 from gradwire.state.checkpoint.folder import History, Visit
+from gradwire.storage import DamagedError
 from gradwire.storage.urls import Url, locate
 from gradwire.trace.meter import meter, timed
 
@@ -77,11 +81,17 @@ class State:
         copied; a failure is then raised by the next `save`, `load` or `wait`, or else fails the process at
         exit. Whatever fails, earlier checkpoints stay whole.
         """
-        saving.save(
-            vars(self), self._history, url, client, keep=keep, in_background=background, steps=self._steps
-        )
+        if world.current().is_newcomer:  # the job's first workers made this save long ago
+            self._history.visit(
+                Visit(locate(url, client).absolute().url, client, True, True, keep, self._steps)
+            )
+            return
+        running = context.part(ElasticCalls).running
+        commit = None if running is None else running.next_commit
+        request = background_saves.Request(url, client, keep, self._steps, commit, self._loop is not None)
+        saving.save(vars(self), self._history, request, in_background=background)
         if self._loop is not None:  # afterwards, so that a save which a loss cuts short is made again
-            self._loop.commit(is_saved=True)
+            self._loop.commit(saved_to=self._history.visits[-1].url)
 
     @timed("checkpoint")
     def load(self, url: Url, *, client: Any = None) -> bool:
@@ -89,9 +99,16 @@ class State:
 
         Every worker calls this. Objects and tensors are restored in place; other values are replaced, so
         read them from the State afterwards. If all checkpoints are damaged, a part was not saved, or a
-        parameter has another shape, it raises and changes nothing.
+        parameter has another shape, it raises and changes nothing. A worker that joins a running job gets the
+        answer that the others got.
         """
-        found = loading.load(vars(self), self._history, url, client)
+        answers = context.part(LoadAnswers)
+        if (found := answers.recall()) is None:
+            found = loading.load(vars(self), self._history, url, client)
+        elif found:
+            with suppress(DamagedError):  # it may be pruned by now, and the others will hand their state over
+                loading.load(vars(self), self._history, url, client)
+        answers.note(found)
         place = locate(url, client).absolute()
         self._history.visit(Visit(place.url, client, False, found, None, self._steps))
         if self._loop is not None:
@@ -101,7 +118,7 @@ class State:
     @timed("checkpoint")
     def wait(self) -> None:
         """Return when this process has no background save under way, or raise that save's failure."""
-        background_saves.wait()
+        background_saves.wait_for_all()
 
     @property
     def _loop(self) -> ElasticLoop | None:

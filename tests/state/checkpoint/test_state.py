@@ -170,6 +170,22 @@ def test_one_checkpoint_can_be_chosen_or_copied(place):
     assert [loaded_step(url) for url in (folders(place)[0], f"{place}-best/", place)] == [1, 1, 2]
 
 
+def test_a_chosen_checkpoint_that_is_absent_or_damaged_is_no_reason_to_delete_others(tmp_path):
+    absent = "checkpoint-00000009-0123abcd"
+    with pytest.raises(gw.storage.DamagedError, match=f"there is no {absent} in .*It holds no checkpoint$"):
+        loaded_step(tmp_path / absent)
+    marked(1).save(tmp_path)
+    with pytest.raises(gw.storage.DamagedError, match=r"The newest there is checkpoint-00000001-\w+$"):
+        loaded_step(tmp_path / absent)
+    (only,) = folders(tmp_path)
+    gw.storage.delete(f"{only}/worker-0.json")
+    with pytest.raises(
+        gw.storage.DamagedError, match=r"json is missing\. Restore it, or load another"
+    ) as caught:
+        loaded_step(only)
+    assert "delete them" not in str(caught.value)
+
+
 def test_bad_arguments_are_refused(tmp_path):
     for name in ("save", "commit", "_private", "a/b"):
         with pytest.raises(gw.UsageError, match="cannot be called"):

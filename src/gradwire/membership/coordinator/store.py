@@ -7,7 +7,7 @@ from typing import Any
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
 from gradwire.membership.coordinator.clients import LATER, ClientState
-from gradwire.membership.protocol import Identity
+from gradwire.membership.protocol import LASTING, Identity
 
 # Why a client's wait for a key from an owner can never be answered, if that is so.
 WhyUnanswerable = Callable[[ClientState, str, Identity | None], Error | None]
@@ -16,7 +16,8 @@ WhyUnanswerable = Callable[[ClientState, str, Identity | None], Error | None]
 class JobStore:
     """Workers' keys last for one generation, and those of the other roles as long as their process.
 
-    A newcomer's keys are its own until it is a member, so it disturbs nobody while it starts.
+    Those that start with `LASTING` stay for good. A newcomer's keys are its own until it is a member, so it
+    disturbs nobody while it starts.
     """
 
     def __init__(self, why_unanswerable: WhyUnanswerable) -> None:
@@ -84,7 +85,11 @@ class JobStore:
     def start_generation(self) -> None:
         """Call once the clients know whether they are members."""
         self._lasting = {key: owner for key, owner in self._lasting.items() if owner.is_member}
-        self._values = {key: self._values[key] for key in self._lasting}
+        self._values = {
+            key: value
+            for key, value in self._values.items()
+            if key in self._lasting or key.startswith(LASTING)
+        }
         for client in [client for client in self._drafts if client.is_member]:
             drafts = self._drafts.pop(client)
             if client.record.role is not Role.WORKER:

@@ -20,6 +20,7 @@ import secrets
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ class Visit(NamedTuple):
     has_checkpoint: bool
     keep: int | None
     steps: tuple[int, int]  # calls of `state.commit()` so far, and of an optimizer's `step()`
+    saves: int = 0  # to this place so far, which `History` counts
 
 
 class History:
@@ -80,27 +82,55 @@ class History:
     def __init__(self) -> None:
         self._seen_by_url: dict[str, Seen] = {}
         self.visits: list[Visit] = []  # latest last
+        # The loads from folders before the first save, in order. The same command would make them again.
+        self._openings: list[Visit] = []
 
     def visit(self, visit: Visit) -> None:
+        if visit.is_save:
+            visit = visit._replace(saves=self._last_save(visit).saves + 1)
+        elif not any(old.is_save for old in self.visits) and not _names_one_checkpoint(visit.url):
+            self._openings = [*self._openings[-_MAX_VISITS:], visit]
         others = [old for old in self.visits if (old.url, old.is_save) != (visit.url, visit.is_save)]
         self.visits = [*others[-_MAX_VISITS:], visit]
 
     def place_to_resume_from(self) -> Visit | None:
-        """Where a checkpoint belongs that the script did not ask for: where it saves, or else loads."""
-        folders = [
-            visit for visit in self.visits if not CHECKPOINT_NAME.fullmatch(visit.url.rpartition("/")[2])
-        ]
-        return max(reversed(folders), key=lambda visit: visit.is_save, default=None)
+        """Where a checkpoint belongs that the script did not ask for: where the same command would find it.
 
-    def summary(self) -> tuple[dict[str, Seen], list[Visit]]:
+        Of several loads, that is the last that found something, or one that found nothing, as the first of
+        `load(run) or load(base)`. A script that has not loaded has only its saves to go by. Where that leaves
+        a choice, the folder with the most saves is the likeliest, and nothing is pruned on such a guess.
+        """
+        found = [visit for visit in self._openings if visit.has_checkpoint]
+        places = [visit for visit in self._openings if not visit.has_checkpoint] + found[-1:]
+        saves = [visit for visit in reversed(self.visits) if visit.is_save]
+        places = list(map(self._last_save, places)) or saves
+        place = max(
+            places, key=lambda visit: (visit.saves, visit.saves and (visit.keep or inf)), default=None
+        )
+        return place._replace(keep=None) if place and len({visit.url for visit in places}) > 1 else place
+
+    def resumes_from(self, url: str) -> bool:
+        """Whether the script is known to read this folder for its latest state, and not for a chosen one."""
+        return (
+            bool(self._openings) and (place := self.place_to_resume_from()) is not None and place.url == url
+        )
+
+    def places_to_return_to(self) -> list[Visit]:
+        """Likeliest to have the latest checkpoint first. A new worker was not there for the job's saves."""
+        known = [visit for visit in reversed(self.visits) if visit.has_checkpoint]
+        if any(visit.is_save for visit in known):
+            return known
+        return [visit for visit in self._openings if not visit.has_checkpoint] + known
+
+    def summary(self) -> tuple[dict[str, Seen], list[Visit], list[Visit]]:
         """For `adopt` on other workers. Clients cannot be sent."""
-        return self._seen_by_url, [visit._replace(client=None) for visit in self.visits]
+        return self._seen_by_url, _with_clients(self.visits, {}), _with_clients(self._openings, {})
 
-    def adopt(self, summary: tuple[dict[str, Seen], list[Visit]]) -> None:
+    def adopt(self, summary: tuple[dict[str, Seen], list[Visit], list[Visit]]) -> None:
         """After a recovery, any worker may be rank 0, and all must return to the same checkpoint."""
-        clients = {visit.url: visit.client for visit in self.visits}
-        self._seen_by_url, visits = summary
-        self.visits = [visit._replace(client=clients.get(visit.url)) for visit in visits]
+        clients = {visit.url: visit.client for visit in self._openings + self.visits}
+        self._seen_by_url, visits, openings = summary
+        self.visits, self._openings = _with_clients(visits, clients), _with_clients(openings, clients)
         context.part(_LatestSeen).update(self._seen_by_url)
 
     def folder(self, place: Location) -> CheckpointFolder:
@@ -108,6 +138,18 @@ class History:
             known = context.part(_LatestSeen).get(place.url, Seen())
             self._seen_by_url[place.url] = Seen(set(known.names), set(known.damaged))
         return CheckpointFolder(place, self._seen_by_url[place.url])
+
+    def _last_save(self, visit: Visit) -> Visit:
+        """To the same place, or else the visit itself."""
+        return next((old for old in self.visits if old.is_save and old.url == visit.url), visit)
+
+
+def _with_clients(visits: list[Visit], clients: dict[str, Any]) -> list[Visit]:
+    return [visit._replace(client=clients.get(visit.url)) for visit in visits]
+
+
+def _names_one_checkpoint(url: str) -> bool:
+    return CHECKPOINT_NAME.fullmatch(url.rpartition("/")[2]) is not None
 
 
 class CheckpointFolder:

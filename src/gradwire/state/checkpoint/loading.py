@@ -14,7 +14,7 @@ import torch
 
 from gradwire.collectives import world
 from gradwire.errors import UsageError
-from gradwire.state import parts
+from gradwire.state import gradients, parts
 from gradwire.state.checkpoint import agreement, background, codec, manifest
 from gradwire.state.checkpoint.folder import CHECKPOINT_NAME, CheckpointFolder, History
 from gradwire.state.checkpoint.slices import Entry, SavedPart
@@ -66,6 +66,11 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
         _together(attempt.restore)
         folder.acknowledge(present, set(damage))
         return True
+    if place.name in damage:  # the script named it, so starting afresh is no remedy
+        if parent is not None and place.name not in present:
+            there = f"The newest there is {max(present)}" if present else "It holds no checkpoint"
+            raise DamagedError(f"there is no {place.name} in {parent}. {there}")
+        raise DamagedError(f"{damage[place.name]}. Restore it, or load another checkpoint")
     if damage:
         raise DamagedError(
             f"no checkpoint in {place} is intact. Restore one, or delete them to start afresh.\n"
@@ -130,7 +135,9 @@ class _Load:
             saved[name] = SavedPart(
                 self._parts, name, record[saved_name], partial(self._everyones, saved_name)
             )
-        take = self._read_tensors([entry for part in saved.values() for entry in part.entries])
+        waiting = self._waiting_gradients(record.get(gradients.NAME))
+        take = self._read_tensors([entry for part in saved.values() for entry in part.entries] + waiting)
+        self._waiting = [codec.decode(entry["state"], partial(take, entry)) for entry in waiting]
         self._captured = {name: part.decode(take) for name, part in saved.items()}
         self._parts.check_fit(self._captured, self._checkpoint.url)
         for index, store in enumerate(saved_stores):
@@ -145,6 +152,8 @@ class _Load:
     def restore(self) -> None:
         resized = world.size() != self._manifest.workers
         self._parts.restore(self._captured, resized=resized)
+        if self._waiting:
+            self._gradients.restore(self._waiting[0], self._waiting[1:])
         self._parts.restore_stores(self._captured, resized=resized)
         # Last, because restoring a part may draw random numbers.
         if random_state := self._captured.get(manifest.RANDOM_STATE):
@@ -169,6 +178,23 @@ class _Load:
     def _shard_files(self, index: int) -> list[ShardFile]:
         names = self._manifest.stores[index]["shards"]
         return [ShardFile((self._checkpoint / name).url, *self._manifest.files[name]) for name in names]
+
+    def _waiting_gradients(self, own: Entry | None) -> list[Entry]:
+        """This worker's entry, and then everyone's if they must be dealt out afresh."""
+        if own is None:
+            return []
+        self._gradients = gradients.Gradients(self._parts, with_plain_optimizers=True)
+        if not self._gradients.can_take(own["state"]):
+            if self._rank == 0 and any(name.partition(":")[0] in self._parts.named for name in own["state"]):
+                logger.warning(
+                    "gradwire: %s holds gradients that waited for a step. They are dropped, since this State "
+                    "does not have the same optimizers and tables.",
+                    self._checkpoint,
+                )
+            return []
+        if world.size() == self._manifest.workers and self._gradients.are_sliced_as(own["state"]):
+            return [own]
+        return [own, *self._everyones(gradients.NAME)]
 
     def _everyones(self, name: str) -> list[Entry]:
         records = parallel_map(self._record, range(self._manifest.workers), _PARALLEL_FILES)

@@ -13,15 +13,16 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
-from gradwire.state import copies, parts
+from gradwire.state import copies, gradients, parts
 from gradwire.state.checkpoint import agreement, background, manifest, writers
 from gradwire.state.checkpoint.agreement import Outcome, attempt, failed, together
+from gradwire.state.checkpoint.background import Request, Unpublished
 from gradwire.state.checkpoint.folder import History, Visit
 from gradwire.storage import tensor_file, tensors
 from gradwire.storage.progress import ProgressBar
 from gradwire.storage.shards import ShardFile
 from gradwire.storage.tensor_file import Digest
-from gradwire.storage.urls import Url, locate
+from gradwire.storage.urls import locate
 
 _OPERATION = "state.save"
 
@@ -29,36 +30,38 @@ _OPERATION = "state.save"
 def save(
     named_parts: MutableMapping[str, Any],
     history: History,
-    url: Url,
-    client: Any,
+    request: Request,
     *,
-    keep: int | None,
-    in_background: bool,
-    steps: tuple[int, int],
+    in_background: bool = False,
+    is_stop: bool = False,
 ) -> None:
     background.wait()
     await_gpu_results()
-    saving = _Save(keep, in_background)
-    saving.capture(named_parts, history, url, client)
-    history.visit(Visit(locate(url, client).absolute().url, client, True, True, keep, steps))
+    saving = _Save(request, in_background)
+    name = saving.capture(named_parts, history, is_stop)
+    url = locate(request.url, request.client).absolute().url
+    history.visit(Visit(url, request.client, True, True, request.keep, request.steps))
     if in_background:
-        background.start(saving.finish)
+        background.start(saving.finish, Unpublished(name, request._replace(url=url)))
     else:
         saving.finish()
 
 
 class _Save:
-    def __init__(self, keep: int | None, in_background: bool) -> None:
+    def __init__(self, request: Request, in_background: bool) -> None:
         current = world.current()
         self._member = current.member
         self._rank, self._workers = current.settings.rank, current.settings.workers
-        self._keep = keep
+        self._request, self._keep = request, request.keep
         self._in_background = in_background
         self._shard_writes: list[Callable[[], list[ShardFile]]] = []
 
-    def capture(self, named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> None:
-        """The three steps are barriers: no worker pushes between the first and the last."""
-        replies = together(_OPERATION, lambda: self._encode(named_parts, history, url, client))
+    def capture(self, named_parts: MutableMapping[str, Any], history: History, is_stop: bool) -> str:
+        """Gives the checkpoint's name. The steps are barriers: nobody pushes between the last three."""
+        live = parts.Parts(named_parts, rereads_frozen=True)
+        held = gradients.Gradients(live, with_plain_optimizers=is_stop)
+        waiting = held if any(together(_OPERATION, lambda: held.are_waiting)) else None
+        replies = together(_OPERATION, lambda: self._encode(live, waiting, history))
         agreement.require_one_folder([reply["folder"] for reply in replies])
         for what in ("background setting", "list of stores"):
             agreement.require_same(what, [reply[what] for reply in replies])
@@ -70,7 +73,7 @@ class _Save:
             return differing, self._folder.begin() if self._rank == 0 else None
 
         differences, names = zip(*together(_OPERATION, compare_and_begin), strict=True)
-        self._name = names[0]
+        self._name: str = names[0]
         self._folder.note_begun(self._name)
         self._checkpoint = self._folder.place / self._name
         try:
@@ -82,15 +85,17 @@ class _Save:
                 self._await_shards()
                 self._folder.abandon(self._name)
             raise
+        return self._name
 
-    def _encode(self, named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> Any:
+    def _encode(self, live: parts.Parts, waiting: gradients.Gradients | None, history: History) -> Any:
         if self._keep is not None and (type(self._keep) is not int or self._keep < 1):
             raise UsageError(f"keep must be at least 1, or None to keep all; it is {self._keep!r}")
-        self._folder = history.folder(locate(url, client).absolute())
-        live = parts.Parts(named_parts, rereads_frozen=True)
+        self._folder = history.folder(locate(self._request.url, self._request.client).absolute())
         live.settle()
         self._stores = live.stores
         captured = live.capture() | {manifest.RANDOM_STATE: parts.capture_random()}
+        if waiting is not None:
+            captured[gradients.NAME] = waiting.capture()
         self._encoded = {name: writers.Encoded(name, part) for name, part in captured.items()}
         self._fingerprints = writers.fingerprints(self._encoded) if self._workers > 1 else {}
         modules = [name for name, part in captured.items() if part.kind == parts.MODULE]
@@ -136,6 +141,7 @@ class _Save:
         if self._rank != 0:
             self._member.put(self._key("written", self._rank), written.message)
             kept = self._receive(self._key("verdict", self._rank), 0).result(written)
+            background.note_published(self._folder.place.url)
             if kept is not None and self._member.settings.local_rank == 0:
                 self._folder.prune_to(kept)
             return
@@ -151,6 +157,7 @@ class _Save:
         for rank in others:
             self._member.put(self._key("verdict", rank), verdict.message)
         verdict.result(written)
+        background.note_published(self._folder.place.url)
 
     def _key(self, subject: str, rank: int) -> str:
         return f"{self._name}/{subject}/{rank}"

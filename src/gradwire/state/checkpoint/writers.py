@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradwire.runtime.participant import SLICE
-from gradwire.state import parts
+from gradwire.state import gradients, parts
 from gradwire.state.checkpoint import manifest
 from gradwire.state.checkpoint.codec import Encoder, Node
 from gradwire.storage import tensor_file, tensors
@@ -41,7 +41,7 @@ class Encoded:
             "versions": encoder.encode(captured.versions),
         }
         self.tensors, self.sliced = encoder.tensors, encoder.sliced
-        is_recent = encoder.sliced or encoder.has_skipped
+        is_recent = encoder.sliced or encoder.has_skipped or captured.kind == gradients.KIND
         self.version = manifest.VERSION if is_recent else manifest.FIRST_VERSION
 
     @cached_property

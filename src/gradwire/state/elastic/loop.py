@@ -11,6 +11,7 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.runtime.context import context
 from gradwire.state import parts
 from gradwire.state.checkpoint import background, saving
+from gradwire.state.checkpoint.answers import LoadAnswers
 from gradwire.state.elastic import commits, contents
 from gradwire.state.elastic.recovery import WorkerRecovery
 from gradwire.state.state import ElasticCalls, State, history_of
@@ -66,6 +67,10 @@ class ElasticLoop:
         self._updates = 0
         self.step = self._member.step or 0
 
+    @property
+    def next_commit(self) -> int:
+        return self._commits.next_number
+
     def run(self, function: Callable[[], Result]) -> Result:
         self._member.step = self.step
         self._member.enter_elastic()
@@ -75,9 +80,9 @@ class ElasticLoop:
         finally:
             self._calls.running = None
 
-    def commit(self, *, is_step: bool = False, is_saved: bool = False) -> None:
+    def commit(self, *, is_step: bool = False, saved_to: str | None = None) -> None:
         step, live = self.step + is_step, parts.Parts(vars(self.state))
-        # A checkpoint holds no gradients, so a stop waits for the end of an accumulation.
+        # A checkpoint at the end of an accumulation is smaller, so a stop waits for that.
         may_stop = not self._is_accumulating(live)
         requests = commits.ChangeRequests(
             self._member.stop_requested and may_stop, self._member.resize_wanted
@@ -88,17 +93,20 @@ class ElasticLoop:
             requests = commits.share_requests(requests)
         self.step = self._member.step = step
         if requests.stop:
-            self._stop(is_saved)
+            self._stop(saved_to)
         if requests.resize:
             raise _Resize
 
     def _repeat(self, function: Callable[[], Result]) -> Result:
         if self._member.is_newcomer:
             self._recover(None)
+        context.part(LoadAnswers).share()
         while True:
             try:
                 self.commit()
                 result = function()
+                if background.join():  # while a loss can still be made good
+                    background.wait()
                 self._member.leave_elastic()
                 return result
             except _Resize:
@@ -132,19 +140,13 @@ class ElasticLoop:
         before, self._updates = self._updates, sum(count for count, _ in steps)
         return before == self._updates and any(is_pending for _, is_pending in steps)
 
-    def _stop(self, is_saved: bool) -> NoReturn:
+    def _stop(self, saved_to: str | None) -> NoReturn:
         place = self._history.place_to_resume_from()
-        if place is not None and not is_saved:
-            named, steps = vars(self.state), (self.step, meter.step)
-            saving.save(
-                named,
-                self._history,
-                place.url,
-                place.client,
-                keep=place.keep,
-                in_background=False,
-                steps=steps,
-            )
+        if place is not None and place.url != saved_to:
+            request = background.Request(place.url, place.client, place.keep, (self.step, meter.step))
+            saving.save(vars(self.state), self._history, request, is_stop=True)
+            if not place.is_save and world.rank() == 0:
+                logger.warning("gradwire: saved to %s, where the script will load from.", place.url)
         background.wait()
         if place is None and world.rank() == 0:
             logger.warning("gradwire: stopping with no checkpoint: the script has neither loaded nor saved.")

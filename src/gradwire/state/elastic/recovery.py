@@ -20,7 +20,7 @@ from gradwire.optim import replication
 from gradwire.state import parts
 from gradwire.state.checkpoint import background, loading
 from gradwire.state.checkpoint.folder import History
-from gradwire.state.elastic import contents
+from gradwire.state.elastic import contents, saves
 from gradwire.state.elastic.commits import Commit, Commits
 from gradwire.trace.meter import meter
 
@@ -102,12 +102,12 @@ class WorkerRecovery:
     def regroup(self, loss: PeerError | None) -> Regrouped:
         """Leaves this generation, and waits for the next."""
         if loss is None:
-            background.wait()
+            background.join()
         facts = [store.suspend() for store in parts.Parts(self._parts).stores]
         self._world.leave_generation()
         try:
             background.wait()
-        except Error as error:  # a save that the loss cut short has been logged, and harms no earlier one
+        except Error as error:  # `saves` deals with one that the loss cut short
             if world.find_loss(error) is None:
                 raise
         gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
@@ -141,9 +141,13 @@ class WorkerRecovery:
             obstacle = f"The private state of {list_ranks(Role.WORKER, lost)} is gone, and so is its copy"
         else:
             _restore(live, _hand_over(plan, self._commits), plan)
-            return plan.commit.step
+            step = plan.commit.step
+            saves.make_good(self._parts, self._history, plan.commit.number, step, regrouped.cause)
+            return step
         self._commits.settle_on(None, self._commits.next_number)
-        return self._return_to_checkpoint(live, f"{regrouped.cause}. {obstacle}")
+        step = self._return_to_checkpoint(live, f"{regrouped.cause}. {obstacle}")
+        saves.make_good(self._parts, self._history, None, step, regrouped.cause)
+        return step
 
     def _rejoin(self, live: parts.Parts, reports: Sequence[_Report], number: int | None) -> bool:
         """Rolls the stores back, and tells new workers of the checkpoints. False if a shard is gone."""
@@ -151,6 +155,7 @@ class WorkerRecovery:
         stores = zip(live.stores, reports[informant].store_facts, strict=True)
         intact = [store.roll_back(facts, number) for store, facts in stores]
         self._history.adopt(broadcast_object(self._history.summary(), informant, name=_NAME))
+        saves.share_outstanding(informant)
         self._knows_job = True
         # This is also the barrier that lets every worker resume a store before anybody uses it.
         return all(allgather_object(all(intact), name=_NAME))
@@ -159,8 +164,8 @@ class WorkerRecovery:
         live.drop_values(but=self._first_names)  # the load brings back those that were saved
         for name in self._first_modes.keys() & live.participants.keys():
             live.participants[name].load_progress(self._first_modes[name], ())
-        for visit in reversed(self._history.visits):
-            if visit.has_checkpoint and loading.load(self._parts, self._history, visit.url, visit.client):
+        for visit in self._history.places_to_return_to():
+            if loading.load(self._parts, self._history, visit.url, visit.client):
                 if world.rank() == 0:
                     logger.warning("gradwire: %s; returning to the last checkpoint in %s.", reason, visit.url)
                 step, meter.step = visit.steps
