@@ -78,9 +78,9 @@ class Damped(torch.optim.SGD):
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
-            damping = self.state[parameter].setdefault("damping", parameter.new_ones([1] * parameter.dim()))
+            damping = self.state[parameter].setdefault("damping", parameter.new_ones(2))
             assert isinstance(damping, DTensor) == isinstance(parameter, DTensor)
-            parameter.grad.mul_(damping.mul_(0.5).item())
+            parameter.grad.mul_(damping.mul_(0.5).sum().item())
         super().step()
 
 
