@@ -43,6 +43,7 @@ class Gradients:
     """Those of a State. Only a save that the script did not ask for needs them `with_plain_optimizers`."""
 
     def __init__(self, live: parts.Parts, *, with_plain_optimizers: bool) -> None:
+        self._named = live.named
         self._holders: dict[str, Participant] = {}
         for name, participant in live.participants.items():
             part = live.named[name]
@@ -77,6 +78,10 @@ class Gradients:
 
     def restore(self, own: Mapping[str, Any], everyones: Sequence[Mapping[str, Any]]) -> None:
         """`everyones` is empty unless the number of workers or their slices have changed."""
+        for name in own:  # what is waiting now would be added to what was
+            if isinstance(optimizer := self._named.get(name), torch.optim.Optimizer):
+                optimizer.zero_grad()
+                self._holders[name].forget_step()
         for name, held in own.items():
             self._holders[name].load_progress(
                 held["progress"], [each[name]["progress"] for each in everyones]

@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 import gradwire as gw
-from tests.state.checkpoint import sample, sample_slices
+from tests.state.checkpoint import sample, sample_gradients, sample_slices
 from tests.state.checkpoint.support import assert_identical
 from tests.support.pool import shared_pool
 
@@ -42,6 +42,20 @@ def test_slices_and_skipped_weights_of_version_2_load_into_whole_tensors():
     assert_identical(state.model.weight.data, sample_slices.WEIGHT - 0.5)
     assert_identical(state.optimizer.state[state.model.weight]["momentum_buffer"], torch.ones(3, 3))
     assert_identical(state.columns, sample_slices.WEIGHT)
+
+
+def check_gradients():
+    state = sample_gradients.build()
+    sample_gradients.backward(state, 100)  # which the load must replace
+    assert state.load(FIXTURES / "v2-gradients")
+    state.optimizer.step()
+    assert_identical(state.model.weight.data, torch.full((300,), -4.0))
+    assert state.model[0].to_embedding().weight.tolist() == [[0, 0], [-4, -4]]
+
+
+def test_waiting_gradients_of_version_2_make_their_step_at_their_own_size_and_another():
+    shared_pool(workers=2).run(check_gradients)
+    check_gradients()
 
 
 def test_a_checkpoint_that_needs_nothing_newer_has_version_1(tmp_path):
