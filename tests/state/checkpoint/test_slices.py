@@ -1,6 +1,7 @@
 """DTensors are saved as they are held, and load however they are to be held next."""
 
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -13,7 +14,9 @@ import gradwire as gw
 from gradwire.storage import tensor_file
 from tests.state.checkpoint.sharded import build, gloo, mesh, train, whole
 from tests.state.checkpoint.support import assert_identical
+from tests.support.jobs import gradwire_run, write_script
 from tests.support.pool import shared_pool
+from tests.support.requirements import ROOT
 
 FORMS = ["rows", "columns", "plain", "gradwire"]
 
@@ -100,6 +103,27 @@ def test_a_worker_whose_share_is_unchanged_reads_only_its_own_files(tmp_path):
 
     shared_pool(2).run(save_each, tmp_path, ["rows"])
     assert shared_pool(2).run(files_read) == [{"worker-0"}, {"worker-1"}]
+
+
+@pytest.mark.slow
+def test_the_pages_program_outlives_a_worker_and_matches_one_process(tmp_path, monkeypatch):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/fsdp2.md").read_text(), re.DOTALL)
+    die_once = """
+    print("ended", state.epoch, flush=True)
+    if (state.epoch, gw.rank()) == (2, 1):
+        state.wait()
+        __import__("os").abort()
+print("""
+    script = write_script(tmp_path, program.replace("\nprint(", die_once))
+    outcome = gradwire_run("-n", 2, "--max-restarts", 1, script, cwd=tmp_path).succeeded()
+    assert outcome.lines(1) == ["ended 1", "ended 2", "ended 3", "3"], outcome
+
+    (tmp_path / "alone").mkdir()
+    monkeypatch.chdir(tmp_path / "alone")
+    exec(re.sub(r"(?m)^(gw.init_process_group|mesh = |fully_shard).*", "", program), names := {})
+    expected = {name: tensor.clone() for name, tensor in names["model"].state_dict().items()}
+    assert gw.State(model=names["model"]).load(tmp_path / "run")
+    torch.testing.assert_close(dict(names["model"].state_dict()), expected)
 
 
 class Average:
