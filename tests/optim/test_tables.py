@@ -206,12 +206,28 @@ def test_a_table_follows_the_newest_optimizer_and_says_so_if_that_never_steps():
     run(check)
 
 
-def test_torchs_clipping_warns_that_it_misses_the_table():
-    def check():
-        model, _optimizer, _, _ = scorers()
-        model(ids_of(0)).backward()
-        with mock.patch.object(logging.getLogger("gradwire.optim"), "warning") as warning:
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
-        assert "leaves the table" in warning.call_args[0][0]
+@pytest.mark.parametrize("workers", [1, 3])
+def test_loops_over_the_parameters_warn_that_they_miss_the_table(workers):
+    def clip(model, loss):
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
 
-    run(check)
+    def halve(model, loss):
+        loss.backward()
+        model.head.weight.grad /= 2
+
+    def fill(model, loss):
+        (model.head.weight.grad,) = torch.autograd.grad(loss, model.head.weight)
+
+    def check():
+        scripts = {clip: "clip_grad_norm_", halve: "scale the loss", fill: "by hand"}
+        for script, words in {**scripts, lambda _, loss: loss.backward(): None}.items():
+            model, optimizer, _, _ = scorers()
+            with mock.patch.object(logging.getLogger("gradwire.optim"), "warning") as warning:
+                for _ in range(2):
+                    optimizer.zero_grad()
+                    script(model, model(ids_of(0)))
+                    optimizer.step()
+            assert [words in call[0][0] for call in warning.call_args_list] == ([True] if words else [])
+
+    run(check, workers)

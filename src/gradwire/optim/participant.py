@@ -141,6 +141,7 @@ class DistributedParticipant(OptimizerParticipant):
         step, shards = self._step, self._shards
         step.count, (step.may_be_uneven, step.has_been_uneven) = progress["count"], progress["uneven"]
         parameters, gradients = self._updater.parameters(), progress["gradients"]
+        step.has_passes = gradients is not None or bool(everyones)
         if waiting := [theirs["gradients"] for theirs in everyones if theirs["gradients"] is not None]:
             self._load_means(waiting, len(everyones))
         elif gradients is not None:

@@ -194,11 +194,9 @@ class Reducer(GradientListener):
         """For steps that follow `no_sync`, gradients set by hand, or no backward on this rank."""
         self.abandon_failed_pass()
         step = self._step
-        if self._is_idle():
-            if self.tables.all:
-                self.tables.weigh(Weighing(1), [])
-                self.tables_overflow = self.tables.overflows()
-        elif step.has_local or not step.has_reduced:
+        if not self._is_idle() and (step.has_local or not step.has_reduced):
+            if not step.has_passes and any(each.grad is not None for each in self.hooks):
+                self.tables.warn_once("gets no gradient when the script fills .grad by hand. Use backward()")
             if not step.has_local and step.counts is None:
                 step.is_pending = True
                 self._weigh_whole()
@@ -246,7 +244,8 @@ class Reducer(GradientListener):
         return operation
 
     def _is_idle(self) -> bool:
-        return self.shards is None and self._step.counts is None and self._group.size == 1
+        is_plain = self.shards is None and self._step.counts is None and not self.tables.all
+        return is_plain and self._group.size == 1
 
     def _watch_accumulation(self, parameter: Tensor) -> None:
         hook = partial(_before_accumulation, weakref.ref(self._step), weakref.ref(parameter))
@@ -346,7 +345,7 @@ class Reducer(GradientListener):
         self._launched[index] = (future, gradients)
 
     def _operation(self, index: int, gradients: Gradients, note: _Note) -> Operation:
-        bucket, wire_dtype = self._buckets[index], self._wire_dtype
+        bucket = self._buckets[index]
         counts = None if self.shards is None else self.shards.counts_of(bucket)
 
         def run(transport: Transport, match: Match) -> _Averaged:
@@ -356,6 +355,7 @@ class Reducer(GradientListener):
             weighing = Weighing.of([theirs.counts for theirs in notes.values()])
             factor = weighing.factor(note.counts[0] if note.counts else 0.0)
             own = gradients if factor == 1 else [g if g is None else scaled(g, factor) for g in gradients]
+            wire_dtype = self._wire_dtype if transport.size > 1 or counts else None
             averaging = Averaging(transport, bucket, own, forms, len(notes), wire_dtype)
             means = averaging.whole() if counts is None else averaging.sliced(counts)
             return _Averaged(means, notes, weighing, factor)

@@ -17,11 +17,11 @@ class ShareWeights(Protocol):
     def claim(self) -> float:
         """What the batch in training counts for, so that the mean over the ranks is the global batch's."""
 
-    def peek(self) -> float:
-        """The same, without taking it that a backward pass has used the batch."""
-
     def is_padding(self) -> bool:
         """In place of `claim`, for a pass whose weight the script gives."""
+
+    def peek_padding(self) -> bool:
+        """The same, without taking it that a backward pass has used the batch."""
 
 
 class _LastShare:
@@ -34,10 +34,10 @@ class _LastShare:
         share = self._feed.last_share
         return 1.0 if not share or not share[1] else share[0] * world.size() / share[1]
 
-    peek = claim
-
     def is_padding(self) -> bool:
         return not self.claim()
+
+    peek_padding = is_padding
 
 
 def check_feed(feed: Any, group: object) -> None:

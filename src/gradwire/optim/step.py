@@ -77,6 +77,7 @@ class Step:
         self.backward: weakref.ref[BackwardPass] | None = None  # the pass whose gradients are being reduced
         self.is_pending = False  # backward has left gradients that no step has used
         self.has_local = self.has_reduced = False  # of which kinds those are
+        self.has_passes = False  # False if all were set by hand
         self.has_uncounted = False  # some came from a pass outside `weighted`
         # A rank whose `.grad` went through the script's clipping, when others ran no backward at all.
         self.donor: int | None = None
@@ -109,7 +110,7 @@ class Step:
     @property
     def is_padding(self) -> bool:
         """Whether the batch in training stands in for an empty share."""
-        return self.shares is not None and not self.shares.peek()
+        return self.shares is not None and self.shares.peek_padding()
 
     @property
     def has_failed_pass(self) -> bool:
@@ -149,6 +150,7 @@ class Step:
 
     def admit_pass(self) -> None:
         """Refuses a gradient that cannot be added to the earlier ones. A finished mean can take any."""
+        self.has_passes = True
         if self.block_count is not None:
             if self.has_uncounted:
                 raise UsageError(MIXED_PASSES)
@@ -192,7 +194,7 @@ class Step:
 
     def spend_gradients(self) -> None:
         """After a step or `zero_grad`: whatever `.grad` holds at the next step has yet to be reduced."""
-        self.has_reduced = self.is_pending = self.has_local = self.has_uncounted = False
+        self.has_reduced = self.is_pending = self.has_local = self.has_passes = self.has_uncounted = False
         self.donor, self.counts, self.own_count, self._last_weight = None, None, 0.0, None
         if (count := self.block_count) is not None:
             self.counts, self.own_count = Counts(count, count), count

@@ -70,9 +70,15 @@ class Tables:
         layers = model.modules() if group.is_whole_job else ()
         found = {id(table): table for layer in layers for table in step_tables_of(layer)}
         self.all = [TableGradient(table, start_pass) for table in found.values()]
-        self._group = group
+        self._group, self._has_warned = group, False
         for table in found.values():
             table.note_model(model)
+
+    def warn_once(self, problem: str) -> None:
+        """Of a loop over the parameters, which misses the tables. It may be meant for the dense layers."""
+        if self.all and not self._has_warned:
+            self._has_warned = True
+            _log.warning(f"%s: the table %r {problem}", self._group, self.all[0].table.key)
 
     def existing(self) -> list[int]:
         return [index for index, each in enumerate(self.all) if each.exists]

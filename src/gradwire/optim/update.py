@@ -1,6 +1,5 @@
 """What happens between the gradients and the new weights: clipping, the step, and standing in for both."""
 
-import logging
 import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -22,8 +21,6 @@ from gradwire.optim.reducer import Reducer
 from gradwire.optim.step import Step
 from gradwire.runtime import torch_compat
 
-_log = logging.getLogger("gradwire.optim")
-
 
 class Updater:
     """All that `gw.DistributedOptimizer` adds to an optimizer, and gradwire's own interface to it."""
@@ -42,7 +39,6 @@ class Updater:
         self._gathers: list[Operation] = []
         self.scaler: Callable[[], Any] = lambda: None  # the last GradScaler that was used, held weakly
         self.unscalings = 0
-        self._has_warned_of_clipping = False
 
     @property
     def optimizer(self) -> Any:
@@ -105,14 +101,10 @@ class Updater:
                     f"{self.group}: with shard=True each rank holds a slice of the gradient, so torch's "
                     f"clip_grad_norm_ cannot find its norm. {remedy}"
                 )
-        if self._has_warned_of_clipping or not (existing := self.tables.existing()):
-            return
-        if all(id(parameter) in clipped for parameter in self.parameters() if parameter.requires_grad):
-            self._has_warned_of_clipping = True
-            _log.warning(
-                "%s: torch's clip_grad_norm_ leaves the table %r out of the norm, and does not clip it. %s",
-                *(self.group, self.tables.all[existing[0]].table.key, remedy),
-            )
+        if self.tables.existing() and all(
+            id(each) in clipped for each in self.parameters() if each.requires_grad
+        ):
+            self.tables.warn_once(f"is left out of torch's clip_grad_norm_, and of its norm. {remedy}")
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         self._finish_gradients()
@@ -188,7 +180,7 @@ class Updater:
                 api.allreduce_(gradient, "sum", name=self.group.name, group=peers)
             self.step.donor = None
             self.reducer.edits.mark(self.reducer.hooks)
-        if self.shards is not None or self.group.size > 1:
+        if self.shards is not None or self.tables.all or self.group.size > 1:
             self._settle_edits(scaler)
 
     def _settle_edits(self, scaler: Any) -> None:
@@ -199,6 +191,11 @@ class Updater:
         """
         reducer, agreement = self.reducer, self.agreement
         edit = reducer.edits.since_mark(reducer.hooks)
+        if edit and self.tables.existing():
+            self.tables.warn_once(
+                "has no .grad, so what the script does to .grad after backward misses it. To scale all "
+                "gradients, scale the loss, or use optimizer.weighted(count)"
+            )
         is_new = edit == edits.REPLACED or (edit and self.shards is not None)
         if not (is_new or agreement.scrutiny):
             if edit == edits.NOVEL:
