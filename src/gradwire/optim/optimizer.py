@@ -21,8 +21,8 @@ from gradwire.optim.batch_norm import share_step
 from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.participant import DistributedParticipant
 from gradwire.optim.reducer import Reducer
-from gradwire.optim.shards import Shards
 from gradwire.optim.shares import HasShare, check_feed, weights_of
+from gradwire.optim.slices import Slices
 from gradwire.optim.slicing import choose_split, sparse_weights
 from gradwire.optim.step import Step
 from gradwire.optim.torch_hooks import watch_torch
@@ -74,7 +74,7 @@ class DistributedOptimizer(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is an ordinary optimizer."""
-        if self._gradwire.shards is not None:
+        if self._gradwire.slices is not None:
             raise UsageError("a sharded optimizer cannot be copied: use consolidate() and state_dict()")
         state = {key: value for key, value in self.__getstate__().items() if key != "_gradwire"}
         return object.__new__, (type(self).__bases__[1],), state
@@ -93,12 +93,12 @@ class DistributedOptimizer(Optimizer):
         updater.reducer.edits.forget()
         updater.step.spend_gradients()
         updater.tables.drop(set_to_none)
-        if (shards := updater.shards) is None:
+        if (slices := updater.slices) is None:
             if not (set_to_none and updater.has_torchs_zero_grad):
                 super().zero_grad(*args, **kwargs)
                 return
         else:
-            shards.clear(updater.parameters(), set_to_none=set_to_none)
+            slices.clear(updater.parameters(), set_to_none=set_to_none)
         for parameter in updater.parameters():  # torch's wrappers of this loop take ten times as long
             parameter.grad = None
 
@@ -167,7 +167,7 @@ class DistributedOptimizer(Optimizer):
             longest = peers.ranks[steps.index(max(steps))]
             tensors = replication.named_tensors(updater.model, updater.parameters())
             replication.copy_tensors(tensors.values(), longest, peers)
-            if updater.shards is None:
+            if updater.slices is None:
                 replication.copy_optimizer(self, longest, peers)
         updater.consolidated = None
 
@@ -180,12 +180,12 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls this. The new parameters take the first rank's values."""
-        shards, group = self._gradwire.shards, self._gradwire.group.communicator
+        slices, group = self._gradwire.slices, self._gradwire.group.communicator
         groups = self.param_groups
-        if shards is None:
+        if slices is None:
             super().add_param_group(param_group)
         else:
-            with shards.showing(list(groups), "parameter"):
+            with slices.showing(list(groups), "parameter"):
                 super().add_param_group(param_group)
         parameters = list(groups[-1]["params"])
         try:
@@ -194,18 +194,18 @@ class DistributedOptimizer(Optimizer):
             groups.pop()
             raise
         replication.copy_tensors(parameters, group.ranks[0], group)
-        if shards is not None:
-            shards.add_group(groups[-1])
+        if slices is not None:
+            slices.add_group(groups[-1])
         self._gradwire.reducer.adopt(parameters)
         self._gradwire.consolidated = None
 
     def consolidate(self) -> None:
         """Gathers a sharded state in each rank's host memory, until the next step. Every rank calls this."""
-        if (shards := self._gradwire.shards) is None:
+        if (slices := self._gradwire.slices) is None:
             return
         group, state = self._gradwire.group, {}
         own = {piece.index: piece for piece in optimizer_state.state_pieces(self)}
-        for index in range(len(shards.all)):
+        for index in range(len(slices.all)):
             if (piece := own.get(index)) is not None:
                 on_host = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in piece.state.items()}
                 piece = piece._replace(state=on_host)
@@ -215,7 +215,7 @@ class DistributedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's ordinary format. Never communicates, so one rank alone may call it."""
-        if (shards := self._gradwire.shards) is None:
+        if (slices := self._gradwire.slices) is None:
             return super().state_dict()
         if (whole := self._gradwire.consolidated) is None:
             raise UsageError(
@@ -223,17 +223,17 @@ class DistributedOptimizer(Optimizer):
                 "call optimizer.consolidate() on every rank, then state_dict()"
             )
         sliced = self.state
-        self.state = defaultdict(dict, {shards.all[index].parameter: state for index, state in whole.items()})
+        self.state = defaultdict(dict, {slices.all[index].parameter: state for index, state in whole.items()})
         try:
             optimizer_state.match_layouts(self)
-            with shards.showing(self.param_groups, "parameter"):
+            with slices.showing(self.param_groups, "parameter"):
                 return super().state_dict()
         finally:
             self.state = sliced
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes torch's ordinary format, and keeps this rank's slice. Local: every rank must load."""
-        if self._gradwire.shards is None:
+        if self._gradwire.slices is None:
             super().load_state_dict(state_dict)
             return
         pieces = optimizer_state.pieces_of_whole(self, state_dict)
@@ -316,9 +316,9 @@ def _wrap(
     replication.copy_optimizer(optimizer, peers.ranks[0], peers)
 
     step = Step(None if feed is None else weights_of(feed, model))
-    shards = None if split is None else Shards(own_group, split, sparse_weights(model))
+    slices = None if split is None else Slices(own_group, split, sparse_weights(model))
     agreement, wire_dtype = Agreement(own_group, model, is_on=check_agreement), _WIRE_DTYPES[compression]
-    reducer = Reducer(optimizer, model, own_group, step, agreement, shards, bucket_bytes, wire_dtype, overlap)
+    reducer = Reducer(optimizer, model, own_group, step, agreement, slices, bucket_bytes, wire_dtype, overlap)
     reducer.adopt(parameters)
     share_step(model, step)
     groups, pieces = optimizer_state.packed_groups(optimizer), optimizer_state.state_pieces(optimizer)
@@ -327,11 +327,11 @@ def _wrap(
     world.current().follow(optimizer)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     torch_compat.drop_schedulers_wrapper(optimizer)
-    if shards is not None or updater.tables.all:
+    if slices is not None or updater.tables.all:
         extend_zero_grad(model)
-    if shards is not None:
+    if slices is not None:
         for entry in optimizer.param_groups:
-            shards.add_group(entry)
+            slices.add_group(entry)
         optimizer_state.load_pieces(optimizer, groups, pieces)
         # GradScaler then calls `step` even after an overflow, and the slices' gradients are dropped there.
         torch_compat.take_loss_scale(optimizer)

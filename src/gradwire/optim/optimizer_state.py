@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradwire.errors import UsageError
-from gradwire.optim.shards import Shards
+from gradwire.optim.slices import Slices
 from gradwire.optim.update import updater_of
 
 
@@ -27,15 +27,15 @@ class StatePiece(NamedTuple):
     state: dict[str, Any]
 
 
-def shards_of(optimizer: Optimizer) -> Shards | None:
-    return None if (updater := updater_of(optimizer)) is None else updater.shards
+def slices_of(optimizer: Optimizer) -> Slices | None:
+    return None if (updater := updater_of(optimizer)) is None else updater.slices
 
 
 def parameters_by_group(optimizer: Optimizer) -> list[list[Tensor]]:
     """The model's own parameters, even where the optimizer holds their slices."""
-    if (shards := shards_of(optimizer)) is None:
+    if (slices := slices_of(optimizer)) is None:
         return [group["params"] for group in optimizer.param_groups]
-    return [[shard.parameter for shard in group] for group in shards.by_group]
+    return [[slice_.parameter for slice_ in group] for group in slices.by_group]
 
 
 def packed_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -76,7 +76,7 @@ def load_pieces(
         if own.index in by_index
     }
     saved = {"state": state, "param_groups": list(groups)}
-    if (updater := updater_of(optimizer)) is None or updater.shards is None:
+    if (updater := updater_of(optimizer)) is None or updater.slices is None:
         optimizer.load_state_dict(saved)
     else:
         updater.load_slices(saved)
@@ -123,13 +123,13 @@ def _owned(optimizer: Optimizer) -> list[StatePiece]:
     def piece(index: int, parameter: Tensor, start: int, stop: int, held: Tensor) -> StatePiece:
         return StatePiece(index, tuple(parameter.shape), start, stop, optimizer.state.get(held, {}))
 
-    if (shards := shards_of(optimizer)) is None:
+    if (slices := slices_of(optimizer)) is None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return [piece(index, whole, 0, whole.numel(), whole) for index, whole in enumerate(parameters)]
     return [
-        piece(index, shard.parameter, shard.start, shard.stop, shard.tensor)
-        for index, shard in enumerate(shards.all)
-        if shard.start < shard.stop
+        piece(index, slice_.parameter, slice_.start, slice_.stop, slice_.tensor)
+        for index, slice_ in enumerate(slices.all)
+        if slice_.start < slice_.stop
     ]
 
 

@@ -80,8 +80,8 @@ class DistributedParticipant(OptimizerParticipant):
 
     def __init__(self, updater: Updater) -> None:
         super().__init__(updater.optimizer)
-        self._updater, self._step, self._shards = updater, updater.step, updater.shards
-        self.kind = OPTIMIZER if updater.shards is None else SLICE
+        self._updater, self._step, self._slices = updater, updater.step, updater.slices
+        self.kind = OPTIMIZER if updater.slices is None else SLICE
 
     def leave_generation(self) -> None:
         self._updater.leave_generation()
@@ -90,7 +90,7 @@ class DistributedParticipant(OptimizerParticipant):
         self._updater.enter_generation()
 
     def worker_state(self) -> Any:
-        if self._shards is None:
+        if self._slices is None:
             return super().worker_state()
         return {
             "param_groups": optimizer_state.packed_groups(self._optimizer),
@@ -99,7 +99,7 @@ class DistributedParticipant(OptimizerParticipant):
         }
 
     def owned_ranges(self) -> list[list[int]] | None:
-        return None if self._shards is None else optimizer_state.owned_ranges(self._optimizer)
+        return None if self._slices is None else optimizer_state.owned_ranges(self._optimizer)
 
     def common_tensors(self) -> Iterator[tuple[Hashable, Tensor]]:
         for index, parameter in enumerate(self._updater.parameters() if self._updater.is_whole_job else ()):
@@ -109,14 +109,14 @@ class DistributedParticipant(OptimizerParticipant):
                     yield (index, key), value
 
     def is_divided(self) -> bool:
-        return self._shards is not None or self._step.is_pending
+        return self._slices is not None or self._step.is_pending
 
     def steps(self) -> tuple[int, bool]:
         return self._step.count, self._step.is_pending
 
     def progress(self) -> dict[str, Any]:
         """Gradients are included only between a backward pass and its step, as when they are accumulated."""
-        step, shards = self._step, self._shards
+        step, slices = self._step, self._slices
         gradients: dict[str, Any] | None = None
         if step.is_pending:
             own = [parameter.grad for parameter in self._updater.parameters()]
@@ -128,9 +128,9 @@ class DistributedParticipant(OptimizerParticipant):
                 "tables": self._updater.tables.progress(),
                 "tables_overflow": self._updater.reducer.tables_overflow,
             }
-            if shards is not None:
-                gradients["slices"] = [(shard.is_pending, shard.tensor.grad) for shard in shards.all]
-                gradients["probe"] = shards.probe.grad
+            if slices is not None:
+                gradients["slices"] = [(slice_.is_pending, slice_.tensor.grad) for slice_ in slices.all]
+                gradients["probe"] = slices.probe.grad
         return {
             "count": step.count,
             "uneven": (step.may_be_uneven, step.has_been_uneven),
@@ -138,7 +138,7 @@ class DistributedParticipant(OptimizerParticipant):
         }
 
     def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
-        step, shards = self._step, self._shards
+        step, slices = self._step, self._slices
         step.count, (step.may_be_uneven, step.has_been_uneven) = progress["count"], progress["uneven"]
         parameters, gradients = self._updater.parameters(), progress["gradients"]
         step.has_passes = gradients is not None or bool(everyones)
@@ -147,11 +147,11 @@ class DistributedParticipant(OptimizerParticipant):
         elif gradients is not None:
             for parameter, gradient in zip(parameters, gradients["own"], strict=True):
                 parameter.grad = gradient
-            if shards is not None:
-                for shard, (is_pending, gradient) in zip(shards.all, gradients["slices"], strict=True):
-                    shard.is_pending = shard.had_gradient = is_pending
-                    shard.tensor.grad = gradient
-                shards.probe.grad = gradients["probe"]
+            if slices is not None:
+                for slice_, (is_pending, gradient) in zip(slices.all, gradients["slices"], strict=True):
+                    slice_.is_pending = slice_.had_gradient = is_pending
+                    slice_.tensor.grad = gradient
+                slices.probe.grad = gradients["probe"]
             step.is_pending, (step.has_local, step.has_reduced, step.has_uncounted) = True, gradients["kinds"]
             step.counts = Counts(*gradients["counts"]) if gradients["counts"] else None
             step.own_count = gradients["own_count"]

@@ -15,7 +15,7 @@ from gradwire.optim.backward import BackwardPass, GradientListener
 from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets, scaled
 from gradwire.optim.edits import Edits
 from gradwire.optim.group import OptimizerGroup
-from gradwire.optim.shards import Shards
+from gradwire.optim.slices import Slices
 from gradwire.optim.step import MIXED_PASSES, Counts, Step, Weighing
 from gradwire.optim.tables import Tables
 from gradwire.runtime import torch_compat
@@ -29,7 +29,7 @@ class _Note(NamedTuple):
     # The rest matters in a pass's last bucket.
     timing: int = _IN_BACKWARD
     refilled: Sequence[int] = ()  # buckets that got another gradient after they were launched
-    kept: Sequence[int] | None = None  # for ranks that have joined: the shards that hold earlier gradients
+    kept: Sequence[int] | None = None  # for ranks that have joined: the slices that hold earlier gradients
     has_uncounted: bool = False
     tables: Sequence[int] = ()  # those that have a gradient
     tables_overflow: bool = False
@@ -60,13 +60,13 @@ class Reducer(GradientListener):
         group: OptimizerGroup,
         step: Step,
         agreement: Agreement,
-        shards: Shards | None,
+        slices: Slices | None,
         bucket_bytes: int | None,
         wire_dtype: torch.dtype | None,
         overlap: bool | None,
     ) -> None:
         super().__init__()
-        self._group, self._step, self.shards = group, step, shards
+        self._group, self._step, self.slices = group, step, slices
         self._bucket_bytes, self._wire_dtype, self._overlap = bucket_bytes, wire_dtype, overlap
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self.agreement, self.edits = agreement, Edits()
@@ -92,7 +92,7 @@ class Reducer(GradientListener):
             trainable = parameter.requires_grad
             parameter.requires_grad_(True)  # a frozen parameter takes no hooks, but may thaw later
             if (other := self.listen(parameter)) is not None:
-                other.is_superseded |= self.shards is not None or other.shards is not None
+                other.is_superseded |= self.slices is not None or other.slices is not None
                 changed.add(other)
             if self._weights_passes:
                 self._watch_accumulation(parameter)
@@ -128,8 +128,8 @@ class Reducer(GradientListener):
     def discard(self, parameters: Sequence[Tensor], set_to_none: bool) -> None:
         """For a module's `zero_grad`."""
         self.abandon_failed_pass()
-        if self.shards is not None:
-            self.shards.clear(parameters, set_to_none=set_to_none)
+        if self.slices is not None:
+            self.slices.clear(parameters, set_to_none=set_to_none)
         self.edits.excuse()
         if {id(each) for each in self.hooks if each.requires_grad} <= set(map(id, parameters)):
             self._step.spend_gradients()
@@ -184,8 +184,8 @@ class Reducer(GradientListener):
             self.tables_overflow = any(note.tables_overflow for note in notes.values())
         if signals := [note.signals for note in notes.values() if note.signals]:
             self.agreement.hear(signals)
-        if self.shards is not None:
-            self._group.communicator.run(self.shards.overflow_operation())
+        if self.slices is not None:
+            self._group.communicator.run(self.slices.overflow_operation())
         elif _AT_STEP in timings and _IN_BACKWARD in timings:
             step.donor = next(at for at, note in notes.items() if note.timing == _IN_BACKWARD)
         self.edits.mark(self.hooks)
@@ -235,16 +235,16 @@ class Reducer(GradientListener):
 
         def run(transport: Transport, match: Match) -> None:
             averaged: _Averaged = average(transport, match)
-            if self.shards is not None:
+            if self.slices is not None:
                 means, stores = averaged.means
-                self.shards.keep_only(bucket, next(iter(averaged.notes.values())).kept)
-                self.shards.accumulate(bucket, means, stores, averaged.weighing.earlier)
+                self.slices.keep_only(bucket, next(iter(averaged.notes.values())).kept)
+                self.slices.accumulate(bucket, means, stores, averaged.weighing.earlier)
 
         operation.run = run
         return operation
 
     def _is_idle(self) -> bool:
-        is_plain = self.shards is None and self._step.counts is None and not self.tables.all
+        is_plain = self.slices is None and self._step.counts is None and not self.tables.all
         return is_plain and self._group.size == 1
 
     def _watch_accumulation(self, parameter: Tensor) -> None:
@@ -331,7 +331,7 @@ class Reducer(GradientListener):
         for parameter in bucket:
             gradient, parameter.grad = parameter.grad, None
             gradients.append(None if gradient is None else _sendable(gradient))
-        kept = self.shards.holding(bucket) if self.shards is not None and self._group.is_joining else None
+        kept = self.slices.holding(bucket) if self.slices is not None and self._group.is_joining else None
         ending: tuple[Any, ...] = ()
         if is_last:
             tables, optimizer = self.tables, self.optimizer()
@@ -346,7 +346,7 @@ class Reducer(GradientListener):
 
     def _operation(self, index: int, gradients: Gradients, note: _Note) -> Operation:
         bucket = self._buckets[index]
-        counts = None if self.shards is None else self.shards.counts_of(bucket)
+        counts = None if self.slices is None else self.slices.counts_of(bucket)
 
         def run(transport: Transport, match: Match) -> _Averaged:
             notes = {at: _Note(*theirs) for at, theirs in enumerate(match.notes) if theirs is not None}
@@ -372,9 +372,9 @@ class Reducer(GradientListener):
             for parameter in bucket if averaged.factor != 1 else ():
                 if parameter.grad is not None:  # arrived after the launch
                     parameter.grad = scaled(parameter.grad, averaged.factor)
-            if self.shards is not None:
+            if self.slices is not None:
                 means, stores = averaged.means
-                self.shards.accumulate(bucket, means, stores, averaged.weighing.earlier)
+                self.slices.accumulate(bucket, means, stores, averaged.weighing.earlier)
             else:
                 _restore(bucket, gradients, averaged.means)
         return averaged

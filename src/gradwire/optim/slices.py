@@ -16,7 +16,7 @@ from gradwire.optim.slicing import TENSORS, deal
 _PACK_BYTES = 8 << 20
 
 
-class Shard:
+class Slice:
     """Elements `start:stop` of a parameter, in row-major order.
 
     `tensor` views the parameter's own memory where that is contiguous, and is a copy otherwise. It is flat,
@@ -66,8 +66,8 @@ class Shard:
         self.tensor.grad = mean.coalesce() if mean.is_sparse else mean
 
 
-class Shards:
-    """Puts shards in the place of an optimizer's parameters, and keeps their gradients and weights in step.
+class Slices:
+    """Puts slices in the place of an optimizer's parameters, and keeps their gradients and weights in step.
 
     One more tensor, the probe, stands among them for GradScaler to find. Its gradient is [overflow, factor]:
     the first is NaN on all ranks if any rank's slice is not finite, so that all skip the step together, and
@@ -76,9 +76,9 @@ class Shards:
 
     def __init__(self, group: OptimizerGroup, split: str, unsliced: set[Tensor]) -> None:
         self._group, self._split, self._unsliced = group, split, unsliced
-        self.by_group: list[list[Shard]] = []
-        self.all: list[Shard] = []
-        self._of: dict[int, Shard] = {}
+        self.by_group: list[list[Slice]] = []
+        self.all: list[Slice] = []
+        self._of: dict[int, Slice] = {}
         self._sums: list[Tensor] = []
         self.probe = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
 
@@ -86,39 +86,39 @@ class Shards:
         parameters = group["params"]
         whole = [self._split == TENSORS or parameter in self._unsliced for parameter in parameters]
         position = self._group.communicator.position()
-        shards = [
-            Shard(parameter, counts, position)
+        slices = [
+            Slice(parameter, counts, position)
             for parameter, counts in zip(parameters, deal(parameters, whole, self._group.size), strict=True)
         ]
-        group["params"] = [shard.tensor for shard in shards]
+        group["params"] = [slice_.tensor for slice_ in slices]
         if not self.by_group:
             group["params"].append(self.probe)
-        if shards and not self.all:
-            self.probe.data = self.probe.data.to(shards[0].tensor.device)
-        self.by_group.append(shards)
-        self.all += shards
-        self._of.update((id(shard.parameter), shard) for shard in shards)
+        if slices and not self.all:
+            self.probe.data = self.probe.data.to(slices[0].tensor.device)
+        self.by_group.append(slices)
+        self.all += slices
+        self._of.update((id(slice_.parameter), slice_) for slice_ in slices)
 
     def deal_again(self, groups: list[dict[str, Any]]) -> None:
         """For a new generation. All gradients are dropped."""
-        for group, shards in zip(groups, self.by_group, strict=True):
-            group["params"] = [shard.parameter for shard in shards]
+        for group, slices in zip(groups, self.by_group, strict=True):
+            group["params"] = [slice_.parameter for slice_ in slices]
         if gloo.has_abandoned_calls():
             # Gloo cannot abort, so a lost peer's slice may still arrive. Let it land in the old memory.
-            for shard in self.all:
-                if shard.parameter.is_cpu:
-                    shard.parameter.data = shard.parameter.data.clone()
+            for slice_ in self.all:
+                if slice_.parameter.is_cpu:
+                    slice_.parameter.data = slice_.parameter.data.clone()
         self.by_group, self.all, self._of, self._sums, self.probe.grad = [], [], {}, [], None
         for group in groups:
             self.add_group(group)
 
     @contextmanager
     def showing(self, groups: list[dict[str, Any]], attribute: str) -> Iterator[None]:
-        """Makes the groups list each shard's "parameter", or its "tensor", and not the probe."""
+        """Makes the groups list each slice's "parameter", or its "tensor", and not the probe."""
         shown = [group["params"] for group in groups]
         try:
-            for group, shards in zip(groups, self.by_group, strict=True):
-                group["params"] = [getattr(shard, attribute) for shard in shards]
+            for group, slices in zip(groups, self.by_group, strict=True):
+                group["params"] = [getattr(slice_, attribute) for slice_ in slices]
             yield
         finally:
             for group, tensors in zip(groups, shown, strict=True):
@@ -152,14 +152,14 @@ class Shards:
 
     def clear(self, parameters: Iterable[Tensor], *, set_to_none: bool = True) -> None:
         for parameter in parameters:
-            shard = self._of[id(parameter)]
-            shard.tensor.grad, shard.is_pending = None, False
-            shard.had_gradient &= not set_to_none
-        if self.probe.grad is not None and not any(shard.is_pending for shard in self.all):
+            slice_ = self._of[id(parameter)]
+            slice_.tensor.grad, slice_.is_pending = None, False
+            slice_.had_gradient &= not set_to_none
+        if self.probe.grad is not None and not any(slice_.is_pending for slice_ in self.all):
             self.probe.grad = None
 
     def gradients(self) -> list[Tensor]:
-        return [shard.tensor.grad for shard in self.all if shard.tensor.grad is not None]
+        return [slice_.tensor.grad for slice_ in self.all if slice_.tensor.grad is not None]
 
     def scale(self, factor: Tensor | float) -> None:
         for gradient in (*self.gradients(), self.probe.grad):
@@ -176,7 +176,7 @@ class Shards:
 
     def norm_operation(self, norm_type: float) -> Operation:
         """Its result is the norm of the whole gradient."""
-        is_double = any(shard.tensor.dtype.to_real() is torch.float64 for shard in self.all)
+        is_double = any(slice_.tensor.dtype.to_real() is torch.float64 for slice_ in self.all)
         dtype, device = torch.float64 if is_double else torch.float32, self.probe.device
 
         def run(transport: Transport, match: Match) -> Tensor:
@@ -205,43 +205,43 @@ class Shards:
 
     def prepare_step(self) -> None:
         self.probe.grad = None
-        for shard in self.all:
-            if shard.had_gradient and not shard.is_pending:
-                shard.add_gradient(shard.parameter.new_zeros(shard.stop - shard.start))
-            if shard.is_pending:
-                shard.bind()
+        for slice_ in self.all:
+            if slice_.had_gradient and not slice_.is_pending:
+                slice_.add_gradient(slice_.parameter.new_zeros(slice_.stop - slice_.start))
+            if slice_.is_pending:
+                slice_.bind()
 
     def weights_operations(self) -> list[Operation]:
         """Give every rank the updated slices of all others. One for each device that has any."""
-        by_device: dict[torch.device, list[Shard]] = {}
-        for shard in self.all:
-            if shard.is_pending:
-                by_device.setdefault(shard.flat.device, []).append(shard)
+        by_device: dict[torch.device, list[Slice]] = {}
+        for slice_ in self.all:
+            if slice_.is_pending:
+                by_device.setdefault(slice_.flat.device, []).append(slice_)
 
-        return [self._weights_operation(part, shards) for part, shards in enumerate(by_device.values())]
+        return [self._weights_operation(part, slices) for part, slices in enumerate(by_device.values())]
 
     def consume_gradients(self) -> None:
-        self.clear((shard.parameter for shard in self.all), set_to_none=False)
+        self.clear((slice_.parameter for slice_ in self.all), set_to_none=False)
 
-    def _weights_operation(self, part: int, shards: list[Shard]) -> Operation:
-        details, device = {"part": part, "tensors": len(shards)}, shards[0].flat.device
+    def _weights_operation(self, part: int, slices: list[Slice]) -> Operation:
+        details, device = {"part": part, "tensors": len(slices)}, slices[0].flat.device
         return self._group.operation(
-            "weights", lambda transport, _: _gather(transport, shards), details, device=device
+            "weights", lambda transport, _: _gather(transport, slices), details, device=device
         )
 
 
-def _gather(transport: Transport, shards: Sequence[Shard]) -> None:
-    small: dict[int, Shard] = {}
-    for shard in shards:
-        if shard.flat.nbytes < transport.pack_below_bytes:
-            small[id(shard.flat)] = shard
+def _gather(transport: Transport, slices: Sequence[Slice]) -> None:
+    small: dict[int, Slice] = {}
+    for slice_ in slices:
+        if slice_.flat.nbytes < transport.pack_below_bytes:
+            small[id(slice_.flat)] = slice_
         else:
-            transport.allgather(shard.flat, shard.counts)
-    for pack in plan_buckets([shard.flat for shard in small.values()], _PACK_BYTES):
+            transport.allgather(slice_.flat, slice_.counts)
+    for pack in plan_buckets([slice_.flat for slice_ in small.values()], _PACK_BYTES):
         members = [small[id(flat)] for flat in pack]
-        runs, totals = by_owner([shard.runs for shard in members], [shard.counts for shard in members])
+        runs, totals = by_owner([slice_.runs for slice_ in members], [slice_.counts for slice_ in members])
         packed = torch.cat(runs)
         transport.allgather(packed, totals)
         torch.split_with_sizes_copy(packed, [run.numel() for run in runs], out=runs)
-    for shard in shards:
-        shard.write_back()
+    for slice_ in slices:
+        slice_.write_back()

@@ -26,7 +26,7 @@ def watch_torch(updater: Updater) -> None:
     if not hooks.sees_unscaling:
         hooks.sees_unscaling = True
         torch_compat.around_unscaling(_unscale)
-    if updater.shards is not None or updater.tables.all:
+    if updater.slices is not None or updater.tables.all:
         hooks.beyond_grad.add(updater)
         if not hooks.sees_clipping:
             hooks.sees_clipping = True

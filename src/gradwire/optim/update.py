@@ -32,7 +32,7 @@ class Updater:
         self._optimizer, self._plain = weakref.ref(optimizer), type(optimizer)
         self.agreement, self.tables = reducer.agreement, reducer.tables
         self.model, self.group, self.step, self.reducer = model, group, step, reducer
-        self.shards, self.is_whole_job = reducer.shards, group.is_whole_job
+        self.slices, self.is_whole_job = reducer.slices, group.is_whole_job
         self.consolidated: dict[int, dict[str, Any]] | None = None  # all ranks' state, until it changes
         self._takes_loss_scale = torch_compat.takes_loss_scale(optimizer)
         self.has_torchs_zero_grad = self._plain.zero_grad is Optimizer.zero_grad
@@ -52,8 +52,8 @@ class Updater:
 
     def parameters(self) -> list[Tensor]:
         """The model's own, even where the optimizer holds their slices."""
-        if self.shards is not None:
-            return [shard.parameter for shard in self.shards.all]
+        if self.slices is not None:
+            return [slice_.parameter for slice_ in self.slices.all]
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def take_step(
@@ -64,7 +64,7 @@ class Updater:
         kwargs: Mapping[str, Any],
     ) -> Any:
         self.consolidated = None
-        if closure is not None and self.shards is None:
+        if closure is not None and self.slices is None:
             evaluate = partial(self._evaluate, closure)
             return self._apply(partial(plain_step, evaluate, *args, **kwargs), has_gradients=False)
         loss = None
@@ -95,8 +95,8 @@ class Updater:
     def check_torch_clipping(self, clipped: Set[int]) -> None:
         """Takes the ids of the tensors that the script gave to torch's `clip_grad_norm_`."""
         remedy = "Call optimizer.clip_grad_norm_(max_norm) instead, on every rank"
-        for shard in () if self.shards is None else self.shards.all:
-            if shard.is_pending and (id(shard.parameter) in clipped or id(shard.tensor) in clipped):
+        for slice_ in () if self.slices is None else self.slices.all:
+            if slice_.is_pending and (id(slice_.parameter) in clipped or id(slice_.tensor) in clipped):
                 raise UsageError(
                     f"{self.group}: with shard=True each rank holds a slice of the gradient, so torch's "
                     f"clip_grad_norm_ cannot find its norm. {remedy}"
@@ -108,16 +108,16 @@ class Updater:
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         self._finish_gradients()
-        if self.shards is None:
+        if self.slices is None:
             total = nn.utils.get_total_norm(self._gradient_values(), norm_type)
         else:
-            total = self.group.communicator.run(self.shards.norm_operation(norm_type))
+            total = self.group.communicator.run(self.slices.norm_operation(norm_type))
         if existing := self.tables.existing():
             rows = self.group.communicator.run(self.tables.norm_operation(norm_type, existing))
             total = torch.linalg.vector_norm(torch.stack([total, rows.to(total)]), norm_type)
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-        if self.shards is not None:
-            self.shards.scale(factor)
+        if self.slices is not None:
+            self.slices.scale(factor)
         else:
             for gradient in self._gradient_values():
                 gradient.mul_(factor.to(gradient.device))
@@ -128,7 +128,7 @@ class Updater:
 
     def stand_in(self, signature: Mapping[str, Any]) -> Operation:
         """A joined rank's part in one of the others' operations. It still updates the slices that it owns."""
-        kind, shards = signature["kind"], self.shards
+        kind, slices = signature["kind"], self.slices
         if kind == "gradients":
             return self.reducer.stand_in(signature["bucket"])
         if kind == "step":
@@ -139,14 +139,14 @@ class Updater:
             return self.tables.stand_in(signature)
         if kind == "weights":
             return self._gathers[signature["part"]]
-        assert shards is not None
-        return shards.overflow_operation() if kind == "overflow" else shards.norm_operation(signature["type"])
+        assert slices is not None
+        return slices.overflow_operation() if kind == "overflow" else slices.norm_operation(signature["type"])
 
     def load_slices(self, state_dict: dict[str, Any]) -> None:
         """Loads a state that is cut as this rank's slices are. The groups keep their dicts."""
-        assert self.shards is not None
+        assert self.slices is not None
         optimizer, groups = self.optimizer, self.optimizer.param_groups
-        with self.shards.showing(groups, "tensor"):
+        with self.slices.showing(groups, "tensor"):
             self._plain.load_state_dict(optimizer, state_dict)
             for held, loaded in zip(groups, optimizer.param_groups, strict=True):
                 held.update(loaded)
@@ -161,9 +161,9 @@ class Updater:
 
     def enter_generation(self) -> None:
         """The slices depend on the rank and size. Their state comes back with the rollback that follows."""
-        if self.shards is not None:
+        if self.slices is not None:
             self.optimizer.state.clear()
-            self.shards.deal_again(self.optimizer.param_groups)
+            self.slices.deal_again(self.optimizer.param_groups)
 
     def _finish_gradients(self, scaler: Any = None) -> None:
         if self.reducer.is_superseded:
@@ -180,7 +180,7 @@ class Updater:
                 api.allreduce_(gradient, "sum", name=self.group.name, group=peers)
             self.step.donor = None
             self.reducer.edits.mark(self.reducer.hooks)
-        if self.shards is not None or self.tables.all or self.group.size > 1:
+        if self.slices is not None or self.tables.all or self.group.size > 1:
             self._settle_edits(scaler)
 
     def _settle_edits(self, scaler: Any) -> None:
@@ -196,12 +196,12 @@ class Updater:
                 "has no .grad, so what the script does to .grad after backward misses it. To scale all "
                 "gradients, scale the loss, or use optimizer.weighted(count)"
             )
-        is_new = edit == edits.REPLACED or (edit and self.shards is not None)
+        is_new = edit == edits.REPLACED or (edit and self.slices is not None)
         if not (is_new or agreement.scrutiny):
             if edit == edits.NOVEL:
                 agreement.suspect()
             return
-        compares = agreement.scrutiny >= Scrutiny.GRADIENTS and self.shards is None
+        compares = agreement.scrutiny >= Scrutiny.GRADIENTS and self.slices is None
         digest = checksum(parameter.grad for parameter in reducer.hooks) if compares else None
         note = (edit, digest, None if scaler is None else scaler.get_scale())
         agreement.failure = None
@@ -237,7 +237,7 @@ class Updater:
             loss = closure()
         self._finish_gradients()
         step = self.step
-        if self.shards is None and not step.may_be_uneven:
+        if self.slices is None and not step.may_be_uneven:
             self._meet(skips=False)
         if loss is None:
             return None
@@ -253,24 +253,24 @@ class Updater:
 
     def _apply(self, plain_step: Callable[[], Any], *, has_gradients: bool = True) -> Any:
         """Without `has_gradients`, they come from a closure within `plain_step`."""
-        shards, tables = self.shards, self.tables
+        slices, tables = self.slices, self.tables
         pushes = bool(tables.all) and self._unscale_tables()
-        skips = shards is not None and self._unscale()
+        skips = slices is not None and self._unscale()
         self._meet(skips=skips)
         self.step.count += 1
         try:
             if pushes and has_gradients:
                 tables.push()  # first, so that their shards work meanwhile
-            if shards is None:
+            if slices is None:
                 result = plain_step()
                 if pushes and not has_gradients:
                     tables.push()
                 return result
             if skips:
                 return None
-            shards.prepare_step()
+            slices.prepare_step()
             result = plain_step()
-            for operation in shards.weights_operations():
+            for operation in slices.weights_operations():
                 self.group.communicator.run(operation)
             return result
         finally:
@@ -278,8 +278,8 @@ class Updater:
             self.step.spend_gradients()
             self.reducer.edits.forget()
             tables.spend()
-            if shards is not None:
-                shards.consume_gradients()
+            if slices is not None:
+                slices.consume_gradients()
 
     def _meet(self, *, skips: bool) -> None:
         """The round before an update, in the steps that need one."""
@@ -308,14 +308,14 @@ class Updater:
         found_inf = getattr(optimizer, "found_inf", None)
         if found_inf is None or (self._takes_loss_scale and not self.step.may_be_uneven):
             return False
-        if optimizer.grad_scale is not None and self.shards is not None:
-            self.shards.scale(optimizer.grad_scale.double().reciprocal().float())
+        if optimizer.grad_scale is not None and self.slices is not None:
+            self.slices.scale(optimizer.grad_scale.double().reciprocal().float())
         optimizer.found_inf = optimizer.grad_scale = None
         return bool(found_inf)
 
     def _step_operation(self, *, skips: bool, stands_in: bool) -> Operation:
         """Compares the ranks. After a join, all get the rates of the one that has taken the most steps."""
-        optimizer, shards = self.optimizer, self.shards
+        optimizer, slices = self.optimizer, self.slices
         parameters = self._replicated() if self.agreement.scrutiny is Scrutiny.WEIGHTS or stands_in else []
 
         def run(transport: Transport, match: Match) -> None:
@@ -329,15 +329,15 @@ class Updater:
                 return
             if pickled is not None and transport.index != leader and (follows or stands_in):
                 _set_options(optimizer, pickle.loads(pickled))
-            if stands_in and shards is not None:
+            if stands_in and slices is not None:
                 if not skipped:
-                    shards.follow_scaling(factor)
-                    shards.prepare_step()
+                    slices.follow_scaling(factor)
+                    slices.prepare_step()
                     self._plain.step(optimizer)
-                    self._gathers = shards.weights_operations()
-                shards.consume_gradients()
+                    self._gathers = slices.weights_operations()
+                slices.consume_gradients()
 
-        factor = 1.0 if shards is None or not self.group.is_joining else shards.factor()
+        factor = 1.0 if slices is None or not self.group.is_joining else slices.factor()
         options = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
         count, pickled = (
             (self.step.count, cloudpickle.dumps(options)) if self.step.may_be_uneven else (0, None)
