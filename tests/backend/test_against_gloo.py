@@ -1,14 +1,18 @@
 """Each operation of torch.distributed gives what it gives on Gloo, on seeded random inputs."""
 
+import os
 import random
 import warnings
+from inspect import signature
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from tests.backend.support import SIZE, drawn, gloo, on_workers
+import gradwire as gw
+from tests.backend.support import SIZE, default_group, drawn, gloo, on_workers, pool
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
@@ -199,11 +203,11 @@ OPERATIONS = [
 ]
 
 
-def compare(ours, theirs, seeds):
+def compare(ours, theirs, seeds, operations=OPERATIONS):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of the names that all supported versions have
         for number, operation in enumerate(OPERATIONS):
-            for seed in range(number * 100, number * 100 + seeds):
+            for seed in range(number * 101, number * 101 + seeds * (operation in operations)):
                 results = [operation(Case(seed, group)) for group in (ours, theirs)]
                 label = f"{operation.__name__}, seed {seed}"
                 torch.testing.assert_close(*results, rtol=0, atol=0, msg=f"{label}: {{}}".format)
@@ -222,7 +226,25 @@ def test_a_subgroup():
         compare(ours, theirs, seeds=3)
 
 
-@pytest.mark.skipif("sort_ranks" not in dist.new_group.__code__.co_varnames, reason="this torch sorts ranks")
+def test_over_tcp():
+    def run():
+        gw.shutdown()
+        try:
+            with mock.patch.dict(os.environ, GRADWIRE_TRANSPORT="gloo"), default_group():
+                compare(dist.group.WORLD, gloo(), seeds=3)
+        finally:
+            gw.shutdown()
+
+    pool().run(run)
+
+
+@on_workers
+def test_a_group_of_one():
+    groups = [dist.new_subgroups(1, backend=name)[0] for name in ("gradwire", "gloo")]
+    compare(*groups, seeds=1, operations=set(OPERATIONS) - {batch_isend_irecv, objects})
+
+
+@pytest.mark.skipif("sort_ranks" not in signature(dist.new_group).parameters, reason="this torch sorts ranks")
 @on_workers
 def test_a_group_whose_ranks_are_not_in_order():
     groups = [dist.new_group([2, 0, 1], backend=name, sort_ranks=False) for name in ("gradwire", "gloo")]

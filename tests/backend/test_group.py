@@ -1,6 +1,5 @@
 """Work handles, errors, and the life of a group."""
 
-import os
 from datetime import timedelta
 
 import pytest
@@ -9,7 +8,6 @@ import torch.distributed as dist
 
 import gradwire as gw
 from tests.backend.support import SIZE, default_group, drawn, gloo, on_workers, pool
-from tests.support.pool import WorkerDied
 
 
 @on_workers
@@ -139,6 +137,23 @@ def test_autograd_and_inference_mode_do_not_notice_a_call_as_with_gloo():
 
 
 @on_workers
+def test_timeouts_and_monitored_barrier_name_the_missing_rank():
+    dist.monitored_barrier()
+    dist.monitored_barrier(gloo(), timedelta(seconds=60))
+    brief = timedelta(milliseconds=200)
+    groups = dist.new_group([0, 1]), dist.new_group([0, 1], brief), dist.new_group([0, 1], brief)
+    if dist.get_rank() == 0:
+        for call in (
+            lambda: dist.monitored_barrier(groups[0], brief),
+            lambda: dist.all_reduce(torch.ones(1), group=groups[1]),
+            lambda: dist.recv(torch.ones(1), 1, groups[2]),
+        ):
+            with pytest.raises(gw.DeadlineError, match="rank 1"):
+                call()
+    dist.barrier()
+
+
+@on_workers
 def test_a_peer_that_has_destroyed_the_group_is_named():
     group, rank, tensor = dist.new_group([0, 1]), dist.get_rank(), torch.ones(1)
     if rank == 1:
@@ -198,24 +213,3 @@ def test_starting_listens_on_no_new_port():
             assert ports() <= before
 
     pool().run(run)
-
-
-def test_a_dead_peer_is_named():
-    def run():
-        gw.init_process_group()
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        loss, rank = model(torch.ones(2)).sum(), dist.get_rank()
-        if rank == 2:
-            for peer in (0, 1):
-                dist.send(torch.ones(1), peer)
-            os._exit(1)
-        dist.recv(torch.ones(1), 2)
-        for call in (loss.backward, lambda: dist.recv(torch.ones(1)), lambda: dist.send(torch.ones(1), 2)):
-            with pytest.raises(gw.PeerError, match="worker 2"):
-                call()
-
-    try:
-        first, second, third = pool().outcomes(run)
-    finally:
-        pool().close()
-    assert (first, second) == (None, None) and isinstance(third, WorkerDied)

@@ -1,12 +1,18 @@
 """torch's own training tools give on gradwire what they give on Gloo."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwire.collectives.negotiation.engine import GroupEngine
 from tests.backend.support import SIZE, drawn, gloo, on_workers
+from tests.support.jobs import run_command, write_script
+from tests.support.requirements import ROOT
 
 
 def network():
@@ -182,3 +188,34 @@ def test_functional_collectives_compiled_and_not():
     for version in (program, torch.compile(program, backend="aot_eager", fullgraph=True)):
         assert torch.equal(version(x, dist.group.WORLD), expected)
     torch.compiler.reset()
+
+
+@on_workers
+def test_with_idle_cores_buckets_travel_during_backward():
+    with mock.patch.object(GroupEngine, "competes_for_cores", False):
+        results = [plain(dist.group.WORLD), power_sgd(dist.group.WORLD, bucket_cap_mb=0.001)]
+    with mock.patch.object(GroupEngine, "competes_for_cores", True):
+        postponed = [plain(dist.group.WORLD), power_sgd(dist.group.WORLD, bucket_cap_mb=0.001)]
+    torch.testing.assert_close(results, postponed, rtol=0, atol=0)
+
+
+@on_workers
+def test_a_postponed_call_runs_even_if_nobody_waits_for_it():
+    side, total, weight = gloo(), torch.ones(1), torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda _: dist.all_reduce(total, async_op=True) and None)
+    dist.barrier()
+    with mock.patch.object(GroupEngine, "competes_for_cores", True):
+        weight.sum().backward() if dist.get_rank() == 0 else dist.all_reduce(total)
+    dist.barrier(side)
+    assert dist.get_rank() == 0 or total == SIZE
+
+
+@pytest.mark.slow
+def test_the_manuals_program_runs_under_torchrun(tmp_path):
+    program, session = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/ddp.md").read_text(), re.DOTALL)[:2]
+    command, *output = session.splitlines()
+    write_script(tmp_path, program, "train.py")
+    variables = {"PET_LOCAL_ADDR": "127.0.0.1", "GRADWIRE_LOG_LEVEL": "INFO"}
+    outcome = run_command(command.removeprefix("$ ").split(), cwd=tmp_path, env=variables).succeeded()
+    assert "gw.init_process_group()" in program and "travel over shm" in outcome.stderr
+    assert outcome.stdout.splitlines() == output

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwire.backend import arguments, patches
-from gradwire.backend.work import Callbacks, Work
+from gradwire.backend.work import Callbacks, Postponed, Work
 from gradwire.collectives import Operation, Reduction, into, operations, world
 from gradwire.collectives.mailbox import Mailbox
 from gradwire.collectives.transports.nccl import environment
@@ -44,7 +44,7 @@ class ProcessGroup(torch_compat.ProcessGroup):
 
     def __init__(self, ranks: Sequence[int], store: dist.Store, timeout: timedelta) -> None:
         self._world = current = world.current()
-        self._ranks, self._job_size = tuple(ranks), current.settings.workers
+        self._ranks, self._regroupings = tuple(ranks), current.regroupings
         super().__init__(world.BACKEND_NAME, store, self._ranks.index(current.settings.rank), len(ranks))
         self._group = current.new_group(ranks, "torch")
         self._is_ascending = self._ranks == self._group.ranks
@@ -54,8 +54,8 @@ class ProcessGroup(torch_compat.ProcessGroup):
 
     @property
     def is_current(self) -> bool:
-        """Whether it belongs to the present `gw.init`, and a job of the present size."""
-        return self._world is context.world and self._world.settings.workers == self._job_size
+        """Whether it belongs to the present `gw.init` and generation. Its members cannot change."""
+        return self._world is context.world and self._world.regroupings == self._regroupings
 
     # Reductions
 
@@ -235,6 +235,9 @@ class ProcessGroup(torch_compat.ProcessGroup):
         super().set_timeout(timeout)
 
     def shutdown(self) -> None:
+        if self._world.regroupings != self._regroupings:
+            self.abort()  # NCCL would wait for the worker that was lost
+            return
         self._world.close_group(self._group, drain=True)
         if self.nccl is not None:
             self.nccl.shutdown()
@@ -255,10 +258,17 @@ class ProcessGroup(torch_compat.ProcessGroup):
         tensors = arguments.listed(written)
         operation.name, operation.timeout_s = self._callbacks.name, call.timeout_s or self._timeout_s
         operation.in_inference_mode = operation.in_inference_mode or arguments.has_inference_tensor(tensors)
-        future = self._group.submit(operation, in_background=call.is_async)
+        postpones = call.is_async and self._would_slow_backward()
+        future = self._group.submit(operation, in_background=call.is_async and not postpones)
         if not call.is_async:
             future.wait()
-        return Work(future, tensors, self._callbacks, self._ranks, operation)
+        pending = Postponed(future, self._callbacks) if postpones else future
+        return Work(pending, tensors, self._callbacks, self._ranks, operation)
+
+    def _would_slow_backward(self) -> bool:
+        """With no idle core, a transfer beside a backward pass costs more than the same one after it."""
+        engine = self._group.engine
+        return engine is not None and torch_compat.is_in_backward() and engine.competes_for_cores
 
     def _receive(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
         transfer = self._mailbox().receive(arguments.one(tensors), peer, tag, self._timeout_s)
@@ -308,7 +318,7 @@ class ProcessGroup(torch_compat.ProcessGroup):
         if not self.is_current:
             raise UsageError(
                 f"{self._world.settings.label}: this process group ended with gw.shutdown(), or when the job "
-                "changed its size. Call gw.init_process_group(), and make again whatever used the group"
+                "regrouped. Call gw.init_process_group(), and make again whatever used the group"
             )
 
     def _lacks(self, operation: str, remedy: str) -> UsageError:

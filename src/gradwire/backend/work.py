@@ -1,7 +1,9 @@
 """torch's handles of a call that is under way: its `Work`, and that work's future."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +16,7 @@ from gradwire.runtime import torch_compat
 from gradwire.runtime.threads import Background, SerialExecutor
 
 _NO_TIMEOUT = timedelta(0)
+_POSTPONE_S = 0.5
 
 
 class Callbacks:
@@ -44,6 +47,35 @@ class Callbacks:
         """The group's limit on outstanding operations bounds this queue."""
         self._thread = self._thread or SerialExecutor("futures")
         self._thread.submit(complete)
+
+
+class Postponed:
+    """A call that was submitted with no thread to run it, and is left for whoever waits for it.
+
+    Nobody may, or only in C++. So the thread of the group's futures takes it up after a while.
+    """
+
+    def __init__(self, call: Future[Any], callbacks: Callbacks) -> None:
+        self._call, self._due_at = call, time.monotonic() + _POSTPONE_S
+        self._awaited = threading.Event()
+        callbacks.complete_later(self._take_up)
+
+    def done(self) -> bool:
+        return self._call.done()
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        try:
+            self._call.wait(timeout_s)
+        finally:
+            self._awaited.set()
+
+    def _take_up(self) -> None:
+        self._awaited.wait(self._due_at - time.monotonic())
+        with suppress(Exception):  # the call keeps its error for its own waiter
+            self._call.wait()
+
+
+_Call = Future[Any] | Postponed | Transfer
 
 
 class _Promise(torch.futures.Future[Any]):
@@ -84,7 +116,7 @@ class _Promise(torch.futures.Future[Any]):
 class _Completion:
     """Completes a future once, on whichever thread first finds its call finished."""
 
-    def __init__(self, call: Future[Any] | Transfer, tensors: list[Any]) -> None:
+    def __init__(self, call: _Call, tensors: list[Any]) -> None:
         self._call, self._tensors = call, tensors
         self.unfulfilled: list[_Promise] = []  # emptied when it is done, which ends the reference cycle
 
@@ -111,7 +143,7 @@ class Work(torch_compat.Work):
 
     def __init__(
         self,
-        call: Future[Any] | Transfer,
+        call: _Call,
         tensors: list[Any],
         callbacks: Callbacks,
         ranks: Sequence[int],

@@ -70,6 +70,7 @@ class World:
         if settings.role is not Role.WORKER:
             raise UsageError(f"{settings.label} called gw.init(), which is for workers")
         self.pid = os.getpid()
+        self.regroupings = 0  # how many new generations this worker has entered
         self.announced: set[str] = set()  # the choices of transport that have been logged
         self._open_directory(init_count)
         self._callbacks: dict[Callable[[], object], Stage] = {}
@@ -105,6 +106,7 @@ class World:
 
     def enter_generation(self, mark: Mark) -> None:
         """Reconnects the groups made before `mark`, which a new worker has made too, and forgets the rest."""
+        self.regroupings += 1
         _starts.counts = count()
         self.settings = settings = self.member.settings.with_options_of(self.settings)
         self._serials = mark.serials.copy()
