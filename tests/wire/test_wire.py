@@ -109,3 +109,9 @@ def test_any_bytes_give_frames_or_one_of_our_errors(chunks):
     with Connection(ours, "fuzz", Limits(1000, 4, 1000)) as far, pytest.raises((ProtocolError, PeerError)):
         while True:
             assert sum(map(len, far.receive(30).payloads)) <= 1000
+
+
+def test_shared_memory_works_in_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    memory = SharedMemory.create(8, "test")
+    assert bytes(memory.view) == bytes(8) and not os.get_inheritable(memory.descriptor)

@@ -9,6 +9,18 @@ import ctypes
 import mmap
 import os
 
+_MFD_CLOEXEC = 1
+
+
+def _memfd_create(name: str) -> int:
+    """The C library's, since conda's builds of Python lack `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("this system has no memfd_create")
+    if (descriptor := create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
 
 class SharedMemory:
     """One mapped segment, at first all zeros. Send `descriptor` over a local `Connection` to share it."""
@@ -28,9 +40,7 @@ class SharedMemory:
     @classmethod
     def create(cls, nbytes: int, label: str) -> "SharedMemory":
         """Raises OSError where the system has no memfd."""
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this Python or system has no memfd_create")
-        descriptor = os.memfd_create(f"gradwire-{label}")
+        descriptor = _memfd_create(f"gradwire-{label}")
         try:
             os.ftruncate(descriptor, max(nbytes, 1))
         except BaseException:

@@ -183,7 +183,7 @@ def test_operations_end_with_their_cause_even_if_a_transport_cannot_close():
 
 def test_without_shared_memory_gloo_takes_over_and_says_so():
     def check():
-        with mock.patch("os.memfd_create", side_effect=OSError("not here")):
+        with mock.patch("gradwire.wire.shared_memory._memfd_create", side_effect=OSError("not here")):
             with Restarted() as messages:
                 assert gw.allreduce(torch.ones(50_000), "sum")[-1] == 2
             with Restarted(transport="shm"), pytest.raises(gw.UsageError, match="forced, but not here"):
