@@ -136,7 +136,7 @@ def test_on_gpus(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_program_runs_under_torchrun(tmp_path):
-    program, session = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/ddp.md").read_text(), re.DOTALL)[:2]
+    program, session = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/ddp.md").read_text(), re.DOTALL)[2:4]
     command, *output = session.splitlines()
     (tmp_path / "train.py").write_text(program)
     variables = {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1", "GRADWIRE_LOG_LEVEL": "INFO"}

@@ -69,6 +69,26 @@ def test_join_with_a_scaler_and_an_overflow(shard):
     shared_pool(2).run(check)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_joined_rank_updates_the_same_unused_or_frozen_slices_as_the_others(set_to_none):
+    def train(model, optimizer):
+        for step in range(4):
+            optimizer.zero_grad(set_to_none)
+            model[4].requires_grad_(step != 2)
+            (model[:3] if step == 1 else model)(batch(step)).square().mean().backward()
+            optimizer.step()
+
+    def check():
+        (model, optimizer), (alone, plain) = both(mlp, sgd, shard=True, bucket_bytes=1)
+        with optimizer.join():
+            if gw.rank():
+                train(model, optimizer)
+        train(alone, plain)
+        assert_matches(model, alone)
+
+    shared_pool(2).run(check)
+
+
 def test_a_collective_that_needs_the_joined_rank_is_an_error():
     def check():
         (_, optimizer), _ = both()

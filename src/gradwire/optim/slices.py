@@ -133,6 +133,17 @@ class Slices:
     def keep_only(self, parameters: Sequence[Tensor], kept: Sequence[int] | None) -> None:
         self.clear(parameter for index, parameter in enumerate(parameters) if index not in (kept or ()))
 
+    def flags(self) -> list[tuple[bool, bool]]:
+        """What decides which slices a step updates, and so which of them the ranks then exchange."""
+        return [(slice_.is_pending, slice_.had_gradient) for slice_ in self.all]
+
+    def follow_flags(self, flags: Sequence[Sequence[bool]]) -> None:
+        """For a joined rank, which has missed the others' `zero_grad`."""
+        for slice_, (is_pending, had_gradient) in zip(self.all, flags, strict=True):
+            if not is_pending:
+                slice_.tensor.grad = None
+            slice_.is_pending, slice_.had_gradient = is_pending, had_gradient
+
     def accumulate(
         self,
         parameters: Sequence[Tensor],

@@ -321,7 +321,7 @@ class Updater:
         def run(transport: Transport, match: Match) -> None:
             notes = {at: note for at, note in enumerate(match.notes) if note is not None}
             leader = max(notes, key=lambda at: notes[at][0])
-            _, pickled, skipped, factor, _ = notes[leader]
+            _, pickled, skipped, sliced, _ = notes[leader]
             follows = self.step.has_been_uneven or len({note[0] for note in notes.values()}) > 1
             stated = {at: _weights_only(note[4]) if follows else note[4] for at, note in notes.items()}
             self.agreement.compare(stated, parameters)
@@ -331,13 +331,14 @@ class Updater:
                 _set_options(optimizer, pickle.loads(pickled))
             if stands_in and slices is not None:
                 if not skipped:
-                    slices.follow_scaling(factor)
+                    slices.follow_flags(sliced[1])
+                    slices.follow_scaling(sliced[0])
                     slices.prepare_step()
                     self._plain.step(optimizer)
                     self._gathers = slices.weights_operations()
                 slices.consume_gradients()
 
-        factor = 1.0 if slices is None or not self.group.is_joining else slices.factor()
+        sliced = (slices.factor(), slices.flags()) if slices is not None and self.group.is_joining else None
         options = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
         count, pickled = (
             (self.step.count, cloudpickle.dumps(options)) if self.step.may_be_uneven else (0, None)
@@ -346,7 +347,7 @@ class Updater:
             count,
             pickled,
             skips,
-            factor,
+            sliced,
             {} if stands_in else self.agreement.statement(optimizer, parameters),
         )
         return self.group.operation("step", run, note=note)
