@@ -179,7 +179,8 @@ class DistributedParticipant(OptimizerParticipant):
         step.note_reduction(weighing._replace(ranks=size))
         step.own_count = step.counts.unit if step.counts else 0.0
         step.has_uncounted = any(theirs["kinds"][2] for theirs in waiting)
-        step.is_pending, step.has_local, step.has_reduced = True, True, False
+        step.has_local = any(theirs["kinds"][0] for theirs in waiting)
+        step.is_pending, step.has_reduced = True, False
 
 
 def _mean_so_far(
