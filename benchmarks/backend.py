@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -76,7 +75,7 @@ def run_trainer() -> tuple[float, float]:
     ends: list[float] = []
 
     class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        def on_step_end(self, *args: object, **kwargs: object) -> None:
             ends.append(time.perf_counter())
 
     torch.manual_seed(0)
