@@ -70,7 +70,11 @@ class Agent:
         self._last_request = time.monotonic()
         self._silence_limit_s: float | None = None
         # Workers need the store for their last checkpoint, when an engine sends SIGTERM to every process.
-        self._store = TorchStore(self._selector, partial(_prepare_child, os.getpid(), [signal.SIGTERM]))
+        self._store = TorchStore(
+            self._selector,
+            partial(_prepare_child, os.getpid(), [signal.SIGTERM]),
+            lambda message: self._report("error", message=message),
+        )
 
     def run(self) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -277,8 +281,8 @@ class Agent:
                     # Bounded, because an orphan may go on writing.
                     all(self._relay(descriptor) for _ in range(32))
                 self._report("exit", id=process_id, returncode=child.returncode, how=None)
-            elif message := self._store.explain_exit(pid, os.waitstatus_to_exitcode(status)):
-                self._report("error", message=message)
+            else:
+                self._store.note_exit(pid, os.waitstatus_to_exitcode(status))
 
     def _kill_descendants(self) -> None:
         self._do_signal([process_id for process_id, _ in self._children.values()], signal.SIGKILL)

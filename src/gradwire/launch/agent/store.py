@@ -17,8 +17,13 @@ from gradwire.job.roles import main_command
 class TorchStore:
     """`port` is this agent's for life, so no other job can take it, even between two stores."""
 
-    def __init__(self, selector: selectors.BaseSelector, prepare_child: Callable[[], None]) -> None:
-        self._selector, self._prepare_child = selector, prepare_child
+    def __init__(
+        self,
+        selector: selectors.BaseSelector,
+        prepare_child: Callable[[], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._selector, self._prepare_child, self._on_failure = selector, prepare_child, on_failure
         # It never listens. With SO_REUSEADDR, a listener that asks for this very port may share it.
         self._reservation = socket.socket()
         self._reservation.bind(("", 0))
@@ -40,30 +45,34 @@ class TorchStore:
             self._server.wait()
             self._forget_server()
 
-    def explain_exit(self, pid: int, returncode: int) -> str | None:
-        """For a child that the agent has reaped. None unless it was the server, which must not end."""
+    def note_exit(self, pid: int, returncode: int) -> None:
+        """For a child that the agent has reaped. It may be the server, which must not end."""
         if self._server is None or self._server.pid != pid:
-            return None
+            return
         self._server.returncode = returncode
         self._complaints.seek(0)
         last_lines = self._complaints.read().decode(errors="replace").strip().splitlines()[-1:]
         self._forget_server()
-        return ": ".join(
-            [f"the process that serves torch's store ended with status {returncode}", *last_lines]
-        )
+        ending = f"the process that serves torch's store ended with status {returncode}"
+        self._on_failure(": ".join([ending, *last_lines]))
 
     def _serve(self) -> None:
         if self._listener is None:  # closed since the selector reported it
             return
-        self._complaints = open(os.memfd_create("stderr"), "w+b")  # noqa: SIM115
-        self._server = subprocess.Popen(
-            main_command("gradwire.launch.torchrun.store_server"),
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-            stdin=self._listener.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=self._complaints,
-            preexec_fn=self._prepare_child,
-        )
+        from tempfile import TemporaryFile  # most jobs never get here
+
+        try:
+            self._complaints = TemporaryFile()  # noqa: SIM115
+            self._server = subprocess.Popen(
+                main_command("gradwire.launch.torchrun.store_server"),
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+                stdin=self._listener.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=self._complaints,
+                preexec_fn=self._prepare_child,
+            )
+        except OSError as error:
+            self._on_failure(f"the process that serves torch's store could not be started: {error}")
         self._stop_listening()
 
     def _stop_listening(self) -> None:
