@@ -90,7 +90,8 @@ def test_a_store_that_cannot_start_fails_the_job_with_the_reason(tmp_path):
         socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         time.sleep(99)
     """
-    outcome = gradwire_run(sys.executable, "-c", call, env={"PYTHONPATH": tmp_path})
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    outcome = gradwire_run(sys.executable, "-c", call, env={"PYTHONPATH": path})
     assert outcome.status == 1, outcome
     assert "serves torch's store ended with status 1: ImportError: a broken installation" in outcome.stderr
 
