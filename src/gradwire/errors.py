@@ -10,7 +10,7 @@ class UsageError(Error, ValueError):
 
 
 class MismatchError(Error):
-    """Ranks disagree about one operation. Every rank gets this error, and the job stays usable."""
+    """Ranks disagree, and every rank gets this error. The job stays usable, except after a deadlock."""
 
 
 class PeerError(Error):
