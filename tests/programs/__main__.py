@@ -4,15 +4,16 @@ import argparse
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 
 from tests.programs.check import DEADLINE_S, check, shrink
-from tests.programs.program import draw
+from tests.programs.program import JOBS, draw
 
 
-def main():
+def main(threads):
     parser = argparse.ArgumentParser("python -m tests.programs", description=__doc__)
     parser.add_argument("--count", type=int, default=2000, help="how many programs to run")
     parser.add_argument("--first", type=int, default=0, help="the first program's seed")
@@ -24,8 +25,8 @@ def main():
     torch.set_num_threads(1)
     judge = partial(check, deadline_s=arguments.deadline)
     kinds, excuses, started = Counter(), Counter(), time.monotonic()
-    for seed in range(arguments.first, arguments.first + arguments.count):
-        verdict = judge(program := draw(seed))
+    programs = [draw(seed) for seed in range(arguments.first, arguments.first + arguments.count)]
+    for program, verdict in zip(programs, threads.map(judge, programs), strict=True):
         kinds[verdict.kind] += 1
         if verdict.kind == "wrong":
             print(f"wrong: {program}\n{verdict.reason}", flush=True)
@@ -33,6 +34,8 @@ def main():
                 print(f"simplest: {shrink(program, judge)}", flush=True)
         elif verdict.reason:
             excuses[verdict] += 1
+        if kinds.total() % 250 == 0:
+            print(f"after {time.monotonic() - started:.0f} s: {dict(kinds)}", flush=True)
     for (kind, reason), count in sorted(excuses.items()):
         print(f"{count} {kind}: {reason}")
     counts = ", ".join(f"{kinds[kind]} {kind}" for kind in ("equal", "refused", "warned", "wrong"))
@@ -41,4 +44,8 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    executor = ThreadPoolExecutor(2 * len(JOBS))  # enough to keep every pool busy
+    try:
+        sys.exit(main(executor))
+    finally:
+        executor.shutdown(cancel_futures=True)

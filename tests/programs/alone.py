@@ -49,8 +49,7 @@ class _Together:
 
     def zero_grad(self, set_to_none):
         for optimizer in self._optimizers:
-            # A table's update is lazy: it has no gradient of zeros.
-            optimizer.zero_grad(set_to_none or optimizer is not self._optimizers[0])
+            optimizer.zero_grad(set_to_none)
 
     def step(self):
         for optimizer in self._optimizers:

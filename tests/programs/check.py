@@ -6,6 +6,7 @@ import logging.handlers
 import re
 import signal
 import tempfile
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
@@ -15,10 +16,12 @@ import torch
 
 import gradwire as gw
 from tests.programs import alone, distributed
-from tests.programs.program import make_sensible
+from tests.programs.program import JOBS, make_sensible
 from tests.support.pool import shared_pool
 
-DEADLINE_S = 60
+DEADLINE_S = 60  # a worker's first programs also import and compile
+# The sweep checks programs in several threads. A pool runs one at a time, and so does this process.
+_JOB_LOCKS, _OWN_LOCK = {job: threading.Lock() for job in JOBS}, threading.Lock()
 
 
 class Excuse(NamedTuple):
@@ -73,15 +76,13 @@ def check(program, train=distributed.train, deadline_s=DEADLINE_S):
     outcomes = []
     with tempfile.TemporaryDirectory(prefix="gradwire-program-") as folder:
         for is_resuming, job in enumerate(filter(None, [program.job, program.resume_as])):
-            pool = shared_pool(*job)
-            ranks = pool.outcomes(_run, train, program, folder, is_resuming, deadline_s)
-            ranks = [each if isinstance(each, _Outcome) else _Outcome({}, [], repr(each)) for each in ranks]
+            ranks = _on_workers(job, train, program, folder, is_resuming, deadline_s)
             if any(each.error for each in ranks):
-                if len({each.raised_at for each in ranks}) > 1 or ranks[0].raised_at is None:
-                    pool.close()  # its workers are out of step
                 return _judge_errors(program, ranks)
             outcomes += ranks
-    if not (difference := _first_difference(program, outcomes)):
+    with _OWN_LOCK:
+        difference = _first_difference(program, outcomes)
+    if not difference:
         return Verdict("equal")
     for excuse in WARNINGS:
         heard = (re.search(excuse.message, text) for each in outcomes for text in each.warnings)
@@ -97,6 +98,18 @@ def shrink(program, check=check):
         if simpler != program and check(simpler).kind == "wrong":
             program = simpler
     return program
+
+
+def _on_workers(job, *arguments):
+    with _OWN_LOCK:
+        pool = shared_pool(*job)
+    with _JOB_LOCKS[job]:
+        answers = pool.outcomes(_run, *arguments)
+        ranks = [each if isinstance(each, _Outcome) else _Outcome({}, [], repr(each)) for each in answers]
+        is_one_error = ranks[0].raised_at is not None and len({each.raised_at for each in ranks}) == 1
+        if any(each.error for each in ranks) and not is_one_error:
+            pool.close()  # its workers are out of step
+    return ranks
 
 
 def _run(train, program, folder, is_resuming, deadline_s):
