@@ -34,7 +34,7 @@ def main(threads):
                 print(f"simplest: {shrink(program, judge)}", flush=True)
         elif verdict.reason:
             excuses[verdict] += 1
-        if kinds.total() % 250 == 0:
+        if kinds.total() % 100 == 0:
             print(f"after {time.monotonic() - started:.0f} s: {dict(kinds)}", flush=True)
     for (kind, reason), count in sorted(excuses.items()):
         print(f"{count} {kind}: {reason}")
