@@ -11,7 +11,7 @@ from tests.programs import distributed
 from tests.programs.check import Verdict, check, shrink
 from tests.programs.program import Program, draw
 
-QUICK = range(120)
+QUICK = [*range(65), 217]  # enough for every choice of every option, and later seeds that have found a fault
 
 
 @pytest.mark.parametrize("seed", QUICK)
