@@ -105,6 +105,8 @@ def _columns(program):
         "takes_branch": uniform() < 0.3,
     }
     lengths, overflows = (0.6 + 3.4 * uniform()).long(), uniform() < (0.06 if program.overflow else 0)
+    if program.norm and program.data == "join":
+        lengths.clamp_(min=1)  # a joined rank would hear of the refusal only when the others' processes end
     columns["mask"] = torch.arange(TOKENS) < (
         lengths[:, None] if program.weighted else torch.full([SAMPLES, 1], TOKENS)
     )

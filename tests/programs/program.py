@@ -94,7 +94,7 @@ def draw(seed):
 
 
 def make_sensible(program):
-    """Turns off the options that mean nothing beside the others, or that one process could not run."""
+    """Turns off the options that mean nothing beside the others, or whose outcome cannot be judged."""
     while (simpler := program.without(*_senseless(program))) != program:
         program = simpler
     return program
@@ -121,5 +121,7 @@ def _senseless(p):
         yield "accumulate"  # the script's own sum of batches cannot be weighted afterwards
     if p.clip == "torch's" and (p.by_hand or p.no_sync == "always"):
         yield "clip"  # it would clip the rank's own gradient, as asked
+    if p.clip == "torch's" and p.shard and p.data == "join":
+        yield "clip"  # refused, but a joined rank hears of that only when the others' processes end
     if p.hook == "edit" and p.shard:
         yield "hook"  # the model has no `.grad` to edit
