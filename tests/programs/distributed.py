@@ -68,7 +68,8 @@ class _Script:
                     state.step += 1
                     if (state.epoch, state.step) == save_point:
                         return True
-                if not program.takes_len and next(batches, None) is not None:
+                sees_end = not program.takes_len or left < self._batch_count()  # as a resumed loop does
+                if sees_end and next(batches, None) is not None:
                     raise AssertionError(f"epoch {state.epoch} has too many batches")
             if program.data == "join" and program.scaler:  # as the manual asks
                 steps = self.data.steps_by_rank(gw.size())
