@@ -231,3 +231,19 @@ def test_loops_over_the_parameters_warn_that_they_miss_the_table(workers):
             assert [words in call[0][0] for call in warning.call_args_list] == ([True] if words else [])
 
     run(check, workers)
+
+
+@pytest.mark.parametrize("cause", ["before wrapping", "group="])
+def test_a_table_that_cannot_wait_for_the_step_is_named(cause):
+    def check():
+        model, optimizer, _, _ = scorers(group=[gw.rank()] if cause == "group=" else None)
+        if cause != "group=":
+            model.table = gw.kv.Embedding(9, 4, optimizer=gw.kv.optimizer("sgd"))
+        with mock.patch.object(logging.getLogger("gradwire.optim"), "warning") as warning:
+            for _ in range(2):
+                model(ids_of(0)).backward()
+                optimizer.step()
+        (call,) = warning.call_args_list
+        assert call[0][2] == model.table.__step_tables__()[0].key and cause in call[0][3]
+
+    run(check)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from gradwire.runtime.step import RowGradient, StepTable, step_tables_of
 _Terms = list[tuple[RowGradient, float]]  # each with a factor that has yet to be applied
 _MAX_TERMS = 16
 _STEPS_BEFORE_WARNING = 20
+_SEARCH_INTERVAL_S = 1.0  # walking a large model at every step would show in its time
 
 _log = logging.getLogger("gradwire.optim")
 
@@ -67,8 +69,8 @@ class Tables:
         self, model: nn.Module, group: OptimizerGroup, start_pass: Callable[[], float | None]
     ) -> None:
         # A store serves the whole job, so under a smaller group its tables go on pushing in backward.
-        layers = model.modules() if group.is_whole_job else ()
-        found = {id(table): table for layer in layers for table in step_tables_of(layer)}
+        found = _tables_in(model) if group.is_whole_job else {}
+        self._model, self._known, self._search_at = model, set(found), 0.0
         self.all = [TableGradient(table, start_pass) for table in found.values()]
         self._group, self._has_warned = group, False
         for table in found.values():
@@ -103,6 +105,9 @@ class Tables:
 
     def spend(self) -> None:
         """After a step, which may have been that of an optimizer whose tables a newer one has taken."""
+        if (now := time.monotonic()) >= self._search_at:
+            self._search_at = now + _SEARCH_INTERVAL_S
+            self._warn_of_strays()
         for each in self.all:
             each.spend()
             if (keeper := each.table.keeper) is None:
@@ -115,6 +120,18 @@ class Tables:
                         "not step. Wrap this optimizer last, or give the other a module without the table",
                         *(self._group, each.table.key),
                     )
+
+    def _warn_of_strays(self) -> None:
+        for identity, table in _tables_in(self._model).items():
+            if identity not in self._known and table.keeper is None:
+                self._known.add(identity)
+                _log.warning(
+                    "%s: the table %r is updated by each backward pass, and not by this optimizer's step. %s",
+                    *(self._group, table.key),
+                    "Add it to the model before wrapping the optimizer"
+                    if self._group.is_whole_job
+                    else "Its store serves the whole job, so wrap it in an optimizer with no group=",
+                )
 
     def overflows(self) -> bool:
         """Whether this worker holds a number that is not finite."""
@@ -179,6 +196,10 @@ class Tables:
                 fresh, weighed = [], _scale(fresh, factors[0]) + _scale(weighed, factors[1])
             each.fresh, each.weighed = each.fresh + fresh, each.weighed + weighed
             each.exists |= saved["exists"]
+
+
+def _tables_in(model: nn.Module) -> dict[int, StepTable]:
+    return {id(table): table for layer in model.modules() for table in step_tables_of(layer)}
 
 
 def _scale(terms: _Terms, by: float) -> _Terms:
