@@ -41,6 +41,13 @@ class GradientListener(ABC):
         *_, last = torch_compat.gradient_hooks(parameter)
         return isinstance(last, _Hook)
 
+    def hear_last(self, parameter: Tensor) -> None:
+        """Moves this listener behind any hooks that the script has since added."""
+        if not self.hears_last(parameter):
+            handles = self.hooks[parameter]
+            handles[0].remove()
+            handles[0] = parameter.register_post_accumulate_grad_hook(_Hook(self))
+
     def listen(self: Kind, parameter: Tensor) -> Kind | None:
         """Gives the listener from which this takes the parameter, if there was one."""
         if (previous := self.of(parameter)) is not None:

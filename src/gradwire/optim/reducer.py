@@ -134,6 +134,10 @@ class Reducer(GradientListener):
         if {id(each) for each in self.hooks if each.requires_grad} <= set(map(id, parameters)):
             self._step.spend_gradients()
 
+    def before_gradient(self, parameter: Tensor) -> None:
+        self.hear_last(parameter)  # a weight of 0 takes `.grad` away, and the script's hooks expect it
+        self._step.before_accumulation(parameter)
+
     def on_gradient(self, parameter: Tensor) -> None:
         if not self._enter_pass(parameter):
             return
@@ -248,7 +252,7 @@ class Reducer(GradientListener):
         return is_plain and self._group.size == 1
 
     def _watch_accumulation(self, parameter: Tensor) -> None:
-        hook = partial(_before_accumulation, weakref.ref(self._step), weakref.ref(parameter))
+        hook = partial(_before_accumulation, weakref.ref(self), weakref.ref(parameter))
         self.hooks[parameter].append(parameter.register_hook(hook))
 
     def _on_table_gradient(self) -> float | None:
@@ -412,7 +416,7 @@ def _restore(parameters: Sequence[Tensor], gradients: Gradients, means: Gradient
 
 
 def _before_accumulation(
-    step: "weakref.ref[Step]", parameter: "weakref.ref[Tensor]", incoming: Tensor
+    reducer: "weakref.ref[Reducer]", parameter: "weakref.ref[Tensor]", incoming: Tensor
 ) -> None:
-    if (owner := step()) is not None and (target := parameter()) is not None and world.is_initialized():
-        owner.before_accumulation(target)
+    if (owner := reducer()) is not None and (target := parameter()) is not None and world.is_initialized():
+        owner.before_gradient(target)

@@ -70,7 +70,7 @@ class Step:
 
     def __init__(self, shares: ShareWeights | None) -> None:
         self.shares = shares
-        self.count = 0  # the steps that this rank has taken itself
+        self.count = 0  # the steps that this rank has taken itself, or that GradScaler has skipped
         self.may_be_uneven = False  # ranks may differ in `count`, and so in their schedulers
         self.has_been_uneven = False  # they have, at the end of a join
         self.is_accumulating = False  # inside `no_sync`
@@ -191,6 +191,10 @@ class Step:
         total = weighing.total
         self.counts = None if total is None else Counts(total / weighing.ranks, 0.0, total)
         self.has_local, self.has_reduced, self._is_block_used = False, True, True
+
+    def note_skip(self) -> None:
+        """GradScaler will leave out `step()`. The script's scheduler and its feed move on all the same."""
+        self.count, self._last_weight = self.count + 1, None
 
     def spend_gradients(self) -> None:
         """After a step or `zero_grad`: whatever `.grad` holds at the next step has yet to be reduced."""

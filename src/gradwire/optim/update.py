@@ -90,7 +90,11 @@ class Updater:
         by_device = dense()
         self.reducer.edits.mark(self.reducer.hooks)
         # Other ranks may have had gradients, or the tables alone.
-        return by_device or {found_inf.device: found_inf}
+        by_device = by_device or {found_inf.device: found_inf}
+        # For such an optimizer GradScaler itself waits for the device, to decide whether to call it.
+        if not torch_compat.takes_loss_scale(self.optimizer) and any(by_device.values()):
+            self.step.note_skip()
+        return by_device
 
     def check_torch_clipping(self, clipped: Set[int]) -> None:
         """Takes the ids of the tensors that the script gave to torch's `clip_grad_norm_`."""
