@@ -11,7 +11,8 @@ from tests.programs import distributed
 from tests.programs.check import Verdict, check, shrink
 from tests.programs.program import Program, draw
 
-QUICK = [*range(65), 217]  # enough for every choice of every option, and later seeds that have found a fault
+# Enough for every choice of every option, and the later seeds that have found a fault.
+QUICK = [*range(65), 217, 235, 346, 1046, 1139, 1374]
 
 
 @pytest.mark.parametrize("seed", QUICK)
