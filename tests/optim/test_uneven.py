@@ -89,6 +89,28 @@ def test_a_joined_rank_updates_the_same_unused_or_frozen_slices_as_the_others(se
     shared_pool(2).run(check)
 
 
+def test_a_skipped_step_counts_toward_whose_schedule_is_right():
+    def train(model, optimizer, epochs):
+        scaler = torch.amp.GradScaler("cpu")
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        for gains in epochs:
+            with optimizer.join():
+                for gain in gains:
+                    optimizer.zero_grad()
+                    scaler.scale(gain * loss_of(model, batch(0))).backward()
+                    scaler.step(optimizer)
+                    scaler.update()
+                    scheduler.step()
+
+    def check():
+        job, reference = both(mlp, sgd)
+        train(*job, [[1, torch.inf][: 1 + gw.rank()], [1]])
+        train(*reference, [[1, torch.inf], [1]])
+        assert_matches(job[0], reference[0])
+
+    shared_pool(2).run(check)
+
+
 def test_a_collective_that_needs_the_joined_rank_is_an_error():
     def check():
         (_, optimizer), _ = both()

@@ -41,8 +41,9 @@ class TableGradient:
     def add(self, gradient: RowGradient) -> None:
         if (start_pass := self._start_pass()) is not None and (weight := start_pass()) is not None:
             self.exists = True
-            if weight:
-                self.fresh.append((gradient, weight))
+            if not weight:  # its gradient may be NaN, but a lazy optimizer moves every row that was looked up
+                gradient, weight = RowGradient(gradient.ids, np.zeros_like(gradient.rows)), 1.0
+            self.fresh.append((gradient, weight))
 
     def drop(self, set_to_none: bool) -> None:
         self.exists = self._existed = (self.exists or self._existed) and not set_to_none
