@@ -71,7 +71,7 @@ class _Script:
                 sees_end = not program.takes_len or left < self._batch_count()  # as a resumed loop does
                 if sees_end and next(batches, None) is not None:
                     raise AssertionError(f"epoch {state.epoch} has too many batches")
-            if program.data == "join" and program.scaler:  # as the manual asks
+            if program.data == "join" and program.scaler:  # a rank with no batches must be given the state
                 steps = self.data.steps_by_rank(gw.size())
                 self.scaler.load_state_dict(
                     gw.broadcast_object(self.scaler.state_dict(), steps.index(max(steps)))

@@ -157,7 +157,8 @@ def backward(program, model, loss):
 def finish_step(program, model, optimizer, scaler, scheduler):
     """All that follows backward. Gives the norm that clipping found, if any."""
     norm = None
-    if program.hook == "edit":
+    # Until gradients have been averaged, a rank with no samples has none.
+    if program.hook == "edit" and not (program.no_sync == "always" and model.middle.weight.grad is None):
         _mask_in_place(model.middle.weight)
     if program.clip:
         scaler.unscale_(optimizer)
