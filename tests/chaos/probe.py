@@ -7,7 +7,7 @@ import socket
 
 import gradwire as gw
 from gradwire.collectives import world
-from gradwire.optim import shards
+from gradwire.optim import slices
 from gradwire.optim.buckets import Averaging
 from gradwire.state.elastic import recovery
 from gradwire.state.elastic.commits import Commits
@@ -24,7 +24,7 @@ class Probe:
         self._path = str(path)
         self._wrap(Averaging, "whole", before="allreduce")
         self._wrap(Averaging, "sliced", before="reduce-scatter")
-        self._wrap(shards, "_gather", before="sharded update")
+        self._wrap(slices, "_gather", before="sharded update")
         self._wrap(Commits, "_exchange", before="commit")
         self._wrap(Commits, "_confirm", before="commit ready", after="commit confirmed")
         self._wrap(recovery, "_agree", before="recovery")

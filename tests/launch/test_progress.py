@@ -101,6 +101,8 @@ def test_the_pages_program_runs_as_printed(tmp_path):
     outcome = run_command(shlex.split(command), cwd=tmp_path, env={"GRADWIRE_RUNS_DIR": ""}).succeeded()
 
     def outline(lines):
+        # The verdict has this aside only if the workers happened to drift out of step.
+        lines = [re.sub(r" \(\d+% as communication.*?\)", "", line) for line in lines]
         return [re.sub(r"\d[\d.,a-f-]*( m?s\b)?|feeders?", "N", line) for line in lines]
 
     closing = outcome.stderr.splitlines()[-4:]

@@ -72,14 +72,15 @@ def serve(context: click.Context, /, targets: tuple[str, ...], **flags: Any) -> 
         tls=flags["tls_cert"] and (flags["tls_cert"], flags["tls_key"]),
         aws=aws,
     )
-    logging.basicConfig(format="gradwire: %(message)s")
-    logging.getLogger("gradwire").addFilter(_drop_prefix)
+    handler = logging.StreamHandler()
+    handler.addFilter(_drop_prefix)
+    logging.basicConfig(format="gradwire: %(message)s", handlers=[handler])
     service.serve(sources, collate_fn, options, click.echo)
 
 
 def _drop_prefix(record: logging.LogRecord) -> bool:
     """The runtime's messages bring the prefix that our format adds."""
-    record.msg = record.msg.removeprefix("gradwire: ")
+    record.msg = str(record.msg).removeprefix("gradwire: ")
     return True
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.collectives.transports.gloo import GlooTransport
-from gradwire.optim import buckets, shards
+from gradwire.optim import buckets, slices
 from gradwire.state.elastic import commits, recovery
 
 SAMPLES, BATCH, EPOCHS = 46, 8, 3
@@ -21,7 +21,7 @@ SAMPLES, BATCH, EPOCHS = 46, 8, 3
 _PATCHED = {
     "collective": [(buckets.Averaging, "whole"), (buckets.Averaging, "sliced")],
     "mid-transfer": [(GlooTransport, "alltoall")],
-    "update": [(shards, "_gather")],
+    "update": [(slices, "_gather")],
     "exchange": [(commits.Commits, "_exchange")],
     "confirm": [(commits.Commits, "_confirm")],
     "keep": [(commits.Commits, "_keep")],
