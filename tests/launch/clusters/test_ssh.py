@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gradwire.launch.agent.main import _SITE_FOLDER
 from tests.launch.clusters.checks import ALL_ROLES, GLOO, ONE_AND_TWO, PLACE, check_all_roles, places
 from tests.launch.elastic.jobs import counting, ranks_before, results
 from tests.launch.scripts import AWKWARD, LINGERING, read_reports, reports, worker_script
@@ -42,7 +43,10 @@ def test_folder_variables_and_arguments_arrive_intact(network, tmp_path):
     }
     body = f"report([os.getcwd(), sys.argv[1:], {{n: os.environ[n] for n in {list(variables)!a}}}])"
     command = launch(network[0], "-H", "host1", worker_script(folder, body).name, *AWKWARD, cwd=folder)
-    assert reports(run_command(command, env=variables), 1) == [[str(folder), AWKWARD, variables]]
+    arrived = variables | {
+        "PYTHONPATH": f"{_SITE_FOLDER}:{folder}"
+    }  # ours is for scripts that expect torchrun
+    assert reports(run_command(command, env=variables), 1) == [[str(folder), AWKWARD, arrived]]
 
 
 def test_a_remote_failure_is_the_first_cause(network, tmp_path):
