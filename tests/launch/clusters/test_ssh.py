@@ -43,9 +43,7 @@ def test_folder_variables_and_arguments_arrive_intact(network, tmp_path):
     }
     body = f"report([os.getcwd(), sys.argv[1:], {{n: os.environ[n] for n in {list(variables)!a}}}])"
     command = launch(network[0], "-H", "host1", worker_script(folder, body).name, *AWKWARD, cwd=folder)
-    arrived = variables | {
-        "PYTHONPATH": f"{_SITE_FOLDER}:{folder}"
-    }  # ours is for scripts that expect torchrun
+    arrived = variables | {"PYTHONPATH": f"{_SITE_FOLDER}:{folder}"}  # with our `sitecustomize`
     assert reports(run_command(command, env=variables), 1) == [[str(folder), AWKWARD, arrived]]
 
 
