@@ -123,5 +123,7 @@ def _senseless(p):
         yield "clip"  # it would clip the rank's own gradient, as asked
     if p.clip == "torch's" and p.shard and p.data == "join":
         yield "clip"  # refused, but a joined rank hears of that only when the others' processes end
+    if p.zero_grad == "to zeros" and p.resume_as and (p.branch or p.sparse_ids):
+        yield "zero_grad"  # a restart turns zeros into None, in one process too, and the reference has none
     if p.hook == "edit" and p.shard:
         yield "hook"  # the model has no `.grad` to edit
