@@ -45,7 +45,9 @@ class Hosts:
 class TestHierarchy(TransportSuite):
     transport_name = "shm within hosts, gloo between them"
 
-    @pytest.fixture(params=["aabb", "aab", "aba"])
+    @pytest.fixture(
+        params=["aab", *(pytest.param(layout, marks=pytest.mark.slow) for layout in ("aabb", "aba"))]
+    )
     def pool(self, request):
         return Hosts(request.param)
 
