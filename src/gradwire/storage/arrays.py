@@ -31,7 +31,7 @@ _PARSER_ERRORS = (
 
 
 def load(url: Url, *, allow_pickle: bool = False, client: Any = None) -> Any:
-    """Read an array (`.npy`), a dict of arrays (`.npz`) or a dict of CPU tensors (`.safetensors`).
+    """Read an array (`.npy`), a dict of arrays (`.npz`) or a dict of CPU tensors (`.safetensors`, `.params`).
 
     Pickles (`.pt`, `.pth`, `.pkl`, `.pickle`, and arrays of objects) need `allow_pickle=True`.
     """
@@ -131,6 +131,16 @@ def _write_safetensors(location: Location, value: Any, progress: ProgressBar) ->
     tensors.write(location, named, progress)
 
 
+def _read_mxnet(source: IO[bytes], allow_pickle: bool) -> Any:
+    from gradwire.storage import mxnet
+
+    return mxnet.read(source)
+
+
+def _refuse_mxnet(location: Location, value: Any, progress: ProgressBar) -> None:
+    raise UsageError(f"{location} would be in MXNet's format, which is only read; save a .safetensors file")
+
+
 def _read_torch(source: IO[bytes], allow_pickle: bool) -> Any:
     import torch
 
@@ -165,6 +175,7 @@ _FORMAT_BY_SUFFIX = {
     ".npy": _Format(_read_numpy, _streamed(_write_npy)),
     ".npz": _Format(_read_numpy, _streamed(_write_npz)),
     ".safetensors": _Format(_read_safetensors, _write_safetensors),
+    ".params": _Format(_read_mxnet, _refuse_mxnet),
     ".pt": _TORCH,
     ".pth": _TORCH,
     ".pkl": _PICKLE,

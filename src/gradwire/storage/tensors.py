@@ -1,4 +1,4 @@
-"""Dense torch tensors as bytes, and as safetensors files. Only this module of `storage` imports torch."""
+"""Dense torch tensors as bytes, and as safetensors files. Importing this imports torch."""
 
 from __future__ import annotations
 
