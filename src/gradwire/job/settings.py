@@ -25,7 +25,8 @@ MIN_SECRET_LENGTH = 16
 
 _COUNTS = ("rank", "workers", "servers", "feeders", "local_rank", "local_size", "cross_rank", "cross_size")
 _FROM_LAUNCHER = ("process_id", "elastic", "evict_after_s", "is_newcomer", "fixed_device_index", "first_size")
-_OPTIONS = ("transport", "force_tcp", "start_timeout_s", "stall_warning_s", "stall_timeout_s", "log_level")
+_DEADLINES = ("start_timeout_s", "stall_warning_s", "stall_timeout_s")
+_OPTIONS = ("transport", "force_tcp", "replicas", "log_level", *_DEADLINES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,8 @@ class Settings:
 
     transport: str = "auto"
     force_tcp: bool = False
+    # How many processes hold each KVStore shard.
+    replicas: int = 1
     start_timeout_s: float = 300.0
     stall_warning_s: float = 60.0
     stall_timeout_s: float | None = None
@@ -116,6 +119,7 @@ class Settings:
             interface=variables.text("GRADWIRE_INTERFACE", "") or None,
             transport=variables.choice("GRADWIRE_TRANSPORT", TRANSPORTS, cls.transport),
             force_tcp=variables.flag("GRADWIRE_FORCE_TCP"),
+            replicas=variables.count("GRADWIRE_REPLICAS", cls.replicas, minimum=1),
             start_timeout_s=variables.seconds("GRADWIRE_START_TIMEOUT_S", cls.start_timeout_s, minimum=0.1),
             stall_warning_s=variables.seconds("GRADWIRE_STALL_WARNING_S", cls.stall_warning_s),
             stall_timeout_s=variables.seconds("GRADWIRE_STALL_TIMEOUT_S", 0) or None,

@@ -43,6 +43,8 @@ def run(
     slots_per_host: int = 1,
     elastic_timeout_s: float = JobSpec.elastic_timeout_s,
     evict_after_s: float | None = None,
+    stall_timeout_s: float | None = None,
+    replicas: int | None = None,
 ) -> list[Result]:
     """Call `fn(*args, **kwargs)` in each worker of a new job, and return the results by rank.
 
@@ -66,6 +68,8 @@ def run(
         slots_per_host=slots_per_host,
         elastic_timeout_s=elastic_timeout_s,
         evict_after_s=evict_after_s,
+        stall_timeout_s=stall_timeout_s,
+        replicas=replicas,
         as_torchrun=True,
     )
     return run_function(spec, fn, args, kwargs)

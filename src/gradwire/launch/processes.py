@@ -56,6 +56,8 @@ class Process:
     has_vanished: bool = False
     # Whether it has left the elastic loop, and not entered another.
     has_finished: bool = False
+    # Whether it left alone, because it found nothing to recover from.
+    has_given_up: bool = False
     # Since when it waits for the next generation, and the error that made it.
     arrived_at: float | None = None
     error: Crash | None = None

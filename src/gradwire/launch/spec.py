@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,6 +56,7 @@ class JobSpec:
 
     interface: str | None = None
     start_timeout_s: float | None = None
+    stall_timeout_s: float | None = None
     # Between the request to stop and SIGKILL. The default is longer when a checkpoint is to be saved.
     stop_timeout_s: float | None = None
     # False leaves the other processes running after a failure, to see how they take it.
@@ -62,6 +64,8 @@ class JobSpec:
 
     # How many lost processes to replace, of any role.
     max_restarts: int = 0
+    # How many processes hold each KVStore shard. None leaves it to GRADWIRE_REPLICAS.
+    replicas: int | None = None
     # Both default to the number that the job starts with; with a discovery script, to `workers` and no limit.
     min_workers: int | None = None
     max_workers: int | None = None
@@ -87,8 +91,8 @@ class JobSpec:
     gpus_per_worker: float | None = None
 
     def __post_init__(self) -> None:
-        counts = dict.fromkeys(("min_workers", "max_workers", "slots_per_host", "workers_per_host"), 1)
-        for name, least in {"max_restarts": 0, **counts}.items():
+        counts = ("min_workers", "max_workers", "slots_per_host", "workers_per_host", "replicas")
+        for name, least in {"max_restarts": 0, **dict.fromkeys(counts, 1)}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
@@ -98,7 +102,9 @@ class JobSpec:
                 f"a job needs min_workers <= workers <= max_workers <= {MAX_PROCESSES}, "
                 f"not {self.min_workers}, {self.workers} and {self.max_workers}"
             )
-        waits = dict.fromkeys(("start_timeout_s", "stop_timeout_s", "elastic_timeout_s"), 0)
+        waits = dict.fromkeys(
+            ("start_timeout_s", "stall_timeout_s", "stop_timeout_s", "elastic_timeout_s"), 0
+        )
         for name, least in {**waits, "evict_after_s": 1}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and least <= value <= _MAX_WAIT_S):
@@ -114,6 +120,29 @@ class JobSpec:
     @property
     def eviction_limit_s(self) -> float | None:
         return self.evict_after_s or (EVICT_AFTER_S if self.is_elastic else None)
+
+    def settings(self, slots: Sequence[Slot]) -> Settings:
+        """The options that all processes share. This spec's win over the environment's."""
+        options = Settings.options_from_environment({**os.environ, **self.environment})
+        replicas, roles = self.replicas or options.replicas, Counter(slot.role for slot in slots)
+        holder = Role.SERVER if roles[Role.SERVER] else Role.WORKER
+        if replicas > 1 and not self.is_elastic:
+            raise UsageError(f"{replicas} replicas help only a job that can recover: add --max-restarts R")
+        if replicas > roles[holder]:
+            raise UsageError(
+                f"{replicas} replicas of each shard need as many {holder}s, and the job has {roles[holder]}: "
+                f"start more {holder}s, or lower --replicas"
+            )
+        stall_timeout_s = options.stall_timeout_s if self.stall_timeout_s is None else self.stall_timeout_s
+        return replace(
+            options,
+            interface=self.interface or options.interface,
+            replicas=replicas,
+            start_timeout_s=self.start_timeout_s or options.start_timeout_s,
+            stall_timeout_s=stall_timeout_s or None,
+            elastic=self.is_elastic,
+            evict_after_s=self.eviction_limit_s,
+        )
 
     def fill(self, hosts: Sequence[Host]) -> list[Host]:
         """The hosts, with `workers_per_host` applied."""

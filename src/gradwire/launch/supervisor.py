@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gradwire.errors import UsageError
-from gradwire.job import Role, Settings
+from gradwire.job import Role
 from gradwire.launch.agents import Agents, HostAgent
 from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.selection import choose_cluster
@@ -76,15 +76,12 @@ class Job:
         self._console = Console()
         self._monitor = ProgressMonitor(self._console, spec.environment)
         self._spec = spec = replace(spec, environment={**spec.environment, **self._monitor.environment})
-        options = Settings.options_from_environment({**os.environ, **spec.environment})
-        settings = replace(
-            options,
-            interface=spec.interface or options.interface,
-            start_timeout_s=spec.start_timeout_s or options.start_timeout_s,
-            elastic=spec.is_elastic,
-            evict_after_s=spec.eviction_limit_s,
-        )
         self._cluster = cluster or choose_cluster(spec)
+        try:
+            settings = spec.settings(self._cluster.slots)
+        except UsageError:
+            self._cluster.close()
+            raise
         self._on_guest = on_guest
         self._table = ProcessTable(spec, self._cluster, settings, self._console)
         self.processes = self._table.processes
@@ -98,8 +95,6 @@ class Job:
         # Whether the workers know that they are to stop at their next commit.
         self._is_checkpointing = False
         self._has_failed = False
-        # Whether any worker has ever entered an elastic function.
-        self._has_looped = False
         self._keyboard_interrupt = False
 
     @property
@@ -136,9 +131,9 @@ class Job:
         self._conclude()
 
     def _start_over(self) -> bool:
-        """After a failure has stopped a script that has no elastic function. True if it is to run again."""
+        """After a failure has stopped a job that could not recover in place. True if it is to run again."""
         recovery = self._recovery
-        if recovery is None or self._has_looped or not self._has_failed or not recovery.can_start_over():
+        if recovery is None or not self._has_failed or not recovery.can_start_over():
             return False
         # Their successors need their GPUs' memory, and may write the same files.
         self._wait(STOP_TIMEOUT_S, lambda: not self._table.all_running())
@@ -337,9 +332,11 @@ class Job:
             pass
         elif kind == "joined":
             process.joined_pid = news["pid"]
+        elif kind == "stuck":
+            self._evict(process, news["how"])
         elif kind in ("entered", "finished"):
             process.is_in_loop, process.has_finished = kind == "entered", kind == "finished"
-            self._has_looped = True
+            process.has_given_up = news.get("has_given_up", False)
             process.stops_at_commit = news.get("stops_at_commit", False)
         elif kind == "regrouping":
             process.arrived_at, process.error = time.monotonic(), news["crash"]

@@ -92,6 +92,7 @@ def train(state):
 history = []
 suffer("newcomer" if member.is_newcomer else "before")
 member.enter_elastic()
+suffer("entered")
 state = None if member.is_newcomer else json.loads(CHECKPOINT.read_text()) if CHECKPOINT.exists() else [0, 0]
 first_step, error = state and state[0], None
 is_regrouping = member.is_newcomer

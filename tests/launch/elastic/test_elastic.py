@@ -67,7 +67,8 @@ def test_with_no_restart_left_the_job_shrinks_and_each_worker_keeps_its_device(r
         ("--max-restarts 9", [[1, 3, "raise PeerError('odd')", 9]], 1, ["no worker or server lost", ": odd"]),
         ("--max-restarts 9", [[1, 3, "kill()"], [1, "newcomer", "1 / 0", 9]], 1, ["twice while starting"]),
         ("--evict-after 1", [[1, 3, "kill(signal.SIGSTOP)"]], 1, ["worker 1 ", "frozen for 1 s"]),
-        ("--max-restarts 9", [[1, "before", "kill()"]], 137, ["failed. First cause: worker 1 "]),
+        ("--max-restarts 1", [[1, "before", "kill()", 2]], 137, ["no restart is left", "cause: worker 1 "]),
+        ("--min-workers 1 --servers 1", [[1, 3, "kill_other('server', 0); wait(bool)"]], 137, ["server 0 "]),
         ("--max-restarts 9", [[1, "after", "sys.exit(4)"]], 4, ["failed. First cause: worker 1 "]),
         ("--max-restarts 9", [[1, 3, "sys.exit(0)"]], 1, ["worker 1 has left the elastic loop"]),
         ("--max-restarts 9", [[1, 3, "member.give_up(); 1 / 0"]], 1, ["worker 1 ", "ZeroDivisionError"]),
@@ -110,6 +111,60 @@ def test_a_worker_that_crowds_a_host_does_not_displace_the_one_with_the_slot():
 def test_losing_every_worker_costs_one_restart_of_the_whole_job(run):
     outcome = run("-n 3 --max-restarts 1", [0, 3, "kill_other('worker', 1); kill_other('worker', 2); kill()"])
     assert [(r["first_step"], r["history"]) for r in results(outcome, 3)] == [(0, [])] * 3
+
+
+ANOTHER_IS_IN_THE_LOOP = "member.get('entered/0')"
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [[1, "before", f"{ANOTHER_IS_IN_THE_LOOP}; kill()"]],
+        [[1, "before", f"{ANOTHER_IS_IN_THE_LOOP}; kill_other('worker', 0); wait(bool)"]],
+        [[1, "before", f"{ANOTHER_IS_IN_THE_LOOP}; kill_other('server', 0); wait(bool)"]],
+        [[1, "entered", "member.get('entered/0'); kill()"], [0, "regrouped", "member.give_up(); 1 / 0"]],
+    ],
+    ids=["the slow worker", "the quick worker", "a server", "before the first commit"],
+)
+def test_a_loss_during_start_up_costs_one_restart_of_the_whole_job(run, faults):
+    outcome = run("-n 2 --servers 1 --max-restarts 1", *faults)
+    assert [report["history"] for report in results(outcome, 2)] == [[], []]
+    assert "was killed by SIGKILL; starting the job again (restart 1 of 1)" in outcome.stderr
+
+
+def test_a_second_start_up_is_protected_as_the_first_is(run):
+    in_the_second = "member.generation and kill()"
+    outcome = run("--max-restarts 2", [0, 3, "kill()"], [0, "before", in_the_second, 2])
+    assert results(outcome, 1) and "starting the job again (restart 2 of 2)" in outcome.stderr
+
+
+def test_a_feeder_that_is_killed_before_it_has_joined_is_replaced(tmp_path):
+    first_one_dies = f"""
+        import os
+        if os.environ.get("GRADWIRE_ROLE") == "feeder" and os.environ["GRADWIRE_IS_NEWCOMER"] == "False":
+            open({str(tmp_path / "killed")!r}, "w").close()
+            os.kill(os.getpid(), 9)
+    """
+    write_script(tmp_path, first_one_dies, "sitecustomize.py")
+    fault = [0, 2, "wait(lambda: member.members(Role.FEEDER))"]
+    command = counting(tmp_path, "-n 2 --feeders 1 --max-restarts 1", fault)
+    outcome = run_command(command, env={"PYTHONPATH": tmp_path})
+    assert results(outcome, 2)[0]["history"] == [] and "replacing it (restart 1 of 1)" in outcome.stderr
+
+
+def test_the_only_host_pauses_past_the_limit_and_the_job_goes_on_from_its_checkpoint(run):
+    pause_host = (
+        "import psutil; CHECKPOINT.write_text('[2, 3]'); agent = psutil.Process().parent(); "
+        "[p.suspend() for p in [agent, *agent.children()] if p.pid != os.getpid()]; kill(signal.SIGSTOP)"
+    )
+    outcome = run("-n 2 --servers 1 --max-restarts 1 --evict-after 2", [0, 3, pause_host])
+    assert [report["first_step"] for report in results(outcome, 2)] == [2, 2]
+    assert "its host did not answer" in outcome.stderr
+
+
+def test_the_stall_timeout_and_the_replicas_reach_every_worker(run):
+    check = "assert (member.settings.stall_timeout_s, member.settings.replicas) == (500, 2)"
+    results(run("-n 2 --min-workers 2 --stall-timeout 500 --replicas 2", [1, 1, check]), 2)
 
 
 def test_a_server_is_replaced_in_a_new_generation_and_a_feeder_in_none(run):
@@ -287,6 +342,8 @@ def test_gw_run_returns_the_results_of_the_last_generation():
         {"workers": 2, "min_workers": 3},
         {"workers": 2, "max_workers": 3},
         {"evict_after_s": 0},
+        {"workers": 2, "replicas": 2},
+        {"workers": 2, "servers": 1, "replicas": 2, "max_restarts": 1},
     ],
 )
 def test_impossible_options_are_refused(options):

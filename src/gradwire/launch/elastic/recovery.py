@@ -35,8 +35,10 @@ class _Pause:
     losses: list[Process] = field(default_factory=list)
     # The places of lost workers for which a restart has been spent, but no host found yet.
     vacancies: list[Slot] = field(default_factory=list)
+    # Whether a server could not be replaced. If every worker is lost too, the whole job starts again instead.
+    lacks_server: bool = False
     has_said_it_waits: bool = False
-    # Whether the script has no elastic function, so that the first loss has stopped all processes.
+    # Whether nobody could recover in place, so that the first loss has stopped all processes.
     is_whole: bool = False
 
     @property
@@ -68,12 +70,20 @@ class RecoveryController:
         self._failures = RepeatedFailures()
         self._restarts = 0
         self._pause: _Pause | None = None
+        # The latest recovery in place, if it came before the first step of this start of the job.
+        self._early_pause: _Pause | None = None
         self._has_asked_to_resize = False
 
     @property
     def is_pending(self) -> bool:
         """Whether a loss is still to be made good."""
         return self.verdict is None and self._pause is not None and bool(self._pause.losses)
+
+    @property
+    def _is_starting(self) -> bool:
+        """Whether a worker has yet to reach an elastic function. It never does if the script has none."""
+        has_returned = any(worker.has_finished for worker in self.members)
+        return not has_returned and not all(worker.is_in_loop for worker in self.members)
 
     def close(self) -> None:
         self._capacity.close()
@@ -87,6 +97,8 @@ class RecoveryController:
         is_protected = process.is_newcomer or (process.is_in_loop if role is Role.WORKER else is_looping)
         if self.verdict is not None or not is_protected:
             return False
+        if self._is_starting and self._restarts < self._spec.max_restarts:
+            return False  # those who are not in the loop yet cannot regroup
         if process.is_newcomer and role is Role.WORKER and not process.is_replacement:
             self._lose_late_joiner(process)
             return True
@@ -95,8 +107,7 @@ class RecoveryController:
         self._dismiss(process)
         self._coordinator.disrupt(f"{process.slot.label} {process.account}")
         if role is Role.SERVER:
-            if not self._restart(process):
-                self._fail(self._no_restart_left())
+            pause.lacks_server = not self._restart(process) or pause.lacks_server
         elif self._cluster.can_change and not self._capacity.is_offered(process.slot.host):
             self._tell(process, "its host has left the job")
             if self._restarts < self._spec.max_restarts:
@@ -110,6 +121,12 @@ class RecoveryController:
 
     def can_start_over(self) -> bool:
         """For a failure that `absorb` has declined. If the restarts have run out, that is the verdict."""
+        early = self._early_pause
+        if early is not None and any(worker.has_given_up and not worker.step for worker in self.members):
+            # The loss came before the first commit was whole, and its restart bought nothing.
+            self._restarts = early.restarts_before
+        elif not self._is_starting:
+            return False
         if self._spec.max_restarts and self._restarts >= self._spec.max_restarts:
             self._fail(self._no_restart_left())
         return self.verdict is None and self._restarts < self._spec.max_restarts
@@ -117,7 +134,8 @@ class RecoveryController:
     def start_over(self, cause: Process) -> None:
         """Writes off every process of a job that has been stopped. `advance` then starts it again."""
         self.is_stopping = False
-        self._pause = _Pause(self._restarts, losses=[cause], is_whole=True)
+        losses = self._early_pause.losses if self._early_pause else [cause]
+        self._pause = _Pause(self._restarts, losses=losses, is_whole=True)
         for process in self._table.processes:
             process.is_dismissed, process.is_forgiven = True, process is not cause
 
@@ -157,9 +175,11 @@ class RecoveryController:
         if not late and self._is_a_bug(pause, survivors):
             return
         is_short = len(staying) + len(newcomers) < needed
-        if is_short and not self._sizing.can_hope(has_vacancy=bool(pause.vacancies)):
+        is_hopeless = is_short and not self._sizing.can_hope(has_vacancy=bool(pause.vacancies))
+        if pause.lacks_server or is_hopeless:
             if not late or pause.duration_s > _SIMULTANEOUS_S:
-                self._fail(f"{self._no_restart_left()}, and the job needs {_count(needed)} (--min-workers)")
+                need = "" if pause.lacks_server else f", and the job needs {_count(needed)} (--min-workers)"
+                self._fail(self._no_restart_left() + need)
         elif late or awaited:
             self._keep_waiting(pause, f"{_names([*late, *awaited])} to reach the recovery", quietly=True)
         elif len(staying) + len(ready) < needed:
@@ -219,6 +239,7 @@ class RecoveryController:
             cause=cause,
         )
         step = _latest_step(survivors)
+        self._early_pause = pause if pause.losses and not step else None
         self.members = [self._table.processes[process_id] for process_id in slots]
         for worker in self.members:
             worker.slot, worker.is_in_loop = slots[worker.id], True
@@ -247,10 +268,13 @@ class RecoveryController:
         while len(hosts) < sizing.minimum and (host := sizing.crowd(hosts)):
             hosts.append(host)
         others = [sizing.rehouse(slot, []) for slot in self._cluster.slots if slot.role is not Role.WORKER]
+        if not hosts and not self._cluster.can_reopen:
+            self._fail("every host that had workers is lost, and this engine cannot bring one back")
+            return
         if len(hosts) < sizing.minimum:
             self._keep_waiting(pause, f"hosts for {_count(sizing.minimum)}", quietly=False)
             return
-        self._restarts = pause.restarts_before + 1
+        self._restarts, self._early_pause = pause.restarts_before + 1, None
         loss = _describe(pause.losses) if pause.is_whole else "every worker is lost"
         self._note(f"{loss}; starting the job again ({self._budget()})")
         self.members = [self._table.add(slot) for slot in number(Role.WORKER, hosts)]
@@ -292,7 +316,8 @@ class RecoveryController:
         if self._coordinator.ended.is_set() or self.verdict is not None:
             return False
         self._dismiss(feeder)
-        if not self._restart(feeder):
+        # With no host left the whole job starts again, and that brings the feeder back.
+        if not self._restart(feeder) and any(agent.is_ready for agent in self._agents):
             self._tell(feeder, "the job goes on without it")
             self._coordinator.abandon_feeder(feeder.slot.rank)
         return True

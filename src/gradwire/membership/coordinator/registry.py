@@ -472,7 +472,7 @@ class Registry:
 
     def _do_give_up(self, client: ClientState, request: Message) -> None:
         client.is_in_loop = False
-        self._tell("finished", client)
+        self._tell("finished", client, has_given_up=True)
 
     def _do_finish(self, client: ClientState, request: Message) -> Any:
         if self._flags["disruption"]:
@@ -500,7 +500,8 @@ class Registry:
         self._leaving = {}
         for worker in self.members[Role.WORKER].values():
             if worker.is_in_loop:
-                self._do_give_up(worker, {})
+                worker.is_in_loop = False
+                self._tell("finished", worker)
         self._set_flags(is_looping=False, resize_wanted=False)
 
     def _call_back_leavers(self, cause: str) -> None:
