@@ -32,3 +32,7 @@ class ExistsError(StorageError, FileExistsError):
 
 class DamagedError(StorageError):
     """A file does not hold what its format or its checksum promises."""
+
+
+class ConflictError(StorageError):
+    """An exclusive write crossed another request. It took no effect, and must be made again from its start."""

@@ -6,11 +6,23 @@ import io
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gradwire.storage.errors import StorageError
+from gradwire.storage.errors import ConflictError, StorageError
 from gradwire.storage.progress import ProgressBar
+
+_CONFLICT_RETRIES = 4
+
+
+def until_no_conflict(write: Callable[[], object]) -> None:
+    """Call `write`, which starts afresh each time, until no other request crosses it."""
+    for _ in range(_CONFLICT_RETRIES):
+        with suppress(ConflictError):
+            write()
+            return
+    write()
 
 
 class Entry(NamedTuple):
@@ -157,8 +169,15 @@ class Location(ABC):
     def copy_to(
         self, destination: Location, size: int, progress: ProgressBar, *, exclusive: bool = False
     ) -> None:
+        def copy() -> None:
+            with destination.writer(exclusive=exclusive, progress=progress) as sink:
+                self._send_to(sink, size)
+
+        until_no_conflict(copy)
+
+    def _send_to(self, sink: Writer, size: int) -> None:
         buffer = memoryview(bytearray(min(max(size, 1 << 16), self.chunk_bytes)))
-        with self.reader() as source, destination.writer(exclusive=exclusive, progress=progress) as sink:
+        with self.reader() as source:
             while count := source.readinto(buffer):
                 sink.write(buffer[:count])
 
@@ -171,5 +190,8 @@ class Location(ABC):
             return source.readall()
 
     def write_bytes(self, data: bytes, *, exclusive: bool = False) -> None:
-        with self.writer(exclusive=exclusive) as sink:
-            sink.write(data)
+        def write() -> None:
+            with self.writer(exclusive=exclusive) as sink:
+                sink.write(data)
+
+        until_no_conflict(write)

@@ -12,11 +12,13 @@ from typing import Any
 from gradwire.errors import UsageError
 from gradwire.storage import s3_client, s3_streams
 from gradwire.storage.errors import MissingKeyError, StorageError
-from gradwire.storage.location import Entry, Location
+from gradwire.storage.location import Entry, Location, Writer
 from gradwire.storage.progress import ProgressBar
+from gradwire.storage.tasks import parallel_map
 
 _KEYS_PER_DELETE = 1000
 _MAX_KEY_BYTES = 1024
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how their names end, and those of their access points
 
 
 class S3Key(Location):
@@ -62,9 +64,11 @@ class S3Key(Location):
                 yield Entry(item["Key"][len(self._folder) :], item["Size"], item["ETag"])
 
     def _objects(self, prefix: str = "") -> Iterator[Any]:
-        return self._pages(
-            "list_objects_v2", "Contents", ["ContinuationToken"], {"Prefix": self._folder + prefix}
-        )
+        wanted = self._folder + prefix
+        # A directory bucket lists only whole folders.
+        listed = self._folder if self.bucket.endswith(_DIRECTORY_BUCKETS) else wanted
+        items = self._pages("list_objects_v2", "Contents", ["ContinuationToken"], {"Prefix": listed})
+        return (item for item in items if item["Key"].startswith(wanted))
 
     def _pages(
         self, method: str, field: str, cursors: list[str], parameters: dict[str, str]
@@ -74,7 +78,11 @@ class S3Key(Location):
             yield from page.get(field, ())
             if not page.get("IsTruncated"):
                 return
-            parameters = parameters | {cursor: page[f"Next{cursor}"] for cursor in cursors}
+            # A directory bucket has no UploadIdMarker.
+            onward = {cursor: page[f"Next{cursor}"] for cursor in cursors if page.get(f"Next{cursor}")}
+            if not onward:
+                raise StorageError(f"cannot list {self.url}: {self.endpoint} sent a part, and no way to the rest")
+            parameters = parameters | onward
 
     def reader(self, progress: ProgressBar | None = None) -> io.RawIOBase:
         return s3_streams.S3Reader(self, progress)
@@ -84,19 +92,14 @@ class S3Key(Location):
             raise UsageError(f"cannot write {self.url}: it is a folder; name a file in it")
         return s3_streams.S3Writer(self, exclusive, progress)
 
-    def copy_to(
-        self, destination: Location, size: int, progress: ProgressBar, *, exclusive: bool = False
-    ) -> None:
-        if not isinstance(destination, S3Key) or size <= s3_streams.PART_BYTES:
-            return super().copy_to(destination, size, progress, exclusive=exclusive)
-        with (
-            s3_streams.S3Reader(self, first_bytes=1) as source,
-            destination.writer(exclusive=exclusive, progress=progress) as sink,
-        ):
+    def _send_to(self, sink: Writer, size: int) -> None:
+        if not isinstance(sink, s3_streams.S3Writer) or size <= s3_streams.PART_BYTES:
+            return super()._send_to(sink, size)
+        with s3_streams.S3Reader(self, first_bytes=1) as source:
             sink.copy_on_server(self, source.size, source.revision)
 
     def delete(self) -> None:
-        self.call("delete", "delete_object", Key=self.key)
+        self._delete_one({"Key": self.key})
 
     def delete_files(self, names: Iterable[str]) -> None:
         self._delete_keys(self._folder + name for name in names)
@@ -106,9 +109,18 @@ class S3Key(Location):
 
     def _delete_keys(self, keys: Iterator[str]) -> None:
         while batch := [{"Key": key} for key in islice(keys, _KEYS_PER_DELETE)]:
-            reply = self.call("delete", "delete_objects", Delete={"Objects": batch, "Quiet": True})
+            try:
+                reply = self.call("delete", "delete_objects", Delete={"Objects": batch, "Quiet": True})
+            except s3_client.RefusedError:
+                # boto always gives this request a CRC, which some stores refuse. Others lack the request.
+                parallel_map(self._delete_one, batch, s3_streams.PARALLEL_REQUESTS)
+                continue
             for failure in reply.get("Errors", ()):
                 raise StorageError(f"cannot delete s3://{self.bucket}/{failure['Key']}: {failure['Code']}")
+
+    def _delete_one(self, item: dict[str, str]) -> None:
+        with suppress(MissingKeyError):  # Google's answer, where AWS deletes nothing
+            self.call("delete", "delete_object", **item)
 
     def discard_unpublished(self) -> None:
         uploads = partial(self._pages, "list_multipart_uploads", "Uploads", ["KeyMarker", "UploadIdMarker"])

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from gradwire.errors import UsageError
 from gradwire.runtime.context import context
@@ -22,9 +23,9 @@ Result = TypeVar("Result")
 OUTAGE_PATIENCE_S = 60.0
 FIRST_CONTACT_PATIENCE_S = 4.0
 
+_AWS_DOMAINS = ("amazonaws.com", "amazonaws.com.cn", "api.aws")
 _TRANSIENT_CODES = {
     "BadDigest",
-    "ConditionalRequestConflict",
     "IncompleteBody",
     "InternalError",
     "OperationAborted",
@@ -56,6 +57,10 @@ class RefusedError(errors.StorageError):
     """The endpoint refused a request for a reason that has no class of its own."""
 
     code = ""
+
+
+def is_on(endpoint: str, *domains: str) -> bool:
+    return (urlsplit(endpoint).hostname or "").endswith(tuple(f".{domain}" for domain in domains))
 
 
 def redact(text: str) -> str:
@@ -107,7 +112,15 @@ def _new_client() -> Any:
         connect_timeout=5, read_timeout=60, max_pool_connections=64, retries={"total_max_attempts": 1}
     )
     try:
-        return boto3.session.Session().client("s3", config=config)
+        session = boto3.session.Session()
+        client = session.client("s3", config=config)
+        if is_on(client.meta.endpoint_url, *_AWS_DOMAINS) or "AWS_REQUEST_CHECKSUM_CALCULATION" in os.environ:
+            return client
+        # Google, Backblaze and others refuse boto's own checksums. Without them, it signs the body's SHA-256.
+        plain = Config(
+            request_checksum_calculation="when_required", response_checksum_validation="when_required"
+        )
+        return session.client("s3", config=config.merge(plain))
     except exceptions.BotoCoreError as error:
         raise errors.CredentialsError(f"{redact(str(error))}: {_CREDENTIALS_REMEDY}") from None
     except ValueError as error:
@@ -127,10 +140,8 @@ def request(
     `action` completes "cannot ..." in an error. `send` must be safe to repeat.
     """
     client, clients = client_for(explicit), context.part(_Clients)
-    if patience_s is None:
-        patience_s = OUTAGE_PATIENCE_S if client in clients.answered else FIRST_CONTACT_PATIENCE_S
     cancelled = cancelled or threading.Event()
-    deadline = None
+    failing_since = None
     pause_s = 0.1
     while True:
         try:
@@ -139,6 +150,8 @@ def request(
             failure = _classify(error, action, client.meta.endpoint_url)
             if failure is None:
                 raise
+            if isinstance(error, client.exceptions.ClientError):
+                clients.answered.add(client)
         else:
             clients.answered.add(client)
             return result
@@ -146,10 +159,10 @@ def request(
         if isinstance(failure, errors.CredentialsError) and explicit is None:
             clients.default_by_pid.pop(os.getpid(), None)  # look for credentials afresh next time
         if not isinstance(failure, errors.UnreachableError):
-            if isinstance(failure, errors.MissingKeyError):
-                clients.answered.add(client)
             raise failure
-        deadline = deadline or time.monotonic() + patience_s
+        failing_since = failing_since or time.monotonic()
+        usual_s = OUTAGE_PATIENCE_S if client in clients.answered else FIRST_CONTACT_PATIENCE_S
+        deadline = failing_since + (usual_s if patience_s is None else patience_s)
         # SystemRandom leaves the script's random state alone, which must not depend on retries.
         jitter = random.SystemRandom().uniform(0.5, 1)
         if time.monotonic() >= deadline or cancelled.wait(pause_s * jitter):
@@ -179,6 +192,8 @@ def _classify(error: Exception, action: str, endpoint: str) -> Exception | None:
             return errors.UnreachableError(because(f"{answer}, also when retried"))
         if status in (401, 403) or code in _CREDENTIAL_CODES:
             return errors.CredentialsError(because(f"{answer}; {_CREDENTIALS_REMEDY}"))
+        if code == "ConditionalRequestConflict":
+            return errors.ConflictError(because("another request changed it meanwhile; write it again"))
         refusal = RefusedError(because(answer))
         refusal.code = code
         return refusal

@@ -8,12 +8,13 @@ import logging
 import os
 import secrets
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gradwire.storage.errors import ExistsError, MissingKeyError, StorageError
-from gradwire.storage.location import Writer
+from gradwire.storage.errors import ConflictError, ExistsError, MissingKeyError, StorageError
+from gradwire.storage.location import Writer, until_no_conflict
 from gradwire.storage.progress import ProgressBar
-from gradwire.storage.s3_client import FIRST_CONTACT_PATIENCE_S, RefusedError, request
+from gradwire.storage.s3_client import FIRST_CONTACT_PATIENCE_S, RefusedError, is_on, request
 from gradwire.storage.tasks import Tasks, parallel_map
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ _MIN_WINDOW_BYTES = 256 << 10
 _MAX_WINDOW_BYTES = 4 * PART_BYTES
 _MAX_PARTS = 10_000
 _PARTS_PER_DOUBLING = 1000
+_R2_PART_BYTES = 4 * PART_BYTES
 _WRITE_ID = "gradwire-write"
 
 logger = logging.getLogger("gradwire")
@@ -159,9 +161,12 @@ class S3Writer(Writer):
         self._upload: dict[str, str] = {}
         self._parts: list[dict[str, Any]] = []
         self._tasks = Tasks()
+        self._equal_parts = is_on(target.endpoint, "r2.cloudflarestorage.com")
 
     @property
     def _part_bytes(self) -> int:
+        if self._equal_parts:  # R2 refuses parts of several sizes, and only once all have been sent
+            return _R2_PART_BYTES
         # The length is unknown, so parts grow: 10,000 of them hold 7.8 TiB.
         return PART_BYTES << (len(self._parts) // _PARTS_PER_DOUBLING)
 
@@ -231,7 +236,17 @@ class S3Writer(Writer):
             method = "put_object"
             parameters = {"Key": self._target.key, "Body": self._buffer, "Metadata": self._metadata}
         try:
-            self._target.call("write", method, **parameters, **self._condition)
+            send = partial(self._target.call, "write", method, **parameters, **self._condition)
+            # A conflict ends a multipart upload, whose parts are gone from memory too.
+            if self._upload:
+                send()
+            else:
+                until_no_conflict(send)
+        except ConflictError:
+            if self._target.stat() is None:
+                raise
+            if not self._is_published():
+                raise ExistsError(f"cannot create {self.name}: it exists") from None
         except RefusedError as error:
             if error.code in ("PreconditionFailed", "NoSuchUpload") and self._is_published():
                 return
