@@ -3,7 +3,6 @@ import signal
 import socket
 import sys
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -35,8 +34,7 @@ def test_a_forked_child_neither_disturbs_its_parent_nor_keeps_it_alive():
         os.kill(os.getpid(), signal.SIGKILL)
 
     # A shell that outlives the worker keeps the launcher from seeing its end, so only the socket tells.
-    with Pool() as pool:
-        pool._spec = replace(pool._spec, command=["sh", "-c", '"$@"; sleep 600', "sh", *pool._spec.command])
+    with Pool(through=["sh", "-c", '"$@"; sleep 600', "sh"]) as pool:
         survivor, victim = pool.outcomes(work)
     assert isinstance(victim, WorkerDied)
     assert isinstance(survivor, PeerError) and "worker 1 ended without notice" in str(survivor)

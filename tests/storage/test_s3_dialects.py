@@ -91,7 +91,9 @@ def test_a_store_that_refuses_checksums_works(bucket, monkeypatch):
         None,
         400,
         "InvalidArgument",
-        lambda request: any("checksum" in name.lower() or "trailer" in name.lower() for name in request.headers),
+        lambda request: any(
+            "checksum" in name.lower() or "trailer" in name.lower() for name in request.headers
+        ),
     )
     write(f"{bucket}/set/small", b"data")
     write(f"{bucket}/set/big", THREE_PARTS)

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 
 import cloudpickle
 
@@ -22,6 +23,7 @@ from gradwire.job import Role
 from gradwire.launch.function_worker import call_launcher, receive_bytes, send_bytes
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job
+from tests.support import fork_server
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _TIMEOUT_S = 150
@@ -43,13 +45,14 @@ class WorkerTraceback(Exception):
 class Pool:
     """A job that starts at first use, and stays up when one of its processes dies.
 
-    `options` are further fields of `JobSpec`, such as `hosts`. Use it in a `with` block, or close it.
+    `options` are further fields of `JobSpec`, such as `hosts`. `through` is a command that starts each
+    worker's Python. Use it in a `with` block, or close it.
     """
 
-    def __init__(self, workers=2, servers=0, feeders=0, env=None, **options):
+    def __init__(self, workers=2, servers=0, feeders=0, env=None, through=(), **options):
         self.workers = workers
         self._spec = JobSpec(
-            command=[sys.executable, "-m", "tests.support.pool"],
+            command=[*through, sys.executable, "-m", "tests.support.pool"],
             workers=workers,
             servers=servers,
             feeders=feeders,
@@ -60,6 +63,10 @@ class Pool:
             **options,
         )
         self._job = None
+        # Other options and variables may have to take effect before torch is imported.
+        self._forks = not (options or through) and all(
+            name.startswith(("GRADWIRE_", "AWS_")) for name in env or {}
+        )
 
     def __enter__(self):
         return self
@@ -87,6 +94,8 @@ class Pool:
 
     def pid(self, role, rank):
         self._start()
+        if Role(role) is Role.WORKER:
+            return self._worker_pids[rank]
         slots = {(process.slot.role, process.slot.rank): process for process in self._job.processes}
         deadline = time.monotonic() + _TIMEOUT_S
         while (pid := slots[Role(role), rank].pid) is None and time.monotonic() < deadline:
@@ -109,9 +118,8 @@ class Pool:
         if self._job is not None:
             return
         arrivals = queue.SimpleQueue()
-        job = Job(
-            self._spec, on_guest=lambda connection, greeting: arrivals.put((greeting["rank"], connection))
-        )
+        spec = replace(self._spec, command=fork_server.command(__name__)) if self._forks else self._spec
+        job = Job(spec, on_guest=lambda connection, greeting: arrivals.put((greeting["rank"], connection)))
 
         def supervise():
             try:
@@ -119,7 +127,7 @@ class Pool:
             except Error as error:
                 arrivals.put((None, error))
 
-        self._job, self._connections = job, {}
+        self._job, self._connections, self._worker_pids = job, {}, {}
         self._thread = threading.Thread(target=supervise, daemon=True)
         self._thread.start()
         while len(self._connections) < self.workers:
@@ -128,6 +136,7 @@ class Pool:
                 self.close()
                 raise connection
             self._connections[rank] = connection
+            self._worker_pids[rank] = connection.receive().header
 
     def _call(self, fn, args, kwargs, straggler_s):
         call = cloudpickle.dumps((fn, args, kwargs))
@@ -205,6 +214,7 @@ def _answer(call):
 def _serve():
     gc.set_threshold(20_000)  # collections are a fifth of the time that importing torch takes
     with call_launcher() as connection:
+        connection.send(os.getpid())
         while True:
             try:
                 call = receive_bytes(connection)

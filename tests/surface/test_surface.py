@@ -56,6 +56,8 @@ def test_every_released_name_parameter_and_flag_is_kept(release):
 
 
 def test_nothing_becomes_public_by_accident():
-    shown = "\n".join(re.findall(r"`[^`]+`", "".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+    shown = "\n".join(
+        re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text() for page in ROOT.glob("docs/*.md")))
+    )
     added = survey().keys() - {name for released in RELEASES.values() for name in released}
     assert [name for name in added if not re.search(rf"(?<!\w){re.split('[. ]', name)[-1]}\b", shown)] == []

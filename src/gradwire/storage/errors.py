@@ -35,4 +35,4 @@ class DamagedError(StorageError):
 
 
 class ConflictError(StorageError):
-    """An exclusive write crossed another request. It took no effect, and must be made again from its start."""
+    """An exclusive write crossed another request. It took no effect, and must be made again."""

@@ -81,7 +81,9 @@ class S3Key(Location):
             # A directory bucket has no UploadIdMarker.
             onward = {cursor: page[f"Next{cursor}"] for cursor in cursors if page.get(f"Next{cursor}")}
             if not onward:
-                raise StorageError(f"cannot list {self.url}: {self.endpoint} sent a part, and no way to the rest")
+                raise StorageError(
+                    f"cannot list {self.url}: {self.endpoint} sent a part, and no way to the rest"
+                )
             parameters = parameters | onward
 
     def reader(self, progress: ProgressBar | None = None) -> io.RawIOBase:
