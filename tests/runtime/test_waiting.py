@@ -1,18 +1,23 @@
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from gradwire.errors import DeadlineError
 from gradwire.job import Settings
+from gradwire.runtime import clock as running_time
 from gradwire.runtime import waiting
-from gradwire.runtime.blocked import POLL_S
+from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.waiting import Wait
+from tests.support.jobs import wait_until
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (waiting, running_time):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(running_time, "_record", (clock.now, ()))
     return clock
 
 
@@ -21,7 +26,7 @@ def sleep_through(wait, clock, seconds):
     end, wakings = clock.now + seconds, 0
     while clock.now < end:
         assert wait.sleep_s > 0
-        clock.now += wait.sleep_s
+        clock.now += wait.sleep_s + 1e-9
         wakings += 1
         wait.check(lambda: "worker 1 to push")
     return wakings
@@ -40,6 +45,27 @@ def test_zero_means_off(clock, caplog, off):
         600 / POLL_S, abs=1
     )
     assert caplog.messages == []
+
+
+def test_a_suspension_counts_as_one_sleep_for_every_wait_that_it_interrupts(clock, caplog):
+    wait, deadline = Wait("server 0", warning_s=15, timeout_s=20), Deadline(20)
+    sleep_through(wait, clock, 4.9)
+    for _ in range(2):
+        clock.now += 40
+        wait.check(lambda: "worker 1 to push")
+    assert deadline.left_s == pytest.approx(15 - 2 * POLL_S) and not caplog.messages
+    assert Deadline(20).left_s == 20
+    woken_at = clock.now
+    with pytest.raises(DeadlineError):
+        sleep_through(wait, clock, 60)
+    assert clock.now - woken_at == pytest.approx(15 - 2 * POLL_S) and deadline.has_passed
+
+
+def test_a_long_call_is_no_suspension_while_the_clock_is_watched(monkeypatch):
+    monkeypatch.setattr(running_time, "_record", (time.monotonic(), ()))
+    with running_time.watched():
+        deadline = Deadline(1)
+        wait_until(lambda: running_time._record[0] > deadline._started + 1 and deadline.has_passed, "looks")
 
 
 def test_a_wait_for_peers_follows_the_settings_and_may_have_begun_earlier(clock):

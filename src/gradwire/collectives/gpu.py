@@ -17,6 +17,7 @@ from gradwire.collectives.operation import Match, Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.collectives.transports.nccl import NcclTransport
 from gradwire.errors import PeerError, UsageError
+from gradwire.runtime import clock
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
 from gradwire.runtime.torch_compat import sparse_indices, sparse_values, tree_leaves
@@ -132,9 +133,9 @@ class GpuRunner:
         return result
 
     def close(self) -> None:
-        deadline = time.monotonic() + _ABORT_AFTER_S
+        deadline = clock.Deadline(_ABORT_AFTER_S)
         with suppress(RuntimeError):  # after a CUDA error, every query raises it again
-            while self._busy() and time.monotonic() < deadline:
+            while self._busy() and not deadline.has_passed:
                 time.sleep(0.01)
         self._closed.set()
         context.part(_OpenRunners).discard(self)
@@ -163,7 +164,7 @@ class GpuRunner:
             transports = list(self._transports.values())
             if not (any(transport.is_broken() for transport in transports) and self._busy()):
                 healthy_at = time.monotonic()
-            elif time.monotonic() - healthy_at > _ABORT_AFTER_S:
+            elif clock.since(healthy_at) > _ABORT_AFTER_S:
                 self._aborted = True
                 for transport in transports:
                     transport.abort()

@@ -8,6 +8,7 @@ import time
 
 from gradwire.job import Role
 from gradwire.membership import Member
+from gradwire.runtime.clock import Deadline
 from gradwire.wire import Connection
 
 _WAIT_MS = 200
@@ -21,8 +22,8 @@ def address_key(role: Role, rank: int) -> str:
 
 def await_departure(member: Member, role: Role, rank: int) -> str | None:
     """How a process ended. The news can trail the end of its connection."""
-    deadline = time.monotonic() + _NEWS_TIMEOUT_S
-    while not (how := member.departure(role, rank)) and time.monotonic() < deadline:
+    deadline = Deadline(_NEWS_TIMEOUT_S)
+    while not (how := member.departure(role, rank)) and not deadline.has_passed:
         if member.settings.elastic and member.disruption:
             break
         time.sleep(0.02)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job import LOOPBACK
+from gradwire.runtime import clock
 from gradwire.wire import Connection, Endpoint, connect
 
 ALL_INTERFACES = "0.0.0.0"
@@ -76,6 +77,7 @@ def is_this_host(name: str) -> bool:
     return address is not None and (address.is_loopback or str(address) in own_addresses())
 
 
+@clock.watched()
 def reach(
     addresses: Sequence[str], port: int, secret: bytes, interface: str | None, timeout_s: float
 ) -> tuple[str, str]:
@@ -87,7 +89,7 @@ def reach(
     named = own_addresses(interface)[0] if interface else None
     subnets = [address.network for addresses in _interfaces().values() for address in addresses]
     ordered = sorted(addresses, key=lambda a: not any(ipaddress.ip_address(a) in net for net in subnets))
-    deadline, attempt_s = time.monotonic() + timeout_s, _FIRST_ATTEMPT_S
+    deadline, attempt_s = clock.Deadline(timeout_s), _FIRST_ATTEMPT_S
     while True:
         problems = []
         for address in ordered:
@@ -97,7 +99,7 @@ def reach(
             except Error as error:
                 problems.append(error)
         # A refusal is final; silence may be a busy coordinator.
-        if time.monotonic() > deadline or not any(isinstance(error, TimeoutError) for error in problems):
+        if deadline.has_passed or not any(isinstance(error, TimeoutError) for error in problems):
             raise PeerError(
                 f"{socket.gethostname()} cannot reach the coordinator ({'; '.join(map(str, problems))}). "
                 "Check the firewall, or name an interface with --interface or GRADWIRE_INTERFACE"
@@ -105,8 +107,9 @@ def reach(
         attempt_s = min(2 * attempt_s, 16)
 
 
+@clock.watched()
 def keep_trying(
-    attempt: Callable[[], Result], deadline: float, give_up: Callable[[Exception], Error]
+    attempt: Callable[[], Result], deadline: clock.Deadline, give_up: Callable[[Exception], Error]
 ) -> Result:
     """Hosts start minutes apart, and a container's name may enter the DNS later still."""
     pause_s = 0.02
@@ -114,7 +117,7 @@ def keep_trying(
         try:
             return attempt()
         except (OSError, PeerError) as error:
-            if time.monotonic() > deadline:
+            if deadline.has_passed:
                 raise give_up(error) from None
         time.sleep(pause_s)
         pause_s = min(1.5 * pause_s, 0.5)

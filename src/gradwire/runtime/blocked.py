@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gradwire.errors import MismatchError
+from gradwire.runtime.clock import POLL_S
 from gradwire.runtime.context import context
 from gradwire.runtime.idle_threads import idle_mark, script_line
 
-# A blocked thread says so at least this often.
-POLL_S = 0.2
 # How long a thread that has been told of a deadlock waits for all the others to be told.
 VERDICT_TIMEOUT_S = 10.0
+# A blocked thread says so every `POLL_S`.
 _STALE_S = 5 * POLL_S
 
 

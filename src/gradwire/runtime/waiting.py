@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from gradwire.errors import DeadlineError
 from gradwire.job import Settings
-from gradwire.runtime.blocked import POLL_S, BlockedThreads
+from gradwire.runtime import clock
+from gradwire.runtime.blocked import BlockedThreads
 from gradwire.runtime.context import context
 
 _log = logging.getLogger("gradwire")
@@ -21,7 +22,8 @@ class Wait:
     """The clock of one wait. The waiter sleeps in its own way, for at most `sleep_s`, and then calls `check`.
 
     A warning comes every `warning_s`, and `DeadlineError` after `timeout_s`. Zero or None turns either off.
-    `label` names the waiter, and `started` is on the clock of `time.monotonic`.
+    `label` names the waiter, and `started` is on the clock of `time.monotonic`. Time for which the process
+    was suspended does not count.
     """
 
     def __init__(
@@ -36,9 +38,8 @@ class Wait:
         self._label, self._remedy = label, remedy
         self._started = time.monotonic() if started is None else started
         self._warning_s = warning_s or math.inf
-        self._warn_at = self._started + self._warning_s
+        self._warn_after_s = self._warning_s
         self._timeout_s = timeout_s or math.inf
-        self._deadline = self._started + self._timeout_s
 
     @classmethod
     def for_peers(cls, settings: Settings, *, started: float | None = None) -> "Wait":
@@ -49,16 +50,16 @@ class Wait:
     @property
     def sleep_s(self) -> float:
         """The time until `check` is due."""
-        return max(0.0, min(min(self._warn_at, self._deadline) - time.monotonic(), POLL_S))
+        return clock.Deadline(min(self._warn_after_s, self._timeout_s), self._started).sleep_s
 
     def check(self, awaited: Callable[[], str]) -> None:
         """Warns or raises when it is time. `awaited` completes "waited 60 s for ...", and runs only then."""
-        now = time.monotonic()
-        if now >= self._deadline:
+        waited_s = clock.since(self._started)
+        if waited_s >= self._timeout_s:
             raise DeadlineError(f"{self._label} waited {self._timeout_s:g} s for {awaited()}; {self._remedy}")
-        if now >= self._warn_at:
-            self._warn_at = now + self._warning_s
-            _log.warning("gradwire: %s has waited %.0f s for %s", self._label, now - self._started, awaited())
+        if waited_s >= self._warn_after_s:
+            self._warn_after_s = waited_s + self._warning_s
+            _log.warning("gradwire: %s has waited %.0f s for %s", self._label, waited_s, awaited())
 
     def blocked(self, call: str | None = None, *, detail: str | None = None, raises: bool = True) -> None:
         """Says that only another worker's call can end this wait. Raises `MismatchError` if none can come.

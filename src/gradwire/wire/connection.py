@@ -5,20 +5,20 @@ import os
 import select
 import socket
 import threading
-import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire.errors import DeadlineError, PeerError, ProtocolError
+from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.wire import frames
 from gradwire.wire.frames import Buffer, Frame, Head, Limits
 
 _READ_BYTES = 64 << 10
 _DIRECT_READ_BYTES = 16 << 10
 _MAX_VECTORS = 512
-_CHECK_INTERVAL_S = 0.2
+_NEVER = Deadline(None)
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4 * frames.MAX_DESCRIPTORS)
 
 # A host that vanishes sends no end-of-stream. Its kernel answers probes however busy the process is.
@@ -216,16 +216,16 @@ class Connection:
             raise self._lost(None)
         return count
 
-    def _wait(self, event: int, deadline: float | None) -> None:
+    def _wait(self, event: int, deadline: Deadline) -> None:
         poller = select.poll()
         while (descriptor := self.fileno()) >= 0:
             poller.register(descriptor, event)
-            left_s = _CHECK_INTERVAL_S if deadline is None else deadline - time.monotonic()
-            if poller.poll(1000 * max(0.0, min(left_s, _CHECK_INTERVAL_S))):
+            # Most waits are short, and those without a deadline need not read the clock.
+            if poller.poll(1000 * (POLL_S if deadline is _NEVER else deadline.sleep_s)):
                 return
             if self.liveness_check is not None:
                 self.liveness_check()
-            if deadline is not None and time.monotonic() >= deadline:
+            if deadline.has_passed:
                 raise DeadlineError(f"{self.peer} did not answer in time")
         raise self._lost(None)
 
@@ -234,5 +234,5 @@ class Connection:
         return PeerError(f"the connection to {self.peer} ended{cause}")
 
 
-def _deadline(timeout_s: float | None) -> float | None:
-    return None if timeout_s is None else time.monotonic() + timeout_s
+def _deadline(timeout_s: float | None) -> Deadline:
+    return _NEVER if timeout_s is None else Deadline(timeout_s)

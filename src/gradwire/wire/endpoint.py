@@ -1,10 +1,10 @@
 """Where a listener is, and how to reach it."""
 
 import socket
-import time
 from typing import NamedTuple
 
 from gradwire.errors import DeadlineError, PeerError
+from gradwire.runtime.clock import Deadline
 from gradwire.wire import handshake
 from gradwire.wire.connection import Connection
 from gradwire.wire.forks import close_in_children
@@ -38,13 +38,13 @@ def connect(
     which equal host names do not.
     """
     peer = f"{peer} at {endpoint}" if peer else str(endpoint)
-    deadline = time.monotonic() + timeout_s
+    deadline = Deadline(timeout_s)
     sock = None
     try:
         if endpoint.local_name and not force_tcp:
             sock = _connect_locally(endpoint.local_name, timeout_s)
         sock = sock or socket.create_connection((endpoint.address, endpoint.port), timeout_s)
-        close_in_children(sock).settimeout(max(deadline - time.monotonic(), 0.01))
+        close_in_children(sock).settimeout(max(deadline.left_s, 0.01))
         handshake.introduce(sock, secret, generation, peer)
         return Connection(sock, peer, limits or Limits())
     except BaseException as error:

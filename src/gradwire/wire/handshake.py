@@ -10,10 +10,12 @@ rule out replay, and the labels rule out reflection. Later frames are neither en
 
 import hmac
 import secrets
+import select
 import socket
 import struct
 
 from gradwire.errors import AuthenticationError, ProtocolError
+from gradwire.runtime.clock import Deadline
 
 MAGIC = b"gradwire/1\n"
 _NONCE_BYTES = 16
@@ -58,8 +60,12 @@ def _prove(secret: bytes, *parts: bytes) -> bytes:
 
 
 def _read(sock: socket.socket, count: int) -> bytes:
-    data = b""
+    data, deadline, poller = b"", Deadline(sock.gettimeout()), select.poll()
+    poller.register(sock, select.POLLIN)
     while len(data) < count:
+        # The socket's own timeout would run on while both ends were suspended.
+        if not deadline.wait(lambda seconds: poller.poll(1000 * seconds)):
+            raise TimeoutError("timed out")
         if not (more := sock.recv(count - len(data))):
             raise ConnectionResetError("the connection ended during the handshake")
         data += more

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradwire.errors import DeadlineError, Error, UsageError
+from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.threads import Background
 from gradwire.wire import handshake
 from gradwire.wire.connection import Connection
@@ -24,7 +25,7 @@ _HANDSHAKE_TIMEOUT_S = 60.0
 @dataclass
 class _Caller:
     challenge: bytes
-    deadline: float
+    deadline: Deadline
     name: str
     answer: bytes = b""
 
@@ -76,10 +77,12 @@ class Listener:
         self.close()
 
     def accept(self, timeout_s: float) -> Connection:
-        try:
-            return self._accepted.get(timeout=timeout_s)
-        except queue.Empty:
-            raise DeadlineError(f"nobody connected to {self.endpoint} within {timeout_s:g} s") from None
+        deadline = Deadline(timeout_s)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._accepted.get(timeout=deadline.sleep_s)
+            if deadline.has_passed:
+                raise DeadlineError(f"nobody connected to {self.endpoint} within {timeout_s:g} s")
 
     def close(self) -> None:
         """Stops listening. Connections that were handed on stay open."""
@@ -107,7 +110,7 @@ class Listener:
     def _serve(self) -> None:
         try:
             while True:
-                ready = {key.fileobj for key, _ in self._selector.select(1.0 if self._callers else None)}
+                ready = {key.fileobj for key, _ in self._selector.select(POLL_S if self._callers else None)}
                 if self._stopped in ready:
                     return
                 for sock in ready:
@@ -133,7 +136,7 @@ class Listener:
             time.sleep(0.05)  # out of descriptors: the caller stays in the backlog until some are free
             return
         name = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else "a process on this host"
-        caller = _Caller(handshake.new_challenge(), time.monotonic() + _HANDSHAKE_TIMEOUT_S, name)
+        caller = _Caller(handshake.new_challenge(), Deadline(_HANDSHAKE_TIMEOUT_S), name)
         close_in_children(sock).setblocking(False)
         self._callers[sock] = caller
         self._selector.register(sock, selectors.EVENT_READ)
@@ -163,7 +166,7 @@ class Listener:
     def _drop_overdue(self) -> None:
         while self._callers:
             sock, caller = next(iter(self._callers.items()))
-            if caller.deadline > time.monotonic() and len(self._callers) <= _BACKLOG:
+            if not caller.deadline.has_passed and len(self._callers) <= _BACKLOG:
                 return
             self._forget(sock)
             sock.close()

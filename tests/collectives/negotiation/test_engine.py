@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -15,6 +16,7 @@ from gradwire.collectives.negotiation.engine import GroupEngine
 from gradwire.collectives.operation import Operation
 from gradwire.collectives.transports.routes import Routes
 from gradwire.job import Settings
+from gradwire.runtime import clock
 from tests.collectives.restart import Restarted
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool, WorkerDied, shared_pool
@@ -78,6 +80,11 @@ def test_a_stall_is_reported_and_kills_nothing(transport):
     assert shared_pool(3).run(check) == [1.0] * 3
 
 
+@pytest.fixture
+def never_suspended(monkeypatch):
+    monkeypatch.setattr(clock, "since", lambda moment: time.monotonic() - moment)
+
+
 def late_barriers(count, **options):
     """An engine whose barriers were called 100 s ago. The test, and not its links, says when it waits."""
     links = mock.Mock(ranks=(0, 1), position=0)
@@ -90,7 +97,7 @@ def late_barriers(count, **options):
 
 
 @pytest.mark.parametrize(("warning_s", "reports"), [(0, 0), (60, 1), (200, 0)])
-def test_many_late_futures_give_one_report_and_zero_turns_it_off(caplog, warning_s, reports):
+def test_many_late_futures_give_one_report_and_zero_turns_it_off(never_suspended, caplog, warning_s, reports):
     engine, links, barriers = late_barriers(20, stall_warning_s=warning_s, stall_timeout_s=0)
     for barrier in barriers:
         links.on_wait([1])
@@ -100,7 +107,7 @@ def test_many_late_futures_give_one_report_and_zero_turns_it_off(caplog, warning
     assert all("barrier 'late 0' waits for rank 1" in message for message in caplog.messages)
 
 
-def test_the_stall_limit_counts_from_each_operations_own_call():
+def test_the_stall_limit_counts_from_each_operations_own_call(never_suspended):
     engine, links, (first, second) = late_barriers(2, stall_warning_s=60, stall_timeout_s=150)
     links.on_wait([1])
     engine._finish(first)
@@ -112,7 +119,7 @@ def test_the_stall_limit_counts_from_each_operations_own_call():
         links.on_wait([1])
 
 
-def test_an_operation_may_have_a_limit_of_its_own():
+def test_an_operation_may_have_a_limit_of_its_own(never_suspended):
     _, links, barriers = late_barriers(9, stall_warning_s=0, stall_timeout_s=0)
     barriers[0].timeout_s = 200
     links.on_wait([1])

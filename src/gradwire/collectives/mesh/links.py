@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S, PeerDirectory
 from gradwire.errors import Error, PeerError
+from gradwire.runtime import clock
 from gradwire.wire import Connection, Frame
 
 # A peer may finish an operation and vanish with no goodbye (`os._exit`) while we still wait for the others.
@@ -84,9 +85,8 @@ class PeerLinks:
             while self._read(peer):
                 pass
         missing = find_missing()
-        now = time.monotonic()
         for peer, ending in self._endings.items():
-            if peer in missing or (not ending.orderly and now - ending.noticed_at > _GRACE_S):
+            if peer in missing or (not ending.orderly and clock.since(ending.noticed_at) > _GRACE_S):
                 raise self._blame(peer)
         if disruption := self.member.disruption:  # a frozen peer's connection never ends
             raise PeerError(disruption)
@@ -94,8 +94,8 @@ class PeerLinks:
 
     def explain(self, error: Exception) -> Error:
         """Our error for a failure that Gloo or NCCL reported, with the lost peer if there is one."""
-        deadline = time.monotonic() + _GRACE_S
-        while not (self._endings or self.member.disruption) and time.monotonic() < deadline:
+        deadline = clock.Deadline(_GRACE_S)
+        while not (self._endings or self.member.disruption or deadline.has_passed):
             time.sleep(0.02)
             for peer in self._connections:
                 self._read(peer)

@@ -14,6 +14,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgpack
 import torch
@@ -25,7 +26,8 @@ from gradwire.collectives.transports.routes import Routes
 from gradwire.collectives.transports.shared import SharedMemoryTransport
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings, usable_cores
-from gradwire.runtime.blocked import POLL_S, BlockedThreads, Ledger
+from gradwire.runtime.blocked import BlockedThreads, Ledger
+from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
@@ -180,10 +182,12 @@ class GroupEngine:
         if self._sleepers:
             self._changed.notify_all()
 
-    def _sleep(self, until: Callable[[], object], timeout_s: float | None) -> bool:
+    def _sleep(self, until: Callable[[], object], timeout_s: float) -> bool:
         self._sleepers += 1
         try:
-            return bool(self._changed.wait_for(until, timeout_s))
+            if timeout_s <= POLL_S:
+                return bool(self._changed.wait_for(until, timeout_s))
+            return Deadline(timeout_s).wait(partial(self._changed.wait_for, until))
         finally:
             self._sleepers -= 1
 

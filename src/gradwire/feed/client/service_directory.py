@@ -14,6 +14,7 @@ from gradwire.feed.proto.feed_pb2 import ChallengeRequest, Chunk, Roster, WatchR
 from gradwire.feed.protocol import rpc
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
 from gradwire.feed.protocol.messages import READER_LIMITS, FeederCrash, FeederInfo
+from gradwire.runtime import clock
 from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Endpoint, handshake
 from gradwire.wire.forks import close_in_children
@@ -74,7 +75,7 @@ class ServiceDirectory(FeederDirectory):
         if self._refusal is not None:
             raise self._refusal
         since = self._out_of_reach_since
-        if since is None or time.monotonic() - since < self._connect_timeout_s:
+        if since is None or clock.since(since) < self._connect_timeout_s:
             return None
         return (
             f"the service at {self._endpoint} has been out of reach for {self._connect_timeout_s:g} s "

@@ -12,7 +12,7 @@ from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Settings
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.protocol import HEARTBEAT_INTERVAL_S, Message
-from gradwire.runtime.blocked import POLL_S
+from gradwire.runtime.clock import Deadline
 from gradwire.runtime.threads import Background
 from gradwire.wire import Endpoint, connect
 
@@ -44,7 +44,7 @@ class CoordinatorConnection(ABC):
     def ask(
         self, request: Message, timeout_s: float | None, on_wait: Callable[[], None] | None = None
     ) -> Message | None:
-        """The reply, or None if the coordinator is gone. `on_wait`, which may raise, replaces a timeout."""
+        """The reply, or None if the coordinator is gone. `on_wait`, which may raise, runs meanwhile."""
         request_id, replies = next(self._ids), queue.SimpleQueue[Message | None]()
         with self._lock:
             if self._is_gone:
@@ -52,17 +52,13 @@ class CoordinatorConnection(ABC):
             self._pending[request_id] = replies
         try:
             self.send({**request, "id": request_id})
-            while on_wait is not None:
-                with contextlib.suppress(queue.Empty):
-                    return replies.get(timeout=POLL_S)
-                on_wait()
             with contextlib.suppress(queue.Empty):
-                return replies.get(timeout=None if timeout_s is None else max(timeout_s, 0))
+                return _await_reply(replies, timeout_s, on_wait)
             # The coordinator decides whether a wait ran out, so a short one still finds what is there.
             if request["op"] in ("get", "wait_for"):
                 self.send({"op": "cancel", "request": request_id, "key": request.get("key")})
                 with contextlib.suppress(queue.Empty):
-                    return replies.get(timeout=CANCEL_TIMEOUT_S)
+                    return _await_reply(replies, CANCEL_TIMEOUT_S, None)
         except PeerError:
             return None
         finally:
@@ -82,6 +78,22 @@ class CoordinatorConnection(ABC):
             self._on_event(message)
         elif (replies := self._pending.get(message["id"])) is not None:
             replies.put(message)
+
+
+def _await_reply(
+    replies: "queue.SimpleQueue[Message | None]", timeout_s: float | None, on_wait: Callable[[], None] | None
+) -> Message | None:
+    if timeout_s is None and on_wait is None:
+        return replies.get()
+    deadline = Deadline(timeout_s)
+    while True:
+        try:
+            return replies.get(timeout=deadline.sleep_s)
+        except queue.Empty:
+            if deadline.has_passed:
+                raise
+        if on_wait is not None:
+            on_wait()
 
 
 class WireConnection(CoordinatorConnection):

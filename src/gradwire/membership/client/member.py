@@ -23,7 +23,8 @@ from gradwire.membership.client.subscriptions import Subscriptions
 from gradwire.membership.client.termination import SigtermHandler
 from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identity, Message
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
-from gradwire.runtime.blocked import POLL_S, VERDICT_TIMEOUT_S, BlockedThreads
+from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
+from gradwire.runtime.clock import POLL_S
 from gradwire.runtime.waiting import Wait
 
 _MAX_VALUE_BYTES = 8 << 20

@@ -18,6 +18,7 @@ from gradwire.membership.coordinator.clients import ClientState
 from gradwire.membership.coordinator.registry import GenerationPlan, Registry
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.protocol import Identity, Message
+from gradwire.runtime.clock import Deadline
 from gradwire.runtime.threads import Background
 from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.wire import Connection, Listener
@@ -70,7 +71,7 @@ class Coordinator:
         self._registry = self._new_registry(counts)
         self._on_guest = on_guest
         self._vanish_delay_s = _SUPERVISOR_DELAY_S if supervised else 0.0
-        self._vanishing: deque[tuple[float, ClientState]] = deque()
+        self._vanishing: deque[tuple[Deadline, ClientState]] = deque()
         self._peers: dict[ClientState, _ClientSocket] = {}
         self._overflowing: set[_ClientSocket] = set()
         self._calls: deque[Callable[[], None]] = deque()
@@ -187,7 +188,7 @@ class Coordinator:
         done = threading.Event()
         self._call_soon(call)
         self._call_soon(done.set)
-        if not done.wait(60):
+        if not Deadline(60).wait(done.wait):
             raise Error("the coordinator has stopped, and cannot start another generation")
 
     def _adopt_soon(self, connection: Connection) -> None:
@@ -217,7 +218,7 @@ class Coordinator:
                 while self._overflowing:
                     self._drop(self._overflowing.pop())
                 now = time.monotonic()
-                while self._vanishing and self._vanishing[0][0] <= now:
+                while self._vanishing and self._vanishing[0][0].has_passed:
                     self._registry.vanish(self._vanishing.popleft()[1], _VANISHED)
                 if self._registry.has_news and (now >= next_announcement or self._closing):
                     self._registry.announce()
@@ -296,7 +297,7 @@ class Coordinator:
         peer.connection.close()
         self._registry.disconnect(peer.client)
         if peer.client.has_joined:
-            self._vanishing.append((time.monotonic() + self._vanish_delay_s, peer.client))
+            self._vanishing.append((Deadline(self._vanish_delay_s), peer.client))
 
 
 def _allow_descriptors(count: int) -> None:

@@ -34,6 +34,7 @@ from gradwire.membership.network import (
 )
 from gradwire.membership.rendezvous.servers_and_feeders import ServersAndFeeders, child_environment
 from gradwire.membership.rendezvous.stores import RendezvousStore, choose_store
+from gradwire.runtime.clock import Deadline, watched
 from gradwire.runtime.waiting import Wait
 from gradwire.wire import Endpoint
 
@@ -110,8 +111,9 @@ def _store(settings: Settings, engine: Engine) -> RendezvousStore | None:
     return None if engine.name == "dmlc" and engine.has_secret else choose_store(settings, engine)
 
 
+@watched()
 def _accept_invitation(settings: Settings, engine: Engine) -> Settings:
-    deadline, pause_s = time.monotonic() + settings.start_timeout_s, 0.005
+    deadline, pause_s = Deadline(settings.start_timeout_s), 0.005
     wait = Wait(
         f"{settings.label} on {settings.host}",
         warning_s=_WARNING_S,
@@ -138,7 +140,7 @@ def _accept_invitation(settings: Settings, engine: Engine) -> Settings:
         pause_s = min(1.5 * pause_s, 0.25)
 
 
-def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], deadline: float) -> Settings:
+def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], deadline: Deadline) -> Settings:
     if invitation["secret"] is None and not engine.has_secret:
         raise UsageError(
             f"{settings.label} on {settings.host} lacks the GRADWIRE_SECRET that the others have"
@@ -153,7 +155,7 @@ def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], d
         endpoint, addresses = Endpoint(*invitation["endpoint"]), invitation["addresses"]
     address = endpoint.address
     if not _is_beside(endpoint):
-        timeout_s = min(deadline - time.monotonic(), 30)
+        timeout_s = min(deadline.left_s, 30)
         dialled, address = reach(addresses, endpoint.port, secret, settings.interface, timeout_s)
         endpoint = endpoint._replace(address=dialled)
     return replace(settings, coordinator=list(endpoint), secret=secret, bind_address=address)
@@ -165,7 +167,7 @@ def _is_beside(endpoint: Endpoint) -> bool:
         return bool(endpoint.local_name) and sock.connect_ex(f"\0{endpoint.local_name}") == 0
 
 
-def _resolve(host: str, deadline: float) -> str:
+def _resolve(host: str, deadline: Deadline) -> str:
     return keep_trying(
         partial(socket.gethostbyname, host),
         deadline,
@@ -175,7 +177,7 @@ def _resolve(host: str, deadline: float) -> str:
 
 def _schedule(settings: Settings, engine: Engine) -> NoReturn:
     """DMLC's scheduler: coordinate until the workers have gone, then exit without running the script."""
-    deadline = time.monotonic() + settings.start_timeout_s
+    deadline = Deadline(settings.start_timeout_s)
     wait = Wait("the scheduler", timeout_s=settings.start_timeout_s, remedy="check that each was started")
     everybody = f"{settings.workers} workers, {settings.servers} servers and {settings.feeders} feeders"
     assert engine.address is not None

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from gradwire.errors import DeadlineError, PeerError
+from gradwire.runtime.clock import Deadline
 from gradwire.runtime.context import Stage, context
 from gradwire.runtime.threads import Background
 
@@ -83,7 +84,7 @@ class PmixStore:
         _check("Commit", self._library.PMIx_Commit())
         # In a thread, because not every launcher honours PMIx's own timeout.
         fence = Background("pmix", self._library.PMIx_Fence, *arguments, awaits_result=True)
-        if not fence.join(self._timeout_s):
+        if not Deadline(self._timeout_s).wait(fence.join):
             raise DeadlineError(
                 f"not every rank called gw.init() within {self._timeout_s:g} s; "
                 "check that all do, or raise GRADWIRE_START_TIMEOUT_S"
