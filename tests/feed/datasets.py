@@ -101,6 +101,15 @@ class FaultyInBulk(Faulty):
         return [self[index] for index in indices]
 
 
+class Hanging(Faulty):
+    """Sleeps for ever at one sample."""
+
+    def __getitem__(self, index):
+        if index == self.culprit and self._is_due():
+            time.sleep(1e6)
+        return index
+
+
 class Mixed(Numbers):
     def __getitem__(self, index):
         return {

@@ -26,6 +26,7 @@ from gradwire.collectives.tensors import Form, fits, flatten, form, name_form, r
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings
 from gradwire.runtime import blocked
+from gradwire.runtime.stalls import EVERY_WORKER, Holdup
 from gradwire.runtime.threads import Background, SerialExecutor
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
@@ -65,7 +66,8 @@ class Transfer:
             limit = Wait(self._settings.label, timeout_s=timeout_s or self._limit_s, remedy=remedy)
             while not self._finished.wait(min(stall.sleep_s, limit.sleep_s)):
                 limit.check(lambda: f"its {self}")
-                stall.check(lambda: f"its {self}")
+                holdup = EVERY_WORKER if self.peer is None else Holdup.by_workers([self.peer])
+                stall.check(lambda: f"its {self}", holdup)
                 if timeout_s is None:
                     stall.blocked(str(self))
             meter.waited(started)

@@ -1,8 +1,9 @@
 """What the coordinator and its clients say to each other.
 
-A request is `{"op", "id", ...}`, and the registry has a `_do_<op>` for each. Its one reply, which may come
-much later, is `{"id", "value"}` or `{"id", "error": [class name, message]}`. A request without an id gets
-no reply. An event is `{"event", ...}`, and the member has an `_on_<event>` for each.
+A request is `{"op", "id", ...}`, and the registry has a `_do_<op>` for each, but for those about
+the status and stalls. Its one reply, which may come much later, is `{"id", "value"}` or
+`{"id", "error": [class name, message]}`. A request without an id gets no reply.
+An event is `{"event", ...}`, and the member has an `_on_<event>` for each.
 """
 
 from collections.abc import Sequence

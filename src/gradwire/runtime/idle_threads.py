@@ -13,7 +13,7 @@ from types import FrameType
 
 # gradwire's threads that only carry news, records or batches. Whoever waits for one does so with a timeout.
 _SERVICES = re.compile(
-    r"gradwire-(member|listener|records|nccl|invitation|watch-.*|feed-(connection|roster|tunnel))"
+    r"gradwire-(member|listener|records|nccl|invitation|stall|watch-.*|feed-(connection|roster|tunnel))"
 )
 # Where a thread sleeps until another one acts, with the argument that must say "no timeout", if there is one.
 _PARKING_PLACES = {

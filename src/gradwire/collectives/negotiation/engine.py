@@ -29,6 +29,7 @@ from gradwire.job import Settings, usable_cores
 from gradwire.runtime.blocked import BlockedThreads, Ledger
 from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.context import context
+from gradwire.runtime.stalls import Holdup, Stalls
 from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
@@ -74,6 +75,8 @@ class GroupEngine:
         self._serial = 0
         self._idle_rounds = 0
         self._stall, self._reported_at = Wait(settings.label), 0.0
+        self._limit = self._stall
+        self._holdup, self._held_up_at = self._held_up_by(()), 0.0  # also read by those who wait for it
         self.stand_in: StandIn | None = None  # set by whoever submits a join
         context.part(BlockedThreads).watch(self)
 
@@ -121,6 +124,8 @@ class GroupEngine:
                         return
                     self._led = True
                     break
+            if time.monotonic() - self._held_up_at < POLL_S:  # or else the leader itself may be stuck
+                context.part(Stalls).note(self._holdup)
             wait = Wait(self._settings.label, started=operation.submitted_at)
             wait.blocked(self._describe(operation), raises=False)  # the leader does, for the whole group
         self._lead(operation)
@@ -331,17 +336,22 @@ class GroupEngine:
                 self._describe(awaited) if awaited else None
             )
         oldest = [operation for operation in outstanding[:_NAMES_IN_A_REPORT] if operation is not self._join]
+        self._holdup = holdup = self._held_up_by(self._missing(oldest[0], silent) if oldest else silent)
+        self._held_up_at = time.monotonic()
         if not oldest:
+            context.part(Stalls).note(holdup)
             return
         started = oldest[0].submitted_at
 
         def report(waiting: Sequence[Operation] = oldest) -> str:
             self._reported_at = time.monotonic()
-            calls = "; ".join(f"{each} waits for {self._missing(each, silent)}" for each in waiting)
+            calls = "; ".join(f"{each} waits for {self._name_missing(each, silent)}" for each in waiting)
             return f"its peers: {calls}. Check that every rank makes the same calls"
 
         # Each operation has its own limit. Warnings share a clock, or many late futures would flood the log.
-        Wait(settings.label, timeout_s=settings.stall_timeout_s, started=started).check(report)
+        if self._limit.started != started:
+            self._limit = Wait.for_peers(settings, started=started, warns=False)
+        self._limit.check(report, holdup)
         if timed := [operation for operation in outstanding if operation.timeout_s]:
             due = min(timed, key=lambda operation: operation.submitted_at + (operation.timeout_s or 0))
             wait = Wait(
@@ -350,7 +360,7 @@ class GroupEngine:
             wait.check(lambda: report([due]))
         if started > self._reported_at:
             self._stall = Wait(settings.label, warning_s=settings.stall_warning_s, started=started)
-        self._stall.check(report)
+        self._stall.check(report, holdup)
 
     def _describe(self, operation: Operation) -> str:
         """Two groups may have the same ranks, and their calls would otherwise look as if they paired."""
@@ -359,11 +369,17 @@ class GroupEngine:
             return str(operation)
         return f"{operation} on group {serial} of {name_ranks(self._ranks)}"
 
-    def _missing(self, operation: Operation, silent: Sequence[int]) -> str:
-        missing = silent or (
-            self._matcher.missing(operation.name) if operation.name in self._announced else ()
-        )
+    def _missing(self, operation: Operation, silent: Sequence[int]) -> Sequence[int]:
+        return silent or (self._matcher.missing(operation.name) if operation.name in self._announced else ())
+
+    def _name_missing(self, operation: Operation, silent: Sequence[int]) -> str:
+        missing = self._missing(operation, silent)
         return name_ranks([self._ranks[at] for at in missing]) if missing else "its data"
+
+    def _held_up_by(self, missing: Sequence[int]) -> Holdup:
+        """Gloo and NCCL do not say whose data is missing, so then it may be any peer's."""
+        positions = missing or [at for at in range(len(self._ranks)) if at != self._position]
+        return Holdup.by_workers(self._ranks[at] for at in positions)
 
     def _fail(self, failure: Error, *, orderly: bool = False) -> None:
         """Ends every outstanding operation, and tells the peers, so that none of them waits for us."""

@@ -95,6 +95,8 @@ class PrefetchSchedule:
             feeder = min(depths, key=lambda feeder: (feeder.slow, len(feeder.tickets), feeder.since))
             if not feeder.tickets:
                 feeder.since = now
+            # If it hangs a third feeder as well, the error should name the sample.
+            ticket.suspect = ticket.suspect or len(ticket.feeders) >= 2
             feeder.tickets.append(ticket)
             ticket.feeders.append(feeder)
             requests.setdefault(feeder, []).append(ticket)

@@ -23,6 +23,7 @@ def main() -> None:
             lambda _, info: member.describe(info),
             member.ended.is_set,
             settings.evict_after_s,
+            settings.stall_timeout_s,
         )
     except PeerError:
         if not member.ended.is_set():

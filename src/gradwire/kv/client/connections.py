@@ -20,6 +20,7 @@ from gradwire.kv.server.shard import Shard
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, WeightsView
 from gradwire.membership import Member
 from gradwire.runtime.blocked import Line
+from gradwire.runtime.stalls import Holdup
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
 from gradwire.wire import Endpoint, SharedMemory, connect
@@ -257,7 +258,8 @@ class RemoteLink(ShardLink):
         if settings.elastic and self._is_synchronous and (disruption := self._member.disruption):
             raise PeerError(disruption)
         self._wait = self._wait or Wait.for_peers(settings, started=time.monotonic() + _STALL_MARGIN_S)
-        self._wait.check(lambda: f"the shard on {self._label}, which does not answer")
+        holdup = Holdup([(self._role, self._rank)])
+        self._wait.check(lambda: f"the shard on {self._label}, which does not answer", holdup)
         if self._expected is not None:
             self._line.awaited(f"a KVStore's {self._operation.partition('_')[0]}")
 

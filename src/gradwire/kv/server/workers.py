@@ -7,6 +7,7 @@ from typing import NoReturn
 from gradwire.errors import MismatchError, PeerError
 from gradwire.job import Role, Settings
 from gradwire.membership.records import list_ranks
+from gradwire.runtime.stalls import Holdup
 from gradwire.runtime.waiting import Wait
 
 
@@ -41,9 +42,7 @@ class StoreWorkers:
         """Returns once `missing` names no worker that has yet to do `deed`, or raises if one never will."""
         if not (ranks := missing()):
             return
-        settings = self._settings
-        label = f"{settings.label}: worker {worker}"
-        wait = Wait(label, warning_s=settings.stall_warning_s, timeout_s=settings.stall_timeout_s)
+        wait = Wait.for_peers(self._settings, label=f"{self._settings.label}: worker {worker}")
 
         def awaited() -> str:
             return f"{list_ranks(Role.WORKER, ranks)} to {deed}"
@@ -57,7 +56,7 @@ class StoreWorkers:
                         f"worker {rank} waits at the barrier and did not {deed}; "
                         "all workers must make the same calls before a barrier"
                     )
-            wait.check(awaited)
+            wait.check(awaited, Holdup.by_workers(ranks, waiter=worker))
             if not self.changed.wait(wait.sleep_s):
                 self.changed.release()  # in a deadlock, every waiter has to get here before any returns
                 try:

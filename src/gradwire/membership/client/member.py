@@ -25,6 +25,9 @@ from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identi
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
 from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
 from gradwire.runtime.clock import POLL_S
+from gradwire.runtime.context import context
+from gradwire.runtime.stalls import EVERY_WORKER, Findings, Stalls
+from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
 
 _MAX_VALUE_BYTES = 8 << 20
@@ -192,8 +195,14 @@ class Member:
 
     def leave_elastic(self) -> None:
         """Waits until all workers leave the loop together. After a `PeerError` none has left."""
-        wait = Wait(self.settings.label)
-        on_wait = partial(wait.blocked, "the return from its elastic function")
+        # Without recovery, a limit here would only fail a job whose last worker has more to do.
+        limit_s = self.settings.stall_timeout_s if self.settings.elastic else None
+        wait = Wait.for_peers(replace(self.settings, stall_timeout_s=limit_s))
+
+        def on_wait() -> None:
+            wait.check(lambda: "the others to return from the elastic function", EVERY_WORKER)
+            wait.blocked("the return from its elastic function")
+
         self._request("finish", on_wait=on_wait, step=self.step)
         self._is_in_loop = False
         self.termination.hand_back()
@@ -218,7 +227,15 @@ class Member:
             )
         _check_value("report", report, _MAX_REPORT_BYTES)
         crash = None if error is None else Crash.of(error, self.crash_hint)
-        if not self._request("regroup", report=report, crash=crash, step=self.step):
+        wait, generation = Wait.for_peers(self.settings), self.generation
+
+        def on_wait() -> None:
+            """A worker that is stuck would never come, and only the stall timeout can tell."""
+            if not self.is_newcomer and self.generation == generation:
+                with contextlib.suppress(DeadlineError):
+                    wait.check(lambda: "the next generation", EVERY_WORKER)
+
+        if not self._request("regroup", on_wait=on_wait, report=report, crash=crash, step=self.step):
             raise SystemExit(0)
         assert self._latest is not None, "the generation is announced before the reply"
         return self._latest
@@ -235,8 +252,16 @@ class Member:
         raise SystemExit(CHECKPOINTED_STATUS if saved else 128 + signal.SIGTERM)
 
     def speak_for(self, blocked: BlockedThreads) -> None:
-        """Lets the coordinator look for deadlocks among this process's waits. One member does this."""
+        """Lets the coordinator look for deadlocks and stalls in this process. One member does this."""
         self._blocked, blocked.judge = blocked, self
+        context.part(Stalls).investigator = self
+
+    def complain(self, waiter: int | None, waited_s: float, limit_s: float | None) -> Findings:
+        """See `Investigator`."""
+        with contextlib.suppress(Error):
+            fields: Message = {"waiter": waiter, "waited_s": waited_s, "limit_s": limit_s}
+            return Findings(*self._request("complain", CANCEL_TIMEOUT_S, **fields))
+        return Findings()
 
     def suspect_deadlock(self) -> None:
         """Says that a call is slow, once until the next probe. Waits for no reply, and never raises."""
@@ -356,6 +381,13 @@ class Member:
         self._may_suspect_at = time.monotonic() + max(
             POLL_S / 2, _PROBE_PAUSE_S_PER_WORKER * self.settings.workers
         )
+
+    def _on_survey(self, event: Message) -> None:
+        def answer() -> None:
+            survey = context.part(Stalls).survey()
+            self._notify({"op": "report_survey", "number": event["number"], "survey": survey})
+
+        Background("stall", answer)
 
     def _on_deadlock(self, event: Message) -> None:
         assert self._blocked is not None, "a verdict follows a report"

@@ -16,6 +16,7 @@ from gradwire.errors import Error
 from gradwire.job import LOOPBACK, Role
 from gradwire.membership.coordinator.clients import ClientState
 from gradwire.membership.coordinator.registry import GenerationPlan, Registry
+from gradwire.membership.coordinator.stalls import StallInvestigator
 from gradwire.membership.network import limit_unacknowledged_time
 from gradwire.membership.protocol import Identity, Message
 from gradwire.runtime.clock import Deadline
@@ -69,7 +70,8 @@ class Coordinator:
         self._evict_after_s = evict_after_s
         self._new_registry = partial(Registry, on_news=on_news)
         self._registry = self._new_registry(counts)
-        self._on_guest = on_guest
+        self._on_news, self._on_guest = on_news, on_guest
+        self._stalls = StallInvestigator(self._registry, on_news)
         self._vanish_delay_s = _SUPERVISOR_DELAY_S if supervised else 0.0
         self._vanishing: deque[tuple[Deadline, ClientState]] = deque()
         self._peers: dict[ClientState, _ClientSocket] = {}
@@ -150,6 +152,7 @@ class Coordinator:
                 self._drop(peer)
             self._vanishing.clear()
             self._registry = self._new_registry(counts, self.generation + 1)
+            self._stalls = StallInvestigator(self._registry, self._on_news)
             self.ended.clear()
 
         self._call_and_wait(switch)
@@ -204,7 +207,7 @@ class Coordinator:
         next_announcement = 0.0
         try:
             while not self._closing:
-                busy = self._vanishing or self._registry.has_news
+                busy = self._vanishing or self._registry.has_news or self._stalls.is_busy
                 for key, events in self._selector.select(_ANNOUNCE_INTERVAL_S if busy else None):
                     if key.data is None:
                         self._woken.recv(65536)
@@ -217,6 +220,7 @@ class Coordinator:
                     self._calls.popleft()()
                 while self._overflowing:
                     self._drop(self._overflowing.pop())
+                self._stalls.advance()
                 now = time.monotonic()
                 while self._vanishing and self._vanishing[0][0].has_passed:
                     self._registry.vanish(self._vanishing.popleft()[1], _VANISHED)
@@ -244,9 +248,13 @@ class Coordinator:
                     return
                 if request.get("op") == "status":
                     peer.client.answer(request.get("id"), self._status())
+                elif request.get("op") == "complain" and peer.client.has_joined:
+                    self._stalls.complain(peer.client, request)
+                elif request.get("op") == "report_survey":
+                    self._stalls.take_survey(peer.client, request)
                 else:
                     self._registry.handle(peer.client, request)
-        except Error:
+        except (Error, KeyError, TypeError, ValueError):
             self._drop(peer, descriptor)
 
     def _status(self) -> Message:

@@ -140,7 +140,9 @@ def _accept_invitation(settings: Settings, engine: Engine) -> Settings:
         pause_s = min(1.5 * pause_s, 0.25)
 
 
-def _follow(settings: Settings, engine: Engine, invitation: Mapping[str, Any], deadline: Deadline) -> Settings:
+def _follow(
+    settings: Settings, engine: Engine, invitation: Mapping[str, Any], deadline: Deadline
+) -> Settings:
     if invitation["secret"] is None and not engine.has_secret:
         raise UsageError(
             f"{settings.label} on {settings.host} lacks the GRADWIRE_SECRET that the others have"
