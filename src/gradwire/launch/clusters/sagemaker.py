@@ -7,7 +7,6 @@ hosts, so the first host admits each name once, and only from the address to whi
 import contextlib
 import socket
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +22,7 @@ from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.network import keep_trying, limit_unacknowledged_time, own_addresses
+from gradwire.runtime.clock import Deadline
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
 _GREETING_TIMEOUT_S = 30.0
@@ -40,12 +40,12 @@ class Followers:
         self._environment = environment
 
     def await_calls(self, options: LaunchOptions) -> None:
-        deadline = time.monotonic() + options.start_timeout_s
+        deadline = Deadline(options.start_timeout_s)
         self.address = _own_address(self._environment, deadline)
         with Listener(options.password, address=self.address, port=options.port) as listener:
             while missing := [host for host in self._environment.hosts if host not in self.facts]:
                 try:
-                    connection = listener.accept(max(deadline - time.monotonic(), 0))
+                    connection = listener.accept(deadline.left_s)
                 except DeadlineError:
                     raise JobError(
                         f"{', '.join(missing)} did not call within {options.start_timeout_s:g} s"
@@ -98,7 +98,7 @@ class SageMakerCluster(Cluster):
 
 def call_leader(environment: Environment, options: LaunchOptions) -> Connection:
     """The side of every other host."""
-    leader, deadline = environment.hosts[0], time.monotonic() + options.start_timeout_s
+    leader, deadline = environment.hosts[0], Deadline(options.start_timeout_s)
 
     def call() -> Connection:
         endpoint = Endpoint(socket.gethostbyname(leader), options.port)
@@ -151,7 +151,7 @@ def _warn_of_unread_shards(slots: Sequence[Slot], facts: Mapping[str, Message]) 
             )
 
 
-def _own_address(environment: Environment, deadline: float) -> str:
+def _own_address(environment: Environment, deadline: Deadline) -> str:
     """The interface is more reliable than /etc/hosts, but hosts that share loopback differ only by name."""
     with contextlib.suppress(UsageError):
         if not is_loopback(address := own_addresses(environment.network_interface)[0]):
@@ -159,13 +159,13 @@ def _own_address(environment: Environment, deadline: float) -> str:
     return _resolve(environment.current_host, deadline)[0]
 
 
-def _comes_from(connection: Connection, host: str, deadline: float) -> bool:
+def _comes_from(connection: Connection, host: str, deadline: Deadline) -> bool:
     if connection.is_local:
         return False
     source, expected = connection.peer.rpartition(":")[0], _resolve(host, deadline)
     return source in expected or (is_loopback(source) and is_loopback(expected[0]))
 
 
-def _resolve(host: str, deadline: float) -> list[str]:
+def _resolve(host: str, deadline: Deadline) -> list[str]:
     look_up = partial(socket.gethostbyname_ex, host)
     return keep_trying(look_up, deadline, lambda error: JobError(f"{host} does not resolve: {error}"))[2]
