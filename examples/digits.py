@@ -28,8 +28,10 @@ optimizer = gw.DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=0.00
 for _ in track(range(EPOCHS), f"training on {gw.size()} workers", disable=gw.rank() > 0):
     for x, y in feed:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x.to(gw.device())), y.to(gw.device())).backward()
+        loss = nn.functional.cross_entropy(model(x.to(gw.device())), y.to(gw.device()))
+        loss.backward()
         optimizer.step()
+        gw.log(loss=loss)
 
 if gw.rank() == 0:
     x, y = dataset[test.indices]
