@@ -12,7 +12,7 @@ from tests.programs.check import Verdict, check, shrink
 from tests.programs.program import Program, draw
 
 # Enough for every choice of every option, and the later seeds that have found a fault.
-QUICK = [*range(65), 217, 235, 346, 1046, 1139, 1374]
+QUICK = [*range(65), 217, 235, 346, 1046, 1139, 1374, 10300, 11105]
 
 
 @pytest.mark.parametrize("seed", QUICK)

@@ -26,7 +26,7 @@ from gradwire.optim.slices import Slices
 from gradwire.optim.slicing import choose_split, sparse_weights
 from gradwire.optim.step import Step
 from gradwire.optim.torch_hooks import watch_torch
-from gradwire.optim.update import Updater
+from gradwire.optim.update import Updater, options_of, set_options
 from gradwire.optim.zero_grad import ZeroGrad, extend_zero_grad
 from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
@@ -169,6 +169,8 @@ class DistributedOptimizer(Optimizer):
             replication.copy_tensors(tensors.values(), longest, peers)
             if updater.slices is None:
                 replication.copy_optimizer(self, longest, peers)
+            else:
+                set_options(self, replication.copy_nest(options_of(self), longest, peers))
         updater.consolidated = None
 
     @eager

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradwire.collectives import world
+from gradwire.collectives.objects import allgather_object
 from gradwire.optim import optimizer_state
 from gradwire.optim.buckets import scaled
 from gradwire.optim.slicing import has_state_per_element
 from gradwire.optim.step import Counts, Weighing
 from gradwire.optim.update import Updater
-from gradwire.runtime.participant import SLICE, Participant
+from gradwire.runtime.participant import SLICE, Participant, participants_of
 
 OPTIMIZER = "optimizer"
 
@@ -108,6 +110,19 @@ class DistributedParticipant(OptimizerParticipant):
                 if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
                     yield (index, key), value
 
+    def catch_up(self, schedulers: Sequence[LRScheduler]) -> None:
+        """Gives them the state of the rank that has taken most steps, after an uneven `join`.
+
+        A running job takes its rates from that rank, but one that resumes a checkpoint may not have it.
+        """
+        step, group = self._step, self._updater.group
+        if schedulers and step.has_been_uneven:
+            own = step.count, [scheduler.state_dict() for scheduler in schedulers]
+            everyones = allgather_object(own, name=group.name, group=group.communicator)
+            step.count, states = max(everyones, key=lambda theirs: theirs[0])
+            for scheduler, state in zip(schedulers, states, strict=True):
+                scheduler.load_state_dict(state)
+
     def is_divided(self) -> bool:
         return self._slices is not None or self._step.is_pending
 
@@ -197,3 +212,14 @@ def _mean_so_far(
         terms.append(of_slices * (slices[0] if len(slices) == 1 else torch.cat(slices).view(parameter.shape)))
     terms.sort(key=lambda term: term.is_sparse)  # torch adds sparse to dense, but not the reverse
     return sum(terms[1:], terms[0]) if terms else None
+
+
+def catch_up_schedulers(named: Mapping[str, Any]) -> None:
+    """For the parts of a State that is about to be saved. Every rank calls this."""
+    parts = [named[name] for name in sorted(named)]
+    for optimizer in parts:
+        for participant in participants_of(optimizer):
+            if isinstance(participant, DistributedParticipant):
+                participant.catch_up(
+                    [part for part in parts if isinstance(part, LRScheduler) and part.optimizer is optimizer]
+                )

@@ -332,7 +332,7 @@ class Updater:
             if self.agreement.failure is not None:
                 return
             if pickled is not None and transport.index != leader and (follows or stands_in):
-                _set_options(optimizer, pickle.loads(pickled))
+                set_options(optimizer, pickle.loads(pickled))
             if stands_in and slices is not None:
                 if not skipped:
                     slices.follow_flags(sliced[1])
@@ -343,7 +343,7 @@ class Updater:
                 slices.consume_gradients()
 
         sliced = (slices.factor(), slices.flags()) if slices is not None and self.group.is_joining else None
-        options = [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
+        options = options_of(optimizer)
         count, pickled = (
             (self.step.count, cloudpickle.dumps(options)) if self.step.may_be_uneven else (0, None)
         )
@@ -366,7 +366,11 @@ def _weights_only(statement: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in statement.items() if key == "weights"}
 
 
-def _set_options(optimizer: Optimizer, options: Sequence[Mapping[str, Any]]) -> None:
+def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups]
+
+
+def set_options(optimizer: Optimizer, options: Sequence[Mapping[str, Any]]) -> None:
     for group, theirs in zip(optimizer.param_groups, options, strict=True):
         for key, value in theirs.items():
             if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):

@@ -13,6 +13,7 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.errors import Error, UsageError
 from gradwire.job import Role
+from gradwire.optim.participant import catch_up_schedulers
 from gradwire.state import copies, gradients, parts
 from gradwire.state.checkpoint import agreement, background, manifest, writers
 from gradwire.state.checkpoint.agreement import Outcome, attempt, failed, together
@@ -61,6 +62,7 @@ class _Save:
         live = parts.Parts(named_parts, rereads_frozen=True)
         held = gradients.Gradients(live, with_plain_optimizers=is_stop)
         waiting = held if any(together(_OPERATION, lambda: held.are_waiting)) else None
+        catch_up_schedulers(named_parts)
         replies = together(_OPERATION, lambda: self._encode(live, waiting, history))
         agreement.require_one_folder([reply["folder"] for reply in replies])
         for what in ("background setting", "list of stores"):
