@@ -1,11 +1,14 @@
 """What both ends of a shard's connection do: find the other, tune the socket, and learn of its end."""
 
 import contextlib
+import errno
 import os
+import resource
 import select
 import socket
 import time
 
+from gradwire.errors import Error
 from gradwire.job import Role
 from gradwire.membership import Member
 from gradwire.runtime.clock import Deadline
@@ -14,10 +17,31 @@ from gradwire.wire import Connection
 _WAIT_MS = 200
 _NEWS_TIMEOUT_S = 1.5
 _LOOPBACK_BUFFER_BYTES = 512 << 10
+# A connection takes up to five at each end. The rest are for others that arrive at the same moment.
+_SPARE_DESCRIPTORS = 24
+FEWER_STORES = "or create fewer stores: tables need none of their own, and one store holds any number of keys"
 
 
 def address_key(role: Role, rank: int) -> str:
     return f"kv/{role}/{rank}"
+
+
+def require_descriptors(label: str) -> None:
+    """Call before taking on a connection. Half way through, the lack would look like a lost peer."""
+    taken: list[int] = []
+    try:
+        while len(taken) < _SPARE_DESCRIPTORS:
+            taken.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            raise Error(
+                f"{label} is running out of file descriptors, of which it may have {limit}; "
+                f"raise `ulimit -n`, {FEWER_STORES}"
+            ) from None
+    finally:
+        for descriptor in taken:
+            os.close(descriptor)
 
 
 def await_departure(member: Member, role: Role, rank: int) -> str | None:

@@ -15,6 +15,13 @@ In place of a request, None says that the worker has left the store, and `REGROU
 in the next generation.
 
 The error of a request that asked for no reply is reported in place of running the next one that does.
+
+A connection whose greeting names no store is shared by several, each of which has a numbered link on it. The
+arguments of a request are then a list of parts, which divide its arrays among them in order:
+
+    [link, arguments, number of inputs, number of outputs, whether to reply]
+
+The result is `[error, result]` for each part that wants a reply. `OPEN_LINK` and `CLOSE_LINK` are operations.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +35,7 @@ from gradwire.wire import Limits
 
 VERSION = 1
 REGROUPING = "regrouping"
+OPEN_LINK, CLOSE_LINK = "open_link", "close_link"
 LIMITS = Limits()
 # Keys travel together until a frame holds this much. The shard then sums it while the worker sends the next.
 BATCH_BYTES = 16 << 20

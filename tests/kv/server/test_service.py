@@ -41,7 +41,9 @@ class Bench:
     def client(self):
         store = 0, next(self._stores)
         client = Client(
-            lambda main: [RemoteLink(self.member, Role.WORKER, 0, store, Mode(), is_main=main)], 0, Mode()
+            lambda use: [RemoteLink(self.member, Role.WORKER, 0, store, Mode(), is_main=use == "main")],
+            0,
+            Mode(),
         )
         client.init([SPEC], [VALUE])
         return client

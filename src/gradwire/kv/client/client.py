@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,10 @@ class RowQuery(NamedTuple):
     state_arrays: int | None = None
 
 
-# Gives a new link to every shard. The argument says whether these are the worker's main ones.
-LinkMaker = Callable[[bool], list[ShardLink]]
+# Each has links of its own, since it has a thread of its own.
+Purpose = Literal["main", "prefetch", "save"]
+# Gives a new link to every shard.
+LinkMaker = Callable[[Purpose], list[ShardLink]]
 
 
 class Client:
@@ -63,7 +65,7 @@ class Client:
 
     def attach(self, open_links: LinkMaker, rank: int) -> None:
         """Starts afresh with the shards of one generation. Follow all but the first with `roll_back`."""
-        self.links = open_links(True)
+        self.links = open_links("main")
         self.local_shard = self.links[0].shard if isinstance(self.links[0], LocalLink) else None
         self.pushes: Counter[Key] = Counter()
         self._open_links = open_links
@@ -103,7 +105,7 @@ class Client:
 
     def open_side_links(self) -> list[ShardLink]:
         """For another thread, whose waits must not hold up training. The caller closes them."""
-        return self._open_links(False)
+        return self._open_links("save")
 
     def placement(self, key: Key) -> KeyPlacement:
         if key not in self.placements:
@@ -231,7 +233,7 @@ class Client:
 
         def fetch() -> np.ndarray:
             if not links:
-                links.extend(open_links(False))
+                links.extend(open_links("prefetch"))
             return self._pull_rows([make_query()], links, sequences)[0]
 
         self._prefetcher = self._prefetcher or SerialExecutor("kv-prefetch")

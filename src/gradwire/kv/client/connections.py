@@ -13,7 +13,7 @@ import numpy as np
 from gradwire.errors import DeadlineError, Error, PeerError, ProtocolError, UsageError
 from gradwire.job import Role, label
 from gradwire.kv import protocol
-from gradwire.kv.peers import address_key, await_departure, await_input, new_poller, tune
+from gradwire.kv.peers import address_key, await_departure, await_input, new_poller, require_descriptors, tune
 from gradwire.kv.placement import Key, Payload, Payloads, Selection
 from gradwire.kv.protocol import Mode, Request, StoreId
 from gradwire.kv.server.shard import Shard
@@ -94,10 +94,13 @@ class NoLink(ShardLink):
 
 
 class RemoteLink(ShardLink):
-    """To a server or a worker. On one host, large arrays go through memory that both ends map."""
+    """To a server or a worker. On one host, large arrays go through memory that both ends map.
+
+    With no `store`, it is the carrier of a `SharedConnection`.
+    """
 
     def __init__(
-        self, member: Member, role: Role, rank: int, store: StoreId, mode: Mode, *, is_main: bool
+        self, member: Member, role: Role, rank: int, store: StoreId | None, mode: Mode, *, is_main: bool
     ) -> None:
         super().__init__()
         settings = member.settings
@@ -108,6 +111,7 @@ class RemoteLink(ShardLink):
         self._expected: tuple[Payloads, list[np.ndarray] | None] | None = ((), None)
         self._wait: Wait | None = None  # made only once a request is slow
         self._line, self._operation = Line(), "opening"
+        require_descriptors(settings.label)
         address = member.get(address_key(role, rank), settings.start_timeout_s, owner=(role, rank))
         self._connection = connect(
             Endpoint(*address),

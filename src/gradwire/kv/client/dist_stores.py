@@ -3,11 +3,13 @@
 import sys
 import threading
 import weakref
+from typing import Any
 
 from gradwire.errors import PeerError
 from gradwire.job import Role
-from gradwire.kv.client.client import Client, LinkMaker
+from gradwire.kv.client.client import Client, LinkMaker, Purpose
 from gradwire.kv.client.connections import NoLink, RemoteLink, ShardLink
+from gradwire.kv.client.sharing import SharedConnection
 from gradwire.kv.peers import await_departure
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.service import ShardService
@@ -32,11 +34,15 @@ class DistStores:
         self._next_id: StoreId = (0, 0)
         self._service: ShardService | None = None
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._sharers: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._shared: weakref.WeakValueDictionary[Any, SharedConnection] = weakref.WeakValueDictionary()
+        self.shared_lock = threading.RLock()  # the lock of all stores that share connections
 
-    def join(self, member: Member, mode: Mode) -> tuple[Client, StoreId | None]:
+    def join(self, member: Member, mode: Mode, *, shares: bool = False) -> tuple[Client, StoreId | None]:
         """The n-th call of a generation on each worker joins the same store.
 
         A newcomer's is no store yet, and has no id. It becomes a survivor's through `rejoin`.
+        A store that `shares` uses the connections of all others that do.
         """
         settings = member.settings
         if settings.workers == 1 and not settings.servers and not settings.elastic:
@@ -46,8 +52,10 @@ class DistStores:
             client = Client(lambda _: [NoLink(_NOT_JOINED)], settings.rank, mode)
         else:
             store = self._new_id(member)
-            client = Client(self._link_maker(member, store, mode), settings.rank, mode)
+            client = Client(self._link_maker(member, store, mode, shares), settings.rank, mode)
         self._clients.add(client)
+        if shares:
+            self._sharers.add(client)
         return client, store
 
     def suspend(self, client: Client) -> None:
@@ -58,7 +66,9 @@ class DistStores:
     def rejoin(self, member: Member, client: Client, store: StoreId | None) -> StoreId:
         """If only newcomers are left, nobody knows the store's id. A checkpoint must then fill a new one."""
         store = store or self._new_id(member)
-        client.attach(self._link_maker(member, store, client.mode), member.settings.rank)
+        client.attach(
+            self._link_maker(member, store, client.mode, client in self._sharers), member.settings.rank
+        )
         return store
 
     def close_stores(self) -> None:
@@ -71,7 +81,7 @@ class DistStores:
             self._next_id = store[0], store[1] + 1
         return store
 
-    def _link_maker(self, member: Member, store: StoreId, mode: Mode) -> LinkMaker:
+    def _link_maker(self, member: Member, store: StoreId, mode: Mode, shares: bool) -> LinkMaker:
         """Starts this worker's service, if the job has no servers."""
         settings = member.settings
         role = Role.SERVER if settings.servers else Role.WORKER
@@ -81,13 +91,24 @@ class DistStores:
                 self._service = self._service or ShardService(member)
                 self._service.advance()
 
-        def open_links(is_main: bool) -> list[ShardLink]:
+        def open_link(rank: int, purpose: Purpose) -> ShardLink:
+            is_main = purpose == "main"
+            if not shares:
+                return RemoteLink(member, role, rank, store, mode, is_main=is_main)
+            key = id(member), settings.generation, rank, mode, purpose
+            connection = self._shared.get(key)
+            while not (connection and (link := connection.open_link(store, mode, is_main=is_main))):
+                carrier = RemoteLink(member, role, rank, None, mode, is_main=is_main)
+                connection = self._shared[key] = SharedConnection(carrier)
+            return link
+
+        def open_links(purpose: Purpose) -> list[ShardLink]:
             if member.generation != settings.generation:
                 raise PeerError(f"generation {settings.generation} of the job has ended")
             links: list[ShardLink] = []
             try:
                 for rank in range(settings.counts[role]):
-                    links.append(RemoteLink(member, role, rank, store, mode, is_main=is_main))
+                    links.append(open_link(rank, purpose))
             except BaseException:
                 for link in links:
                     link.close(regrouping=settings.elastic)

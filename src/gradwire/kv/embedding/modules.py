@@ -95,7 +95,7 @@ class _EmbeddingBase(nn.Module):
         super().__init__()
         _check_options(rows, dim, std, seed, max_bytes, reduce)
         schedule = None if optimizer is None else UpdateSchedule(optimizer)
-        store = as_store(store)
+        store = as_store(store, shares=True)
         if not isinstance(store, ShardedStore):
             raise UsageError(f"kv: a {store.type} store holds no tables; give the Embedding dist_sync")
         self.store, self.num_embeddings, self.embedding_dim = store, rows, dim

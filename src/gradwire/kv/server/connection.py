@@ -14,6 +14,7 @@ from gradwire.kv import protocol
 from gradwire.kv.peers import await_input, new_poller, tune
 from gradwire.kv.protocol import Request
 from gradwire.kv.server.shard import Shard
+from gradwire.kv.server.sharing import SharedLinks
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, SharedWeights
 from gradwire.kv.table.table import Table
 from gradwire.runtime.blocked import Line
@@ -32,7 +33,7 @@ class WorkerConnection:
     def __init__(
         self,
         connection: Connection,
-        shard: Shard,
+        shard: Shard | SharedLinks,
         worker: int,
         memory: SharedMemory | None,
         weights: SharedWeights | None,

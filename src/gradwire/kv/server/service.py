@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
+import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gradwire.errors import Error, MismatchError, PeerError, ProtocolError
 from gradwire.job import Role
 from gradwire.kv import protocol
-from gradwire.kv.peers import address_key, await_departure
+from gradwire.kv.peers import FEWER_STORES, address_key, await_departure, require_descriptors
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.connection import WorkerConnection
 from gradwire.kv.server.shard import Shard
+from gradwire.kv.server.sharing import SharedLinks
 from gradwire.kv.shared_memory import SharedWeights
 from gradwire.membership import Member, MemberRecord
 from gradwire.runtime.blocked import Line
@@ -19,6 +23,7 @@ from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Listener, SharedMemory
 
 _HELLO_TIMEOUT_S = 60.0
+_FAREWELLS = {True: "left the store", False: "left to recover from a loss"}  # by whether it is for good
 _log = logging.getLogger("gradwire")
 
 
@@ -29,8 +34,18 @@ class _HostedStore:
     id: StoreId
     shard: Shard
     weights: SharedWeights | None = None
-    connected: set[int] = field(default_factory=set)  # the workers whose main connection is open
-    connections: set[Connection] = field(default_factory=set)
+    connected: set[int] = field(default_factory=set)  # the workers whose main link is open
+    connections: list[Connection] = field(default_factory=list)  # that of each open link
+
+
+@dataclass
+class _Caller:
+    """The worker at the other end of a connection."""
+
+    connection: Connection
+    worker: int
+    generation: int
+    links: dict[int, tuple[_HostedStore, bool]] = field(default_factory=dict)  # and whether each is main
 
 
 class ShardService:
@@ -96,55 +111,76 @@ class ShardService:
         self._member.put(address_key(settings.role, settings.rank), list(self.endpoint))
 
     def _start_serving(self, connection: Connection) -> None:
-        Background("kv", self._serve, connection)
+        try:
+            Background("kv", self._serve, connection)
+        except RuntimeError:
+            label = self._member.settings.label
+            refusal = Error(f"{label} cannot start another thread; raise `ulimit -u`, {FEWER_STORES}")
+            with connection, contextlib.suppress(Error):
+                for descriptor in connection.receive_head(1.0).descriptors:  # the greeting comes first
+                    os.close(descriptor)
+                connection.send([protocol.pack_error(refusal), None, [], {}])
 
     def _serve(self, connection: Connection) -> None:
         with connection:
             try:
-                served, store, is_main = self._greet(connection)
+                served, caller = self._greet(connection)
             except Exception as error:
                 with contextlib.suppress(Error):
                     connection.send([protocol.pack_error(error), None, [], {}])
                 return
-            how, orderly = self._run(served, store, connection)
-            if not is_main:
-                return
-            if how is None:
-                how = await_departure(self._member, Role.WORKER, served.worker) or "lost its connection"
-                orderly = how == "exited"
-            with self._changed:
-                store.connected.discard(served.worker)
-                self._depart(store, served.worker, how, orderly=orderly)
+            how, orderly = self._run(served, caller)
+            self._release(caller, list(caller.links), how, orderly=orderly)
 
-    def _run(
-        self, served: WorkerConnection, store: _HostedStore, connection: Connection
-    ) -> tuple[str | None, bool]:
+    def _run(self, served: WorkerConnection, caller: _Caller) -> tuple[str | None, bool]:
         """How the worker left, if it is known, and whether in good order."""
         try:
-            return ("left the store", True) if served.run() else ("left to recover from a loss", False)
+            is_for_good = served.run()
+            return _FAREWELLS[is_for_good], is_for_good
         except Exception as error:
-            if isinstance(error, PeerError) or self._stores.get(store.id) is not store:
+            if isinstance(error, PeerError) or caller.generation != self._generation:
                 return None, False
             how = f"sent a frame that was refused ({error})"
             _log.warning("%s: worker %d %s", self._member.settings.label, served.worker, how)
             return how, False
         finally:
             served.line.close()
-            with self._changed:
-                store.connections.discard(connection)
-                self._changed.notify_all()
 
-    def _greet(self, connection: Connection) -> tuple[WorkerConnection, _HostedStore, bool]:
-        """A worker has one main connection to a shard, whose end is its departure, and perhaps side ones."""
+    def _greet(self, connection: Connection) -> tuple[WorkerConnection, _Caller]:
         hello = connection.receive_head(_HELLO_TIMEOUT_S)
         memories = [SharedMemory(descriptor) for descriptor in hello.descriptors]
-        version, generation, (created_in, serial), worker, is_main, mode, line = hello.header
-        settings, mode, store_id = self._member.settings, Mode(*mode), (created_in, serial)
+        version, generation, store_id, worker, is_main, mode, line = hello.header
+        if version != protocol.VERSION or hello.sizes or not isinstance(worker, int):
+            raise ProtocolError("the greeting is not that of a worker of this version")
+        require_descriptors(self._member.settings.label)
+        caller, memory = _Caller(connection, worker, generation), memories[0] if memories else None
+        connection.peer = f"worker {worker}"
+        if store_id is None:
+            links = SharedLinks(
+                lambda *link: self._admit(caller, *link).shard,
+                lambda link, for_good: self._release(caller, [link], _FAREWELLS[for_good], orderly=for_good),
+            )
+            return WorkerConnection(connection, links, worker, memory, None, Line(line)), caller
+        store = self._admit(caller, 0, store_id, mode, is_main)
         with self._changed:
-            if generation != self._generation:
-                raise PeerError(f"{settings.label} no longer serves generation {generation} of the job")
-            if version != protocol.VERSION or hello.sizes or worker not in range(settings.workers):
-                raise ProtocolError("the greeting is not that of a worker of this job and version")
+            if memory and store.shard.mode.synchronous and store.weights is None:
+                with contextlib.suppress(OSError):
+                    store.weights = SharedWeights()
+        weights = store.weights if memory and is_main else None
+        return WorkerConnection(connection, store.shard, worker, memory, weights, Line(line)), caller
+
+    def _admit(self, caller: _Caller, link: int, store_id: Any, mode: Any, is_main: bool) -> _HostedStore:
+        """A worker has one main link to a shard, whose end is its departure, and perhaps side ones."""
+        created_in, serial = store_id
+        settings, mode, store_id = self._member.settings, Mode(*mode), (created_in, serial)
+        worker = caller.worker
+        with self._changed:
+            if caller.generation != self._generation:
+                raise PeerError(
+                    f"{settings.label} no longer serves generation {caller.generation} of the job"
+                )
+            if worker not in range(settings.workers):
+                raise ProtocolError("the greeting is not that of a worker of this job")
             if store_id not in self._stores and not is_main:
                 raise ProtocolError(f"store {serial} is closed")
             store = self._stores.get(store_id) or self._open(store_id, mode)
@@ -159,16 +195,26 @@ class ShardService:
                 if worker in store.connected:
                     raise ProtocolError(f"worker {worker} has connected to store {serial} before")
                 store.connected.add(worker)
-            memory = memories[0] if memories else None
-            if memory and mode.synchronous and store.weights is None:
-                with contextlib.suppress(OSError):
-                    store.weights = SharedWeights()
-            store.connections.add(connection)
+            store.connections.append(caller.connection)
+            caller.links[link] = store, is_main
             for rank in range(settings.workers):
                 self._note_departure(rank)
-        connection.peer = f"worker {worker}"
-        weights = store.weights if memory and is_main else None
-        return WorkerConnection(connection, store.shard, worker, memory, weights, Line(line)), store, is_main
+        return store
+
+    def _release(self, caller: _Caller, links: Sequence[int], how: str | None, *, orderly: bool) -> None:
+        ended = [caller.links.pop(link) for link in links]
+        with self._changed:
+            for store, _ in ended:
+                store.connections.remove(caller.connection)
+            self._changed.notify_all()
+        left = [store for store, is_main in ended if is_main]
+        if left and how is None:
+            how = await_departure(self._member, Role.WORKER, caller.worker)
+            orderly = how == "exited"
+        with self._changed:
+            for store in left:
+                store.connected.discard(caller.worker)
+                self._depart(store, caller.worker, how or "lost its connection", orderly=orderly)
 
     def _open(self, store_id: StoreId, mode: Mode) -> _HostedStore:
         settings = self._member.settings

@@ -31,6 +31,7 @@ _OPERATIONS = (
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
+_Rules = Sequence[Rule | None]  # one for each item of a push
 
 
 class Shard:
@@ -131,7 +132,7 @@ class Shard:
     def stage(self, request: Request, items: Sequence[Any], threshold: float) -> None:
         """Keeps values for a later push to name. Staging a key again replaces its value."""
         with self._lock:
-            for rounds, term in list(self._read_terms(request, items, threshold, None)):
+            for rounds, term in list(self._read_terms(request, items, threshold, [None] * len(items))):
                 rounds.staged[request.worker] = term
 
     def push(
@@ -140,16 +141,23 @@ class Shard:
         """An item is a key, a form and the sender's number for this push of that key.
 
         `threshold` is that of the packed ones. `sequence` counts this worker's frames in this generation.
+        `rule` is that of all keys, or a map with one for each.
         """
-        worker, rule = request.worker, Rule.parse(rule)
+        worker = request.worker
+        if isinstance(rule, dict):
+            rules = [Rule.parse(rule[key]) for key, _, _ in items]
+        else:
+            rules = [Rule.parse(rule)] * len(items)
         with self._lock:
             if sequence <= self._sequences[worker]:
                 raise _out_of_order(worker, sequence)
             try:
                 if self.mode.synchronous:
-                    self._push_into_rounds(request, items, threshold, rule)
+                    self._push_into_rounds(request, items, threshold, rules)
                 else:
-                    self._push_alone(request, items, threshold, rule or self.shared_rule, sender)
+                    self._push_alone(
+                        request, items, threshold, [own or self.shared_rule for own in rules], sender
+                    )
             finally:
                 self._sequences[worker] = sequence
                 self._lock.notify_all()
@@ -312,37 +320,37 @@ class Shard:
         return rounds
 
     def _read_terms(
-        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+        self, request: Request, items: Sequence[Any], threshold: float, rules: _Rules
     ) -> Iterator[tuple[KeyRounds, Term | None]]:
         if len(request.inputs) != sum(protocol.INPUT_COUNTS[form] for _, form, _ in items):
             raise ProtocolError("a push has the wrong number of payloads")
         inputs = iter(request.inputs)
-        for key, form, _ in items:
+        for (key, form, _), rule in zip(items, rules, strict=True):
             rounds = self._rounds_of(key)
             yield rounds, rounds.read_term(request.worker, form, inputs, threshold, rule)
 
     def _admit(
-        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+        self, request: Request, items: Sequence[Any], threshold: float, rules: _Rules
     ) -> list[tuple[KeyRounds, Term | None]]:
-        for key, form, _ in items:
+        for (key, form, _), rule in zip(items, rules, strict=True):
             if form != protocol.NOTHING:
                 self._rounds_of(key).table.check(rule)
-        return list(self._read_terms(request, items, threshold, rule))
+        return list(self._read_terms(request, items, threshold, rules))
 
     def _push_into_rounds(
-        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None
+        self, request: Request, items: Sequence[Any], threshold: float, rules: _Rules
     ) -> None:
-        admitted = self._admit(request, items, threshold, rule)
+        admitted = self._admit(request, items, threshold, rules)
         if any(rounds.is_full(request.worker) for rounds, _ in admitted):
             raise ProtocolError(f"worker {request.worker} is too many rounds ahead")
-        for rounds, term in admitted:
+        for (rounds, term), rule in zip(admitted, rules, strict=True):
             rounds.add_to_round(request.worker, term, rule)
 
     def _push_alone(
-        self, request: Request, items: Sequence[Any], threshold: float, rule: Rule | None, sender: int
+        self, request: Request, items: Sequence[Any], threshold: float, rules: _Rules, sender: int
     ) -> None:
         worker = request.worker
-        for key, _, _ in items:
+        for (key, _, _), rule in zip(items, rules, strict=True):
             rounds = self._rounds_of(key)
             if rule is None:
                 raise UsageError(f"dist_async has no optimizer to apply to key {key!r}; call set_optimizer")
@@ -351,8 +359,8 @@ class Shard:
             if self.mode.staleness is not None:
                 self._await_slowest(worker, rounds, rounds.clocks[worker] + 1 - max(self.mode.staleness, 1))
         self._require_workers()
-        admitted = self._admit(request, items, threshold, rule)
-        for (key, _, number), (rounds, term) in zip(items, admitted, strict=True):
+        admitted = self._admit(request, items, threshold, rules)
+        for (key, _, number), (rounds, term), rule in zip(items, admitted, rules, strict=True):
             rounds.clocks[worker] += 1
             if term is not None and number > self.applied.get((key, sender), 0):
                 rounds.table.apply([term], rule)
