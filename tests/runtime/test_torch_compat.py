@@ -44,6 +44,14 @@ def test_flatten_unflatten_and_copy_each():
     assert flat.tolist() == [1, 1, 0] and [target.tolist() for target in targets] == [[[2], [2]], [1]]
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind):
+    layer = nn.ReLU()
+    with getattr(layer, f"register_{kind}_hook")(print):
+        assert compat.has_hooks(layer)
+    assert not compat.has_hooks(layer)
+
+
 def test_trees():
     assert compat.tree_leaves({"a": [1, ("b",)]}) == [1, "b"]
     assert compat.tree_map_only(int, str, {"a": [1, (2.0,)]}) == {"a": ["1", (2.0,)]}

@@ -7,17 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradwire.kv.embedding.collection import EmbeddingCollection
     from gradwire.kv.embedding.modules import Embedding, EmbeddingBag
     from gradwire.kv.optimizers import Optimizer, optimizer
     from gradwire.kv.store.factory import create
     from gradwire.kv.store.interface import KVStore
     from gradwire.kv.trainer.trainer import Trainer
 
-__all__ = ["Embedding", "EmbeddingBag", "KVStore", "Optimizer", "Trainer", "create", "optimizer"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "KVStore",
+    "Optimizer",
+    "Trainer",
+    "create",
+    "optimizer",
+]
 
 _MODULE_BY_NAME = {
     "Embedding": "embedding.modules",
     "EmbeddingBag": "embedding.modules",
+    "EmbeddingCollection": "embedding.collection",
     "KVStore": "store.interface",
     "Optimizer": "optimizers",
     "Trainer": "trainer.trainer",

@@ -143,9 +143,7 @@ class Tables:
     def push(self) -> None:
         if (existing := self.existing()) and self._group.is_joining:
             self._group.communicator.run(self._group.operation("push", lambda *_: None, {"tables": existing}))
-        for index in existing:
-            each = self.all[index]
-            each.table.apply_step(each.total())
+        _apply([(self.all[index].table, self.all[index].total()) for index in existing])
 
     def norm_operation(self, norm_type: float, existing: Sequence[int]) -> Operation:
         """Its result is the norm of the mean over the workers, whose rows may coincide."""
@@ -173,8 +171,7 @@ class Tables:
             return self.norm_operation(signature["type"], existing)
 
         def run(transport: Transport, match: Match) -> None:
-            for index in existing:
-                self.all[index].table.apply_step(None)
+            _apply([(self.all[index].table, None) for index in existing])
 
         return self._group.operation("push", run, {"tables": existing})
 
@@ -197,6 +194,11 @@ class Tables:
                 fresh, weighed = [], _scale(fresh, factors[0]) + _scale(weighed, factors[1])
             each.fresh, each.weighed = each.fresh + fresh, each.weighed + weighed
             each.exists |= saved["exists"]
+
+
+def _apply(steps: Sequence[tuple[StepTable, RowGradient | None]]) -> None:
+    if steps:
+        steps[0][0].apply_steps(steps)
 
 
 def _tables_in(model: nn.Module) -> dict[int, StepTable]:

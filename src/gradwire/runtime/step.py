@@ -54,10 +54,12 @@ class StepTable(ABC):
     def add_up(self, terms: Sequence[RowGradient]) -> RowGradient:
         """The sum of any number of terms, even none. It changes none of them."""
 
+    @classmethod
     @abstractmethod
-    def apply_step(self, gradient: RowGradient | None) -> None:
-        """Pushes this worker's part of one update. The mean over all workers is one process's gradient.
+    def apply_steps(cls, steps: Sequence[tuple[StepTable, RowGradient | None]]) -> None:
+        """Pushes this worker's part of one update of each table, together.
 
+        The mean over all workers is one process's gradient.
         Every worker calls this, or none: not in a step that is skipped, or in which no worker has a gradient.
         A worker that looked nothing up passes None. One that has joined calls it from inside a collective,
         so it must make no collective call, and not wait for the others' pushes of this same step.

@@ -41,6 +41,16 @@ def shares_storage(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs any of its own, besides `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 # Autograd
 
 after_backward = Variable._execution_engine.queue_callback

@@ -32,7 +32,7 @@ class Model(nn.Module):
 
     def forward(self, ids, *, looks_up=True, reentrant=None):
         def block(hidden):
-            return (hidden + self.words(ids[:, 0]) * self.inner["bag"](ids)).tanh()
+            return (hidden + torch.mul(*self.look_up(ids))).tanh()
 
         hidden = ids[:, :1].sin().expand(-1, 3).requires_grad_(torch.is_grad_enabled())
         for _ in range(2 if looks_up else 0):
@@ -40,6 +40,9 @@ class Model(nn.Module):
                 block(hidden) if reentrant is None else checkpoint(block, hidden, use_reentrant=reentrant)
             )
         return self.head(hidden)
+
+    def look_up(self, ids):
+        return self.words(ids[:, 0]), self.inner["bag"](ids)
 
     def twin(self):
         twin = Model.__new__(Model)

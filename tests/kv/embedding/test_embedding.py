@@ -77,8 +77,8 @@ def test_a_prefetched_batch_needs_no_pull(pool):
         loss = table(batch(0)).sum()
         table.prefetch(batch(1))
         loss.backward()
-        table._lookups._upcoming[0].rows.result(30)
-        with mock.patch.object(Client, "pull_rows", side_effect=AssertionError):
+        table._lookups._upcoming[0].fetch.result(30)
+        with mock.patch.object(Client, "prepare_pull", side_effect=AssertionError):
             got = table(batch(1))
         assert torch.equal(got, table.to_embedding()(batch(1)))
 

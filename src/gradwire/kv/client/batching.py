@@ -1,5 +1,6 @@
 """Sends one operation on many keys to several shards at once, in as few frames as the limits allow."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from gradwire.errors import Error, UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.connections import LocalLink, ShardLink
+from gradwire.kv.client.sharing import in_one_frame
 from gradwire.kv.placement import Payload, Payloads
 
 
@@ -22,6 +24,16 @@ KeyRequests = defaultdict[int, list[KeyRequest]]  # by shard
 _Batch = tuple[list[Any], list[Payload], list[Payload]]  # the items, inputs and outputs of one frame
 
 
+class Exchange(NamedTuple):
+    """A frame's arguments are its keys' items, and then `arguments(shard)`, called anew for each frame."""
+
+    links: Sequence[ShardLink]
+    operation: str
+    requests: KeyRequests
+    arguments: Callable[[int], tuple[Any, ...]]
+    reply: bool
+
+
 def exchange(
     links: Sequence[ShardLink],
     operation: str,
@@ -30,30 +42,41 @@ def exchange(
     *,
     reply: bool = True,
 ) -> None:
-    """A frame's arguments are its keys' items, and then `arguments(shard)`, called anew for each frame."""
-    limited = not isinstance(links[0], LocalLink)
-    batches = {shard: _batches(own, limited) for shard, own in requests.items()}
-    for wave in range(max(map(len, batches.values()), default=0)):
+    exchange_all([Exchange(links, operation, requests, arguments, reply)])
+
+
+def exchange_all(exchanges: Sequence[Exchange]) -> None:
+    """Each is of another store. All their shards work at once."""
+    batches = [
+        (each, shard, _batches(own, limited=not isinstance(each.links[0], LocalLink)))
+        for each in exchanges
+        for shard, own in each.requests.items()
+    ]
+    for wave in range(max([len(own) for _, _, own in batches], default=0)):
         frames = []
-        for shard, own in batches.items():
+        for (links, operation, _, arguments, reply), shard, own in batches:
             if wave < len(own):
                 items, inputs, outputs = own[wave]
                 frame = operation, (items, *arguments(shard)), inputs, outputs, reply
                 frames.append((links[shard], frame))
-        round_trip(frames)
+        round_trip(frames, merges=len(exchanges) > 1)
 
 
-def round_trip(frames: Sequence[tuple[ShardLink, tuple[Any, ...]]]) -> list[Any]:
-    """Collects every reply even after an error, so that all links stay in step."""
+def round_trip(frames: Sequence[tuple[ShardLink, tuple[Any, ...]]], *, merges: bool = False) -> list[Any]:
+    """Collects every reply even after an error, so that all links stay in step.
+
+    If it `merges`, the frames of links that share a connection become one.
+    """
     errors, awaited, results = [], [], []
-    for link, frame in frames:
-        try:
-            link.send(*frame)
-        except Error as error:
-            errors.append(error)
-            break
-        if frame[-1]:
-            awaited.append(link)
+    with in_one_frame() if merges else contextlib.nullcontext():
+        for link, frame in frames:
+            try:
+                link.send(*frame)
+            except Error as error:
+                errors.append(error)
+                break
+            if frame[-1]:
+                awaited.append(link)
     for link in awaited:
         try:
             results.append(link.receive())

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import threading
 import time
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,7 +15,7 @@ import numpy as np
 from gradwire.errors import Error, UsageError
 from gradwire.job import Settings
 from gradwire.kv import protocol
-from gradwire.kv.client.batching import KeyRequest, KeyRequests, exchange, round_trip
+from gradwire.kv.client.batching import Exchange, KeyRequest, KeyRequests, exchange, exchange_all, round_trip
 from gradwire.kv.client.connections import LocalLink, NoLink, ShardLink, fill
 from gradwire.kv.client.values import Codes, Rows, Value, divide, divide_rows, first_values
 from gradwire.kv.kernels import counter
@@ -22,6 +24,7 @@ from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.table.table import Table
+from gradwire.runtime.context import context
 from gradwire.runtime.threads import SerialExecutor
 from gradwire.trace.meter import meter
 
@@ -35,6 +38,10 @@ class RowQuery(NamedTuple):
     state_arrays: int | None = None
 
 
+# One for all the keys of a push, or one for each.
+Rules = Rule | dict[Key, Rule | None] | None
+# Makes a pull of rows: its requests, and the arrays that they will fill.
+RowPuller = Callable[[Sequence[RowQuery]], tuple[Exchange, list[np.ndarray]]]
 # Each has links of its own, since it has a thread of its own.
 Purpose = Literal["main", "prefetch", "save"]
 # Gives a new link to every shard.
@@ -158,8 +165,11 @@ class Client:
         requests, threshold = self._divide(values)
         exchange(self.links, "stage", requests, lambda _: (threshold,), reply=False)
 
-    def push(self, values: Mapping[Key, Value], rule: Rule | None) -> None:
+    def push(self, values: Mapping[Key, Value], rule: Rules) -> None:
         """Returns once the values are sent. Every shard of a key hears of the push, so all count alike."""
+        push_all([(self, values, rule)])
+
+    def prepare_push(self, values: Mapping[Key, Value], rule: Rules) -> Exchange:
         if overdue := [key for key in values if self._unsettled.get(key, 0) >= protocol.MAX_UNSETTLED_PUSHES]:
             self.settle(overdue)
         requests, threshold = self._divide(values)
@@ -170,14 +180,12 @@ class Client:
 
         # Only the shard knows if the caller is too far ahead, or if another worker set an optimizer.
         reply = not self.mode.synchronous and (rule is None or self.mode.staleness is not None)
-        try:
-            exchange(self.links, "push", requests, arguments, reply=reply)
-        except Error:
-            if not self.mode.synchronous:  # some shard may have applied it, so its numbers are used up
-                self.pushes.update(values.keys())
-            raise
-        for key in values:
-            self._count_push(key)
+        return Exchange(self.links, "push", requests, arguments, reply)
+
+    def count_push(self, key: Key) -> None:
+        self._unsettled[key] = self._unsettled.get(key, 0) + 1
+        self.pushes[key] += 1
+        self.versions[key] += 1
 
     def push_small(self, key: Key, value: np.ndarray, rule: Rule | None) -> None:
         """`push` for one small key of a synchronous store. It skips the dividing and the batching."""
@@ -189,7 +197,7 @@ class Client:
             "push_small", (key, value.tobytes(), self._sequences[shard], rule), (), (), False
         )
         meter.moved_bytes += value.nbytes
-        self._count_push(key)
+        self.count_push(key)
 
     def pull_small(self, key: Key, out: np.ndarray) -> None:
         link = self.links[self.placements[key].home]
@@ -204,14 +212,14 @@ class Client:
     def settle(self, keys: Sequence[Key] | None = None) -> None:
         keys = list(self._unsettled) if keys is None else keys
         exchange(self.links, "settle", self._by_shard((key, key) for key in keys))
-        self._mark_settled(keys)
+        self.mark_settled(keys)
 
     def pull(self, outs: Mapping[Key, np.ndarray]) -> None:
         started = time.monotonic()
         is_read = self._read_in_place(outs, started + _SPIN_S)
         meter.waited(started)
         if is_read:
-            self._mark_settled(outs)
+            self.mark_settled(outs)
             return
         requests: KeyRequests = defaultdict(list)
         for key, out in outs.items():
@@ -219,25 +227,27 @@ class Client:
             for part, shard in enumerate(placement.shards):
                 requests[shard].append(KeyRequest(key, (), (placement.select(out, part),)))
         exchange(self.links, "pull", requests)
-        self._mark_settled(outs)
+        self.mark_settled(outs)
 
     def pull_rows(self, queries: Sequence[RowQuery]) -> list[np.ndarray]:
-        rows = self._pull_rows(queries, self.links, self._sequences)
-        self._mark_settled(query.key for query in queries)
-        return rows
+        return pull_rows([(self, query) for query in queries])
 
-    def prefetch_rows(self, make_query: Callable[[], RowQuery]) -> Future[np.ndarray]:
-        """Runs `make_query` and its pull on another thread. The rows reflect all pushes up to now."""
+    def prepare_pull(self, queries: Sequence[RowQuery]) -> tuple[Exchange, list[np.ndarray]]:
+        """A `RowPuller`. Follow the pull with `mark_settled`."""
+        return self._prepare_pull(queries, self.links, self._sequences)
+
+    def prefetcher(self) -> tuple[SerialExecutor, RowPuller]:
+        """The thread for prefetches, and a puller for it alone. Its rows reflect all pushes up to now."""
         # Taken now, so that a late fetch cannot reach into the next generation.
         sequences, links, open_links = list(self._sequences), self._prefetch_links, self._open_links
 
-        def fetch() -> np.ndarray:
+        def prepare(queries: Sequence[RowQuery]) -> tuple[Exchange, list[np.ndarray]]:
             if not links:
                 links.extend(open_links("prefetch"))
-            return self._pull_rows([make_query()], links, sequences)[0]
+            return self._prepare_pull(queries, links, sequences)
 
-        self._prefetcher = self._prefetcher or SerialExecutor("kv-prefetch")
-        return self._prefetcher.submit(fetch)
+        self._prefetcher = self._prefetcher or context.part(_PrefetchThread).get()
+        return self._prefetcher, prepare
 
     def reset_states(self, items: Iterable[tuple[Key, str | None, int]]) -> None:
         """Gives each key zeroed state for a kernel, and a count of updates."""
@@ -267,12 +277,7 @@ class Client:
             meter.moved_bytes += out.nbytes
         return True
 
-    def _count_push(self, key: Key) -> None:
-        self._unsettled[key] = self._unsettled.get(key, 0) + 1
-        self.pushes[key] += 1
-        self.versions[key] += 1
-
-    def _mark_settled(self, keys: Iterable[Key]) -> None:
+    def mark_settled(self, keys: Iterable[Key]) -> None:
         for key in keys:
             self._unsettled.pop(key, None)
 
@@ -283,9 +288,9 @@ class Client:
                 requests[shard].append(KeyRequest(item))
         return requests
 
-    def _pull_rows(
+    def _prepare_pull(
         self, queries: Sequence[RowQuery], links: Sequence[ShardLink], sequences: Sequence[int]
-    ) -> list[np.ndarray]:
+    ) -> tuple[Exchange, list[np.ndarray]]:
         requests: KeyRequests = defaultdict(list)
         results = []
         for key, ids, state_arrays in queries:
@@ -294,8 +299,7 @@ class Client:
             shares = divide_rows(placement, Rows(ids, results[-1]))
             for shard, (own_ids, rows) in zip(placement.shards, shares, strict=True):
                 requests[shard].append(KeyRequest((key, state_arrays), (own_ids,), (rows,)))
-        exchange(links, "pull_rows", requests, lambda shard: (sequences[shard],))
-        return results
+        return Exchange(links, "pull_rows", requests, lambda shard: (sequences[shard],), True), results
 
     def _divide(self, values: Mapping[Key, Value]) -> tuple[KeyRequests, float]:
         """Also gives the threshold of the compressed values."""
@@ -309,3 +313,63 @@ class Client:
             if isinstance(value, Codes):
                 threshold = value.threshold
         return requests, threshold
+
+
+def push_all(pushes: Sequence[tuple[Client, Mapping[Key, Value], Rules]]) -> None:
+    """`Client.push`, on several stores at once."""
+    exchanges = [client.prepare_push(values, rule) for client, values, rule in pushes]
+    try:
+        exchange_all(exchanges)
+    except Error:
+        for client, values, _ in pushes:
+            if not client.mode.synchronous:  # some shard may have applied it, so its numbers are used up
+                client.pushes.update(values.keys())
+        raise
+    for client, values, _ in pushes:
+        for key in values:
+            client.count_push(key)
+
+
+def pull_rows(queries: Sequence[tuple[Client, RowQuery]]) -> list[np.ndarray]:
+    """The rows of each query, from any number of stores at once."""
+    rows = _pull_rows(queries, {client: client.prepare_pull for client, _ in queries})
+    for client, query in queries:
+        client.mark_settled([query.key])
+    return rows
+
+
+def prefetch_rows(queries: Sequence[tuple[Client, Callable[[], RowQuery]]]) -> Future[list[np.ndarray]]:
+    """`pull_rows` on another thread, which also makes the queries.
+
+    Before waiting for the result, try to cancel it: the thread may be held up by another store.
+    """
+    pullers: dict[Client, RowPuller] = {}
+    for client in dict.fromkeys(client for client, _ in queries):
+        thread, pullers[client] = client.prefetcher()
+    return thread.submit(lambda: _pull_rows([(client, make()) for client, make in queries], pullers))
+
+
+def _pull_rows(
+    queries: Sequence[tuple[Client, RowQuery]], pullers: Mapping[Client, RowPuller]
+) -> list[np.ndarray]:
+    by_client: defaultdict[Client, list[RowQuery]] = defaultdict(list)
+    for client, query in queries:
+        by_client[client].append(query)
+    pulls = {client: pullers[client](own) for client, own in by_client.items()}
+    exchange_all([requests for requests, _ in pulls.values()])
+    rows = {client: iter(results) for client, (_, results) in pulls.items()}
+    return [next(rows[client]) for client, _ in queries]
+
+
+class _PrefetchThread:
+    """One for the process, which lasts as long as a client has it."""
+
+    def __init__(self) -> None:
+        self._executor: Callable[[], SerialExecutor | None] = lambda: None
+        self._lock = threading.Lock()
+
+    def get(self) -> SerialExecutor:
+        with self._lock:
+            executor = self._executor() or SerialExecutor("kv-prefetch")
+            self._executor = weakref.ref(executor)
+            return executor

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradwire.collectives import eager
-from gradwire.kv.embedding.lookups import TableLookups
+from gradwire.kv.embedding.lookups import TableLookups, push_own
 from gradwire.runtime import torch_compat
 from gradwire.runtime.backward import after_whole_backward
 from gradwire.runtime.step import step_tables_of
@@ -159,8 +159,7 @@ class _DDPStep:
     def finish(self) -> None:
         if self._is_due:
             self._is_due = False
-            for table in self._tables:
-                table.push_own()
+            push_own(self._tables)
 
     def _note(self) -> None:
         self._pass = None
@@ -216,7 +215,7 @@ class _DDPStep:
         self.forget()
         for table in tables:
             table.wait_for(None)
-            table.push_own()
+        push_own(tables)
 
 
 def _on_gradient(step: "weakref.ref[_DDPStep]", gradient: Tensor) -> None:

@@ -1,29 +1,33 @@
-"""The inside of an Embedding: pulls the rows of a batch, prefetches, and pushes their gradients."""
+"""The inside of tables: pulls the rows of a batch, prefetches, and pushes their gradients.
+
+`TableLookups` decides for one table. The functions below it do the traffic, for any number at once.
+"""
 
 import logging
 import math
 import time
 import weakref
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradwire.collectives import eager
 from gradwire.errors import Error, UsageError
-from gradwire.kv.client.client import RowQuery
-from gradwire.kv.client.values import Absent, Rows
+from gradwire.kv.client.client import Client, RowQuery, Rules, prefetch_rows, pull_rows, push_all
+from gradwire.kv.client.values import Absent, Rows, Value
 from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import UpdateSchedule
-from gradwire.kv.placement import KeySpec
+from gradwire.kv.placement import Key, KeySpec
 from gradwire.kv.rule import STATE_COUNTS, Rule
 from gradwire.kv.store import tensors
-from gradwire.kv.store.interface import StoreCall
+from gradwire.kv.store.interface import StoreCall, calling_all
 from gradwire.kv.store.sharded import ShardedStore
 from gradwire.runtime.backward import after_whole_backward
 from gradwire.runtime.context import context
@@ -48,19 +52,43 @@ class DDPStep(Protocol):
     def forget(self) -> None: ...
 
 
+class Feature(NamedTuple):
+    """One call of a table. `finish` makes its output from distinct rows, and each id's position in them."""
+
+    table: "TableLookups"
+    ids: Tensor
+    finish: Callable[[Tensor, np.ndarray], Tensor]
+
+
 class _Batch:
     """The ids of one lookup and, if they were prefetched, the rows as of one version of the table."""
 
-    def __init__(self, ids: np.ndarray) -> None:
+    def __init__(self, table: "TableLookups", ids: np.ndarray) -> None:
         self.ids = ids
-        self.rows: Future[np.ndarray] | None = None
+        self.client, self.key, self._padding = table.store.client, table.key, table.padding
+        self.state_arrays: int | None = None  # as in a `RowQuery`
+        self.fetch: Future[list[np.ndarray]] | None = None  # perhaps of other tables' batches too
+        self.place_in_fetch = 0
         self.version = -1
         self.steps_waited = 0
-        self.state_arrays: int | None = None
 
     @cached_property
     def distinct(self) -> tuple[np.ndarray, np.ndarray]:
-        return row_kernels.distinct(self.ids)
+        """Padding has no row, and the position -1."""
+        if self._padding is None:
+            return row_kernels.distinct(self.ids)
+        counts, positions = self.ids != self._padding, np.full(len(self.ids), -1)
+        ids, positions[counts] = row_kernels.distinct(self.ids[counts])
+        return ids, positions
+
+    def query(self, state_arrays: int | None) -> RowQuery:
+        return RowQuery(self.key, self.distinct[0], state_arrays)
+
+
+class _Push(NamedTuple):
+    table: "TableLookups"
+    value: Value
+    rule: Rule
 
 
 class TableLookups(Participant, StepTable):
@@ -70,9 +98,12 @@ class TableLookups(Participant, StepTable):
     the table's own, and wait here for a Trainer's step, for the step beside DDP, or for the end of backward.
     """
 
-    def __init__(self, store: ShardedStore, spec: KeySpec, schedule: UpdateSchedule | None) -> None:
+    def __init__(
+        self, store: ShardedStore, spec: KeySpec, schedule: UpdateSchedule | None, padding: int | None
+    ) -> None:
         """Makes the table on the shards. Call it inside a `StoreCall`."""
-        self._store, self._spec, self.key = store, spec, spec.key
+        self.store, self._spec, self.key = store, spec, spec.key
+        self.padding = padding
         self.learns = True
         self._dense: list[Tensor] | None = []  # the wrapped module's; None once the script sets `learns`
         self.accumulates = False
@@ -89,19 +120,18 @@ class TableLookups(Participant, StepTable):
 
     # Lookups
 
-    def prefetch(self, ids: Tensor) -> None:
-        with StoreCall(self._store, "Embedding.prefetch"):
-            self._upcoming.append(_Batch(self.checked_ids(ids).copy()))
-            if not self._is_learning():
-                self._start_fetch(self._upcoming[-1], None)
-            elif not self._awaits_backward and len(self._upcoming) == 1:  # or a push will come first
-                self._start_fetch(self._upcoming[-1], self._state_arrays())
+    def expect(self, ids: np.ndarray) -> _Batch | None:
+        """Notes a coming batch. Gives it back if it can be fetched now, and else a push will come first."""
+        self._upcoming.append(batch := _Batch(self, ids))
+        batch.state_arrays = self.state_arrays()
+        is_next = not self._awaits_backward and len(self._upcoming) == 1
+        return batch if is_next or not self._is_learning() else None
 
     def checked_ids(self, ids: Tensor) -> np.ndarray:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
             found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise UsageError(f"table {self.key!r} needs a tensor of int64 or int32 ids, not {found}")
-        return tensors.id_array(self._store.client.placements[self.key], ids)
+        return tensors.id_array(self.store.client.placements[self.key], ids)
 
     def set_learning(self, learns: bool) -> None:
         self.learns, self._dense = learns, None
@@ -110,70 +140,57 @@ class TableLookups(Participant, StepTable):
         return self.learns and torch.is_grad_enabled()
 
     def _schedule(self) -> UpdateSchedule | None:
-        return self._store.own_schedules.get(self.key) or self._store.schedule
+        return self.store.own_schedules.get(self.key) or self.store.schedule
 
     @property
     def follows_trainer(self) -> bool:
-        return self.learns and self._schedule() is None and self._store.trainer_schedule is not None
+        return self.learns and self._schedule() is None and self.store.trainer_schedule is not None
 
-    def _state_arrays(self) -> int:
-        schedule = self._schedule() or self._store.trainer_schedule
+    def state_arrays(self) -> int | None:
+        """For the `RowQuery` of a lookup that is made now."""
+        if not self._is_learning():
+            return None
+        schedule = self._schedule() or self.store.trainer_schedule
         return STATE_COUNTS[schedule.kernel] if schedule else 0
 
-    def look_up(self, ids: Tensor) -> tuple[Tensor, np.ndarray]:
-        """The distinct rows on the device of `ids`, and each id's position among them."""
-        learning, client = self._is_learning(), self._store.client
-        with StoreCall(self._store, "Embedding.forward"):
-            batch = self._take_batch(self.checked_ids(ids))
-            state_arrays = self._state_arrays() if learning else None
-            array = self._prefetched_rows(batch, state_arrays)
-            distinct, positions = batch.distinct
-            if array is None:
-                array = client.pull_rows([RowQuery(self.key, distinct, state_arrays)])[0]
-        rows = torch.from_numpy(array).to(ids.device)
-        if learning:
+    def track(self, batch: _Batch, rows: Tensor, collected: dict["TableLookups", None]) -> Tensor:
+        """Makes autograd deliver the rows' gradient. The tables of one lookup share `collected`."""
+        if self._is_learning():
             self._awaits_backward = True
-            rows.requires_grad_().register_post_accumulate_grad_hook(partial(self._collect, distinct))
-        return rows, positions
+            hook = partial(self._collect, batch.distinct[0], collected)
+            rows.requires_grad_().register_post_accumulate_grad_hook(hook)
+        return rows
 
-    def _take_batch(self, ids: np.ndarray) -> _Batch:
+    def take_batch(self, ids: np.ndarray) -> _Batch:
         for position, batch in enumerate(self._upcoming):
             if np.array_equal(batch.ids, ids):
                 for _ in range(position + 1):
                     self._upcoming.popleft()
                 return batch
-        return _Batch(ids)
+        return _Batch(self, ids)
 
-    def _prefetched_rows(self, batch: _Batch, state_arrays: int | None) -> np.ndarray | None:
-        version = self._store.client.versions[self.key]
-        if batch.rows is None or batch.rows.cancel() or batch.version != version:
+    def prefetched_rows(self, batch: _Batch) -> np.ndarray | None:
+        if batch.fetch is None or batch.fetch.cancel() or batch.version != batch.client.versions[self.key]:
             return None
-        if self._spec.max_bytes and state_arrays is not None and batch.state_arrays is None:
+        if self._spec.max_bytes and self._is_learning() and batch.state_arrays is None:
             return None  # these rows were only read, and must now be added
         started = time.monotonic()
         try:
-            return batch.rows.result()
+            return batch.fetch.result()[batch.place_in_fetch]
         except Error:  # the pull that follows meets the same fault, if it is one
             return None
         finally:
             meter.waited(started)
 
-    def _start_fetch(self, batch: _Batch, state_arrays: int | None) -> None:
-        client, key = self._store.client, self.key
-        if batch.rows is not None:
-            batch.rows.cancel()
-        batch.version, batch.state_arrays = client.versions[key], state_arrays
-        batch.rows = client.prefetch_rows(lambda: RowQuery(key, batch.distinct[0], state_arrays))
-
     # Backward
 
-    def _collect(self, ids: np.ndarray, leaf: Tensor) -> None:
+    def _collect(self, ids: np.ndarray, collected: dict["TableLookups", None], leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None
         if gradient is None or not self.learns:
             return
         term = RowGradient(ids, tensors.host_array(gradient, torch.float32))
         if self._schedule() is None and not self.follows_trainer:
-            with StoreCall(self._store, "Embedding.backward"):
+            with StoreCall(self.store, "Embedding.backward"):
                 raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
         if self._dense and context.part(TorchHooks).any_frozen_by_hand(self._dense):
             self._dense = None
@@ -189,24 +206,26 @@ class TableLookups(Participant, StepTable):
             step.begin_pass()
         self._gradients.append(term)
         # A table may be looked up several times, and one backward pass must be one update.
-        after_whole_backward(self._finish_backward)
+        collected[self] = None
+        after_whole_backward(partial(_finish_backward, collected))
 
-    def _finish_backward(self) -> None:
+    def finish_backward(self) -> bool:
+        """Whether the gradient is to be pushed now."""
         if len(self._gradients) > 1:
             self._gradients = [self.add_up(self._gradients)]
         if not self._gradients or self.accumulates or self.ddp_step is not None:
-            return
+            return False
         if context.part(TorchHooks).is_scaling and not self.follows_trainer:
             self.warn_once(
                 "is updated during backward, with gradients that still carry any GradScaler's scale. Use "
                 "dist_sync, and put the table in the module that gw.DistributedOptimizer or DDP wraps"
             )
-        self.push_own()
+        return True
 
     def warn_once(self, problem: str) -> None:
         if problem not in self._warnings:
             self._warnings.add(problem)
-            _log.warning("gradwire: %s: the table %r %s.", self._store.settings.label, self.key, problem)
+            _log.warning("gradwire: %s: the table %r %s.", self.store.settings.label, self.key, problem)
 
     # An optimizer's step
 
@@ -220,7 +239,7 @@ class TableLookups(Participant, StepTable):
         self._warn_if_alone()
 
     def wait_for(self, step: DDPStep | None) -> None:
-        """Keeps gradients here until `step`, which is held weakly, calls `push_own`."""
+        """Keeps gradients here until `step`, which is held weakly, has `push_own` push them."""
         self._keeper, self._ddp_step = None, None if step is None else weakref.ref(step)
         self._warn_if_alone()
 
@@ -229,8 +248,8 @@ class TableLookups(Participant, StepTable):
         return None if self._ddp_step is None or self.follows_trainer else self._ddp_step()
 
     def _warn_if_alone(self) -> None:
-        if self._store.num_workers < self._store.settings.workers:
-            self.warn_once(f"is on a {self._store.type} store, so each worker trains its own; use dist_sync")
+        if self.store.num_workers < self.store.settings.workers:
+            self.warn_once(f"is on a {self.store.type} store, so each worker trains its own; use dist_sync")
 
     def add_up(self, terms: Sequence[RowGradient]) -> RowGradient:
         if not terms:
@@ -240,11 +259,19 @@ class TableLookups(Participant, StepTable):
         ids, rows = [term.ids for term in terms], [term.rows for term in terms]
         return RowGradient(*row_kernels.sum_duplicates(ids, rows))
 
-    def apply_step(self, gradient: RowGradient | None) -> None:
-        with StoreCall(self._store, "Embedding.step"):
-            if (schedule := self._schedule()) is not None:  # or else no worker has a gradient
-                self._push(gradient, schedule.rule([self.key]))
-                schedule.advance([self.key])
+    @classmethod
+    def apply_steps(cls, steps: Sequence[tuple[Any, RowGradient | None]]) -> None:
+        if steps:
+            with calling_all([table.store for table, _ in steps], "Embedding.step"):
+                _push([push for table, gradient in steps if (push := table.scheduled_push(gradient))])
+
+    def scheduled_push(self, gradient: RowGradient | None) -> _Push | None:
+        """Counts the update. None if there is no optimizer, in which case no worker has a gradient."""
+        if (schedule := self._schedule()) is None:
+            return None
+        push = self.make_push(gradient, schedule.rule([self.key]))
+        schedule.advance([self.key])
+        return push
 
     def zero_grad(self, set_to_none: bool) -> None:
         if (keeper := self.keeper) is not None:
@@ -259,15 +286,7 @@ class TableLookups(Participant, StepTable):
         if factor != 1:
             self._gradients = [RowGradient(ids, rows * factor) for ids, rows in self._gradients if factor]
 
-    def push_own(self) -> None:
-        if not self.follows_trainer:
-            self.apply_step(self._take_own())
-
-    def push_gradient(self, rule: Rule) -> None:
-        """For a Trainer, inside its `StoreCall`."""
-        self._push(self._take_own() or self.add_up([]), rule)
-
-    def _take_own(self) -> RowGradient | None:
+    def take_own(self) -> RowGradient | None:
         terms, self._gradients = self._gradients, []
         if not terms:
             return None
@@ -277,38 +296,36 @@ class TableLookups(Participant, StepTable):
             return gradient
         _log.warning(
             "gradwire: %s: its gradient for the table %r is not finite, so the update goes without it.",
-            self._store.settings.label,
+            self.store.settings.label,
             self.key,
         )
         return None
 
-    def _push(self, gradient: RowGradient | None, rule: Rule) -> None:
-        store = self._store
+    # Pushes
+
+    def make_push(self, gradient: RowGradient | None, rule: Rule) -> _Push:
         if self._spec.max_bytes and not rule.lazy:
             raise UsageError(f"the growing table {self.key!r} needs an optimizer with lazy_update=True")
-        if self.key in store.mean_keys:
-            rule = rule._replace(rescale_grad=rule.rescale_grad / store.num_workers)
-        if gradient is not None:
-            store.send({self.key: Rows(*gradient)}, rule)
-        elif store.client.mode.synchronous:
-            # With no rule, since a worker that has joined has missed the script's changes of the rate.
-            store.send({self.key: Absent.NOTHING}, None)
-        else:
-            store.send({self.key: Absent.NOTHING}, rule)
+        if self.key in self.store.mean_keys:
+            rule = rule._replace(rescale_grad=rule.rescale_grad / self.store.num_workers)
+        return _Push(self, Absent.NOTHING if gradient is None else Rows(*gradient), rule)
+
+    def note_push(self, rule: Rule) -> Sequence[_Batch]:
+        """Gives the coming batches, whose rows must be fetched anew."""
         self._awaits_backward = False
         for batch in list(self._upcoming):
             batch.steps_waited += 1
+            batch.state_arrays = STATE_COUNTS[rule.kernel]
             if batch.steps_waited > _MAX_PREFETCH_STEPS:
                 self._upcoming.remove(batch)
-            else:
-                self._start_fetch(batch, STATE_COUNTS[rule.kernel])
+        return self._upcoming
 
     # Commits and recoveries
 
     def leave_generation(self) -> None:
         for batch in self._upcoming:
-            if batch.rows is not None:
-                batch.rows.cancel()
+            if batch.fetch is not None:
+                batch.fetch.cancel()
         self._upcoming.clear()
         self._gradients.clear()
         self._awaits_backward = False
@@ -328,3 +345,92 @@ class TableLookups(Participant, StepTable):
         held = everyones or [progress]
         terms = [term for theirs in held for term in theirs["gradient"]]
         self._gradients = [RowGradient(np.asarray(ids), np.asarray(rows) / len(held)) for ids, rows in terms]
+
+
+@eager
+def look_up(features: Sequence[Feature], operation: str) -> list[Tensor]:
+    """Each feature's output. Those that share a table share its rows."""
+    with calling_all([feature.table.store for feature in features], operation):
+        ids = [feature.table.checked_ids(feature.ids) for feature in features]
+        by_table = _by_table(zip([feature.table for feature in features], ids, strict=True))
+        batches = {table: table.take_batch(_joined(own)) for table, own in by_table.items()}
+        arrays = {table: table.prefetched_rows(batch) for table, batch in batches.items()}
+        missing = [table for table, array in arrays.items() if array is None]
+        queries = [(table.store.client, batches[table].query(table.state_arrays())) for table in missing]
+        arrays.update(zip(missing, pull_rows(queries), strict=True))
+    collected: dict[TableLookups, None] = {}
+    rows: dict[TableLookups, Tensor] = {}
+    starts, outputs = dict.fromkeys(batches, 0), []
+    for (table, given, finish), own in zip(features, ids, strict=True):
+        batch, start = batches[table], starts[table]
+        if table not in rows:
+            rows[table] = table.track(batch, torch.from_numpy(arrays[table]).to(given.device), collected)
+        starts[table] += len(own)
+        outputs.append(finish(rows[table].to(given.device), batch.distinct[1][start : starts[table]]))
+    return outputs
+
+
+@eager
+def prefetch(features: Sequence[tuple[TableLookups, Tensor]], operation: str) -> None:
+    if features:
+        with calling_all([table.store for table, _ in features], operation):
+            by_table = _by_table([(table, table.checked_ids(ids)) for table, ids in features])
+            batches = [table.expect(np.concatenate(own)) for table, own in by_table.items()]  # a copy
+            _start_fetch([batch for batch in batches if batch is not None])
+
+
+def push_own(tables: Iterable[TableLookups]) -> None:
+    """Pushes the gradients that no keeper holds, and that wait for no Trainer."""
+    TableLookups.apply_steps([(table, table.take_own()) for table in tables if not table.follows_trainer])
+
+
+def push_for_trainer(rules: Iterable[tuple[TableLookups, Rule]]) -> None:
+    """Call it inside the Trainer's `StoreCall`."""
+    _push([table.make_push(table.take_own() or table.add_up([]), rule) for table, rule in rules])
+
+
+def _finish_backward(collected: dict[TableLookups, None]) -> None:
+    tables = list(collected)
+    collected.clear()
+    push_own([table for table in tables if table.finish_backward()])
+
+
+def _push(pushes: Sequence[_Push]) -> None:
+    values: defaultdict[Client, dict[Key, Value]] = defaultdict(dict)
+    rules: defaultdict[Client, dict[Key, Rule | None]] = defaultdict(dict)
+    for table, value, rule in pushes:
+        client = table.store.client
+        # A worker that has joined has missed the script's changes of the rate, so it leaves that to others.
+        has_say = value is not Absent.NOTHING or not client.mode.synchronous
+        values[client][table.key], rules[client][table.key] = value, rule if has_say else None
+    push_all([(client, own, _shortest(rules[client])) for client, own in values.items()])
+    upcoming = [table.note_push(rule) for table, _, rule in pushes]
+    for place in range(max(map(len, upcoming), default=0)):
+        _start_fetch([batches[place] for batches in upcoming if place < len(batches)])
+
+
+def _shortest(rules: dict[Key, Rule | None]) -> Rules:
+    distinct = set(rules.values())
+    return distinct.pop() if len(distinct) == 1 else rules
+
+
+def _start_fetch(batches: Sequence[_Batch]) -> None:
+    if not batches:
+        return
+    for batch in batches:
+        if batch.fetch is not None:
+            batch.fetch.cancel()
+    fetch = prefetch_rows([(batch.client, partial(batch.query, batch.state_arrays)) for batch in batches])
+    for place, batch in enumerate(batches):
+        batch.fetch, batch.place_in_fetch, batch.version = fetch, place, batch.client.versions[batch.key]
+
+
+def _by_table(features: Iterable[tuple[TableLookups, np.ndarray]]) -> dict[TableLookups, list[np.ndarray]]:
+    by_table = defaultdict(list)
+    for table, ids in features:
+        by_table[table].append(ids)
+    return by_table
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

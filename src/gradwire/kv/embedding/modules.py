@@ -4,23 +4,25 @@ import contextlib
 import gc
 import itertools
 import math
+import numbers
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradwire.collectives import eager
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import RowQuery
+from gradwire.kv.embedding import lookups, pooling
 from gradwire.kv.embedding.ddp import DDPWatch
-from gradwire.kv.embedding.lookups import TableLookups
+from gradwire.kv.embedding.lookups import Feature, TableLookups
 from gradwire.kv.embedding.torch_hooks import TorchHooks
-from gradwire.kv.kernels import copies
-from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import Optimizer, UpdateSchedule
 from gradwire.kv.placement import Key, KeySpec
 from gradwire.kv.store import state_file, tensors
@@ -28,6 +30,7 @@ from gradwire.kv.store.checkpoint import ShardsParticipant
 from gradwire.kv.store.factory import as_store
 from gradwire.kv.store.interface import KVStore, StoreCall
 from gradwire.kv.store.sharded import ShardedStore
+from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
 from gradwire.runtime.participant import Participant, StateDicts
 from gradwire.runtime.step import StepTable
@@ -55,27 +58,6 @@ class _DefaultTables(weakref.WeakValueDictionary[str, nn.Module]):
         return text
 
 
-class _Expand(torch.autograd.Function):
-    """`rows[positions]` on the CPU, where torch's backward for it takes several times as long."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, positions: np.ndarray, shape: torch.Size) -> Tensor:
-        ctx.positions, ctx.count = positions, len(rows)
-        out = np.empty((*shape, rows.shape[1]), np.float32)
-        copies.gather(rows.detach().numpy(), positions, out.reshape(-1, rows.shape[1]))
-        return torch.from_numpy(out)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        width = gradient.shape[-1]
-        total = np.zeros((ctx.count, width), np.float32)
-        row_kernels.add_rows(
-            total, ctx.positions, tensors.host_array(gradient, torch.float32).reshape(-1, width)
-        )
-        return torch.from_numpy(total), None, None
-
-
 class _EmbeddingBase(nn.Module):
     """What both forms share. It has no parameters, so DDP and torch's optimizers pass it by."""
 
@@ -91,9 +73,11 @@ class _EmbeddingBase(nn.Module):
         name: str | None = None,
         max_bytes: int | None = None,
         reduce: str = "sum",
+        padding_idx: int | None = None,
     ) -> None:
         super().__init__()
         _check_options(rows, dim, std, seed, max_bytes, reduce)
+        self.padding_idx = _padding_id(padding_idx, rows)
         schedule = None if optimizer is None else UpdateSchedule(optimizer)
         store = as_store(store, shares=True)
         if not isinstance(store, ShardedStore):
@@ -108,7 +92,7 @@ class _EmbeddingBase(nn.Module):
         if rows is None:
             spec = spec._replace(split=True, max_bytes=max_bytes or DEFAULT_MAX_BYTES)
         with StoreCall(store, "Embedding"):
-            self._lookups = TableLookups(store, spec, schedule)
+            self._lookups = TableLookups(store, spec, schedule, self.padding_idx)
         if reduce == "mean":
             store.mean_keys.add(self.name)
         self.register_state_dict_post_hook(_EmbeddingBase._after_state_dict)
@@ -121,7 +105,7 @@ class _EmbeddingBase(nn.Module):
 
         Between a forward and its backward, the fetch starts once that step's gradient has been pushed.
         """
-        self._lookups.prefetch(ids)
+        lookups.prefetch([(self._lookups, ids)], "Embedding.prefetch")
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -159,7 +143,10 @@ class _EmbeddingBase(nn.Module):
             for first in range(0, len(wanted), step):
                 query = RowQuery(self.name, wanted[first : first + step])
                 weight[first : first + step] = self.store.client.pull_rows([query])[0]
-        return nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False)
+        padding = np.flatnonzero(wanted == self.padding_idx) if self.padding_idx is not None else []
+        weight[padding] = 0
+        place = int(padding[0]) if len(padding) else None
+        return nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False, padding_idx=place)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, store={self.store.type!r}, name={self.name!r}"
@@ -169,6 +156,11 @@ class _EmbeddingBase(nn.Module):
 
     def __step_tables__(self) -> Sequence[StepTable]:
         return [self._lookups] if self.store.client.mode.synchronous else []
+
+    def __is_fusible__(self) -> bool:
+        """Whether a collection may look up this table's `__feature__` in place of calling it."""
+        is_plain = getattr(self.forward, "__func__", None) in (Embedding.forward, EmbeddingBag.forward)
+        return is_plain and not torch_compat.has_hooks(self)
 
     def _after_state_dict(self, destination: dict[str, Any], prefix: str, metadata: Any) -> None:
         how = context.part(StateDicts).tables
@@ -203,10 +195,21 @@ class _EmbeddingBase(nn.Module):
             wanted = self._lookups.checked_ids(ids)
             if weight.shape != (shape := (len(wanted), self.embedding_dim)):
                 raise UsageError(f"table {self.name!r} needs a weight of {shape}, not {tuple(weight.shape)}")
+            self._require_zero_padding(wanted, weight)
             if not client.is_detached:  # a newcomer must not take the running job's rows back
                 rows = tensors.host_array(weight, torch.float32)
                 state_file.write_rows(client, "write_rows", self.name, wanted, [rows])
                 client.versions[self.name] += 1
+
+    def _require_zero_padding(self, ids: np.ndarray, rows: Tensor) -> None:
+        """torch's Embedding would give out such a row. Its bags ignore it, as ours do."""
+        if self.padding_idx is None or isinstance(self, EmbeddingBag):
+            return
+        if rows[torch.from_numpy(ids == self.padding_idx)].any():
+            raise UsageError(
+                f"table {self.name!r} gives zeros for padding_idx={self.padding_idx}, but the row given "
+                "for it has other values; set them to zero, or leave padding_idx out"
+            )
 
 
 class Embedding(_EmbeddingBase):
@@ -220,15 +223,17 @@ class Embedding(_EmbeddingBase):
     A row starts normal with deviation `std`, as a function of `seed`, `name` and its id alone. A table that
     is given neither starts unlike every other that exists.
 
+    The id `padding_idx` gives zeros and gets no gradient. A bag leaves it out.
+
     With `rows=None` any int64 is an id. A row is added when it is first looked up with gradients on, until
     the table, with optimizer state and index, would exceed `max_bytes` (1 GiB) on all shards together.
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        rows, positions = self._lookups.look_up(input)
-        if rows.is_cpu:
-            return _Expand.apply(rows, positions, input.shape)
-        return nn.functional.embedding(torch.from_numpy(positions).to(rows.device).view(input.shape), rows)
+        return lookups.look_up([self.__feature__(input)], "Embedding.forward")[0]
+
+    def __feature__(self, input: Tensor) -> Feature:
+        return Feature(self._lookups, input, partial(pooling.expand, input))
 
 
 class EmbeddingBag(_EmbeddingBase):
@@ -241,27 +246,51 @@ class EmbeddingBag(_EmbeddingBase):
         store: KVStore | str = "dist_sync",
         *,
         mode: str = "mean",
+        include_last_offset: bool = False,
         **options: Any,
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise UsageError(f"kv: a bag's mode is sum, mean or max, not {mode!r}")
         super().__init__(rows, dim, store, **options)
-        self.mode = mode
+        self.mode, self.include_last_offset = mode, bool(include_last_offset)
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        rows, positions = self._lookups.look_up(input)
-        local_ids = torch.from_numpy(positions).to(rows.device, input.dtype).view(input.shape)
-        return nn.functional.embedding_bag(
-            local_ids, rows, offsets, mode=self.mode, per_sample_weights=per_sample_weights
+        return lookups.look_up([self.__feature__(input, offsets, per_sample_weights)], "Embedding.forward")[0]
+
+    @eager
+    def __feature__(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Feature:
+        try:
+            bounds = pooling.bag_bounds(input, offsets, self.include_last_offset)
+        except UsageError as error:
+            raise UsageError(f"{self.store.settings.label}: kv: the bag {self.name!r} {error}") from None
+        return Feature(
+            self._lookups, input, partial(pooling.pool, input, bounds, per_sample_weights, self.mode)
         )
 
     def to_embedding_bag(self, ids: Tensor | None = None) -> nn.EmbeddingBag:
         """`to_embedding`, with this bag's pooling."""
+        rows = self.to_embedding(ids)
         return nn.EmbeddingBag.from_pretrained(
-            self.to_embedding(ids).weight.data, freeze=False, mode=self.mode
+            rows.weight.data,
+            freeze=False,
+            mode=self.mode,
+            include_last_offset=self.include_last_offset,
+            padding_idx=rows.padding_idx,
         )
+
+
+def _padding_id(padding_idx: Any, rows: int | None) -> int | None:
+    """As in torch, a negative one counts from the end of a fixed table."""
+    if padding_idx is None:
+        return None
+    limit = rows or 2**63
+    if not (isinstance(padding_idx, numbers.Integral) and -limit <= int(padding_idx) < limit):
+        raise UsageError(f"kv: an Embedding's padding_idx must be one of its ids, not {padding_idx!r}")
+    return int(padding_idx) % rows if rows else int(padding_idx)
 
 
 def _check_options(rows: Any, dim: Any, std: Any, seed: Any, max_bytes: Any, reduce: Any) -> None:

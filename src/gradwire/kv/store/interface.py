@@ -1,8 +1,9 @@
 """What every store offers. Names and argument order are MXNet's."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -183,3 +184,14 @@ class StoreCall:
         self._store.lock.release()
         if isinstance(error, Error):
             error.args = (f"{self._store.settings.label}: kv {self._operation}: {error}",)
+
+
+@contextlib.contextmanager
+def calling_all(stores: Sequence[BaseStore], operation: str) -> Iterator[None]:
+    """A `StoreCall` on several stores. Every thread takes their locks in the same order."""
+    locks = {id(store.lock): store for store in stores}
+    first, *others = (locks[identity] for identity in sorted(locks))
+    with StoreCall(first, operation), contextlib.ExitStack() as stack:
+        for store in others:
+            stack.enter_context(store.lock)
+        yield

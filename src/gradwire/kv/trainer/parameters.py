@@ -14,7 +14,7 @@ from gradwire.collectives import api, world
 from gradwire.errors import UsageError
 from gradwire.kv.client.client import Client
 from gradwire.kv.client.values import Absent, Value
-from gradwire.kv.embedding.lookups import TableLookups
+from gradwire.kv.embedding.lookups import TableLookups, push_for_trainer
 from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import Key
 from gradwire.kv.rule import Rule
@@ -107,8 +107,10 @@ class TrainedParameters(Participant):
                 for rule, group in self._rules(keys, mean_size):
                     self._local_update.update(group, rule)
             followers = self._followers()
-            for key, table in followers.items():
-                table.push_gradient(self._scaled(self.schedule.rule([*keys, key]), mean_size))
+            push_for_trainer(
+                (table, self._scaled(self.schedule.rule([*keys, key]), mean_size))
+                for key, table in followers.items()
+            )
             self.schedule.advance([*keys, *followers])
             self._reduced, self._has_stepped = None, True
             self._watch.mark_used()
