@@ -18,7 +18,8 @@ def programs(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "number"), [("kvstore.md", 0), ("kvstore.md", 1), ("kvstore.md", 2), ("mxnet.md", 0)]
+    ("page", "number"),
+    [("kvstore.md", 0), ("kvstore.md", 1), ("tables.md", 0), ("tables.md", 1), ("mxnet.md", 0)],
 )
 def test_a_program_of_the_kvstore(page, number):
     program, command, output = programs(page)[number]

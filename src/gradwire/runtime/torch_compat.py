@@ -41,16 +41,6 @@ def shares_storage(tensor: Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it runs any of its own, besides `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 # Autograd
 
 after_backward = Variable._execution_engine.queue_callback
@@ -89,6 +79,16 @@ def layer_versions(state_dict: Any) -> Any:
 
 def set_layer_versions(state_dict: Any, versions: Any) -> None:
     state_dict._metadata = versions
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs any of its own, besides `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
 
 
 # Data
