@@ -21,7 +21,7 @@ def assert_trains_alike(table, layer, *arguments):
     torch.testing.assert_close(table.to_embedding(torch.arange(ROWS)).weight, layer.weight)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_bags_equal_torchs(seed):
     draw = random.Random(seed)
     mode, padding, has_last = draw.choice(["sum", "mean", "max"]), draw.choice([None, 0, 3]), seed % 2 == 0

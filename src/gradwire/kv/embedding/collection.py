@@ -56,9 +56,6 @@ class EmbeddingCollection(nn.Module):
         calls = self._calls(features).values()
         fused = [table.__feature__(*own) for table, own in calls if _is_fusible(table)]
         lookups.prefetch([(feature.table, feature.ids) for feature in fused], "EmbeddingCollection.prefetch")
-        for table, own in calls:
-            if isinstance(table, Embedding | EmbeddingBag) and not _is_fusible(table):
-                table.prefetch(own[0])
 
     def _calls(self, features: Features) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         if not isinstance(features, Mapping):
