@@ -33,7 +33,7 @@ class OurTables(nn.Module):
         options = {"mode": "sum", "std": 0.01, "reduce": "mean"}
         adagrad = gw.kv.optimizer("adagrad", learning_rate=RATE)
         self.bags = gw.kv.EmbeddingCollection(
-            {name: gw.kv.EmbeddingBag(ROWS, DIM, optimizer=adagrad, **options) for name in NAMES}
+            {name: gw.kv.EmbeddingBag(ROWS, DIM, optimizer=adagrad, name=name, **options) for name in NAMES}
         )
 
     def forward(self, ids: Tensor) -> Callable[[], Tensor]:

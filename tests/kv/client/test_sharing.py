@@ -38,7 +38,7 @@ def test_descriptors_threads_and_address_space_do_not_grow_with_the_tables(layou
 
         tables = [gw.kv.Embedding(5, 2, optimizer=sgd())]
         few = step()
-        tables += [gw.kv.Embedding(5, 2, optimizer=sgd()) for _ in range(40)]
+        tables += [gw.kv.Embedding(5, 2, optimizer=sgd(), seed=0) for _ in range(40)]
         return max(now - before for now, before in zip(step(), few, strict=True))
 
     pool = pool_of(layout)
@@ -62,7 +62,7 @@ def test_each_table_keeps_its_own_optimizer_and_outlives_the_others(pool):
 
 def test_a_table_that_one_worker_drops_fails_the_others_wait_for_it_alone(pool):
     def work():
-        kept, dropped = (gw.kv.Embedding(1, 1, std=0, optimizer=sgd(1)) for _ in range(2))
+        kept, dropped = (gw.kv.Embedding(1, 1, std=0, optimizer=sgd(1), seed=0) for _ in range(2))
         if gw.rank():
             del dropped
             gc.collect()
@@ -78,8 +78,8 @@ def test_a_table_that_one_worker_drops_fails_the_others_wait_for_it_alone(pool):
 
 def test_threads_may_use_and_drop_tables_at_once(pool):
     def work():
-        tables = [gw.kv.Embedding(1, 1, "dist_async", std=0, optimizer=sgd(1)) for _ in range(3)]
-        spares = [gw.kv.Embedding(1, 1, "dist_async") for _ in range(20)]
+        tables = [gw.kv.Embedding(1, 1, "dist_async", std=0, optimizer=sgd(1), seed=0) for _ in range(3)]
+        spares = [gw.kv.Embedding(1, 1, "dist_async", seed=0) for _ in range(20)]
 
         def train(table):
             for _ in range(20):
@@ -101,7 +101,7 @@ def test_threads_may_use_and_drop_tables_at_once(pool):
 
 def test_many_tables_save_in_the_background_and_load(pool, tmp_path):
     def work():
-        model = nn.ModuleList(gw.kv.Embedding(4, 2, optimizer=sgd()) for _ in range(12))
+        model = nn.ModuleList(gw.kv.Embedding(4, 2, optimizer=sgd(), seed=0) for _ in range(12))
         state, saved = gw.State(model=model), [table.to_embedding().weight for table in model]
         state.save(tmp_path, background=True)
         sum(table(torch.arange(4)).sum() for table in model).backward()

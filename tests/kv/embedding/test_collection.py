@@ -200,8 +200,8 @@ def test_hooks_subclasses_and_exported_copies_are_called():
         def forward(self, input):
             return super().forward(input % 5)
 
-    given = {name: gw.kv.Embedding(5, 2, "local") for name in ("hooked", "copied", "plain")}
-    tables = gw.kv.EmbeddingCollection(given | {"hashed": Hashed(5, 2, "local")})
+    given = {name: gw.kv.Embedding(5, 2, "local", name=name) for name in ("hooked", "copied", "plain")}
+    tables = gw.kv.EmbeddingCollection(given | {"hashed": Hashed(5, 2, "local", seed=0)})
     tables["hooked"].register_forward_hook(lambda module, ids, output: output * 0)
     tables.copied = tables["copied"].to_embedding()
     ids = {"hashed": torch.tensor([99])} | dict.fromkeys(given, torch.tensor([4]))
