@@ -143,7 +143,7 @@ class _EmbeddingBase(nn.Module):
             for first in range(0, len(wanted), step):
                 query = RowQuery(self.name, wanted[first : first + step])
                 weight[first : first + step] = self.store.client.pull_rows([query])[0]
-        padding = np.flatnonzero(wanted == self.padding_idx) if self.padding_idx is not None else []
+        padding = np.flatnonzero(self.padding_idx is not None and wanted == self.padding_idx)
         weight[padding] = 0
         place = int(padding[0]) if len(padding) else None
         return nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False, padding_idx=place)
