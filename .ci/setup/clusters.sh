@@ -25,3 +25,10 @@ if [[ ! -d $tools/sagemaker ]]; then
     .venv/bin/pip install -q --no-compile --target "$tools/sagemaker.partial" sagemaker-training==5.1.4
     mv "$tools/sagemaker.partial" "$tools/sagemaker"
 fi
+
+# Only MPICH's launcher, which stays out of the way of Open MPI's.
+if [[ ! -x $tools/bin/mpiexec.hydra ]]; then
+    .venv/bin/pip install -q --no-deps --upgrade --target "$tools/mpich" mpich==5.0.2
+    mkdir -p "$tools/bin"
+    cp "$tools"/mpich/bin/{hydra_pmi_proxy,mpiexec.hydra} "$tools/bin"
+fi

@@ -60,6 +60,7 @@ def test_settings_survive_the_environment(settings):
         ({**TORCHRUN, "MASTER_ADDR": ""}, "MASTER_ADDR is not set"),
         ({**DMLC, "DMLC_ROLE": "boss"}, "DMLC_ROLE='boss'"),
         ({"PMI_SIZE": "2", "PMI_RANK": "1"}, "does not support"),
+        (SRUN | {"PMI_SIZE": "8", "PMI_RANK": "1"}, "does not support"),
     ],
 )
 def test_a_bad_variable_is_named(variables, complaint):
@@ -71,6 +72,7 @@ def test_a_bad_variable_is_named(variables, complaint):
     ("variables", "engine", "rank", "workers"),
     [
         (SRUN, "srun", 2, 3),
+        (SRUN | {"PMI_SIZE": "3", "PMI_RANK": "2"}, "srun", 2, 3),  # --mpi=pmi2
         (SRUN | TORCHRUN, "torchrun", 1, 4),
         (SRUN | DMLC, "dmlc", -1, 2),
         (SRUN | {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "5"}, "mpirun", 5, 8),
@@ -112,3 +114,8 @@ def test_a_secret_that_only_starts_like_text_is_not_decoded():
     key = bytes(range(0x80, 0x9E))
     assert clean_secret(b"\xff\xfe" + b"AB" * 15, "a file") == b"\xff\xfe" + b"AB" * 15
     assert clean_secret(b"\xef\xbb\xbf" + key, "a file") == key
+
+
+def test_tasks_that_call_srun_on_different_ports_are_one_job():
+    engines = [Settings.from_environment(SRUN | {"SLURM_SRUN_COMM_PORT": port}).engine for port in "12"]
+    assert engines[0].job_id == engines[1].job_id

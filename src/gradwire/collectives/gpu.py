@@ -1,11 +1,13 @@
 """Runs operations on CUDA tensors in the right order: among streams, and among groups."""
 
+import logging
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -147,6 +149,8 @@ class GpuRunner:
         possible = len(set(gpus)) == len(gpus) and torch.distributed.is_nccl_available()
         if self._choice == "nccl" and not possible:
             raise UsageError("NCCL is forced, but needs a GPU for each rank; unset GRADWIRE_TRANSPORT")
+        if len(set(gpus)) < len(gpus) and gpus[0] == _identity(device):
+            _warn_of_sharing(len(gpus), len(set(gpus)))
         if not possible or self._choice not in ("auto", "nccl"):
             return self._staged
         if gpus not in self._transports:
@@ -169,6 +173,16 @@ class GpuRunner:
                 for transport in transports:
                     transport.abort()
                 return
+
+
+@cache  # once
+def _warn_of_sharing(workers: int, gpus: int) -> None:
+    logging.getLogger("gradwire").warning(
+        "gradwire: %d workers share %d of the GPUs, so their gradients pass through host memory. Start one "
+        "worker for each GPU, and check that each sees all of its host's GPUs and uses gw.device()",
+        workers,
+        gpus,
+    )
 
 
 def _identity(device: torch.device) -> str:

@@ -1,6 +1,7 @@
-"""Recognise a process that another engine started: DMLC, torchrun, Open MPI, Slurm or SageMaker."""
+"""Recognise a process that another engine started: DMLC, torchrun, mpirun, Slurm or SageMaker."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def detect_engine(variables: Variables, *, has_secret: bool) -> tuple[Engine | N
 
     Engines nest (torchrun under srun, DMLC under mpirun), so the innermost is tried first.
     """
-    for detect in (_dmlc, _torchrun, _open_mpi, _slurm, _other_mpi, _sagemaker):
+    for detect in (_dmlc, _torchrun, _open_mpi, _hydra, _slurm, _other_mpi, _sagemaker):
         found = detect(variables)
         if found is not None:
             break
@@ -130,6 +131,37 @@ def _open_mpi(variables: Variables) -> _Found:
     return details, {"rank": variables.count("OMPI_COMM_WORLD_RANK"), "workers": workers}
 
 
+def _hydra(variables: Variables) -> _Found:
+    """The mpirun of MPICH and its relatives.
+
+    Its PMI channel is left alone: it can be opened only once, and the script may want MPI.
+    """
+    if "PMI_SIZE" not in variables or "MPI_LOCALNRANKS" not in variables:
+        return None
+    workers = variables.count("PMI_SIZE", minimum=1)
+    job_id = variables.text("I_MPI_HYDRA_UUID", "") or _hydra_address()
+    if job_id is None:
+        return None
+    details = {
+        "name": "mpirun",
+        "job_id": job_id,
+        "one_host": variables.count("MPI_LOCALNRANKS") == workers,
+        "reuses_names": True,
+    }
+    return details, {"rank": variables.count("PMI_RANK"), "workers": workers}
+
+
+def _hydra_address() -> str | None:
+    """Where mpirun listens. No variable names the job, but its proxy on each host was told this."""
+    import psutil
+
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error, ValueError):
+            arguments = parent.cmdline()
+            return arguments[arguments.index("--control-port") + 1]
+    return None
+
+
 def _slurm(variables: Variables) -> _Found:
     # A batch script, or a shell from `srun --pty`, has a task count too, but runs its commands once.
     if "SLURM_STEP_NUM_TASKS" not in variables or "SLURM_PTY_PORT" in variables:
@@ -137,7 +169,8 @@ def _slurm(variables: Variables) -> _Found:
     step = variables.count("SLURM_STEP_ID")
     if step >= FIRST_SPECIAL_SLURM_STEP:
         return None
-    parts = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
+    # Not srun's port: in a large step it listens on several.
+    parts = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
     details = {
         "name": "srun",
         "job_id": ":".join([*(variables.text(name, "") for name in parts), str(step)]),
@@ -146,6 +179,8 @@ def _slurm(variables: Variables) -> _Found:
         "has_pmix": "PMIX_NAMESPACE" in variables,
     }
     workers = variables.count("SLURM_STEP_NUM_TASKS", minimum=1)
+    if variables.count("PMI_SIZE", workers) != workers:
+        return None  # the step's tasks are an MPI launcher's helpers, and this is one of its ranks
     return details, {"rank": variables.count("SLURM_PROCID"), "workers": workers}
 
 
@@ -153,8 +188,8 @@ def _other_mpi(variables: Variables) -> _Found:
     """Refuse, because every rank would otherwise train alone and believe itself to be rank 0."""
     if variables.count("PMI_SIZE", 1) > 1:
         raise UsageError(
-            "this process was started by MPICH's or Intel's mpirun, which gradwire does not support: "
-            "use Open MPI's, or `gradwire run --hosts`"
+            "this process was started by an MPI launcher that gradwire does not support: "
+            "use Open MPI's or MPICH's mpirun, srun, or `gradwire run --hosts`"
         )
     return None
 

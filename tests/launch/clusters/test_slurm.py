@@ -23,10 +23,12 @@ MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=host[0-1] CPUs=4
+GresTypes=gpu
+NodeName=host0 CPUs=4 Gres=gpu:2
+NodeName=host1 CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -40,6 +42,8 @@ def slurm():
     with Network(3) as network:
         folder = network.folder
         (folder / "slurm.conf").write_text(CONFIG)
+        # Slurm asks only that a GPU be a device file.
+        (folder / "gres.conf").write_text("NodeName=host0 Name=gpu File=/dev/full,/dev/zero\n")
         (folder / "munge.key").write_bytes(os.urandom(32))
         variables = {"SLURM_CONF": str(folder / "slurm.conf")}
         for host in network:
@@ -99,3 +103,40 @@ def test_a_killed_launcher_leaves_nothing_in_an_allocation_that_goes_on(slurm, t
             lambda: not any(is_running(pid) for report in reports for pid in report), "the nodes to clear"
         )
         shell.communicate(b"\n", timeout=60)
+
+
+SHOW_GPUS = ["sh", "-c", "echo $SLURMD_NODENAME ${CUDA_VISIBLE_DEVICES:-none}"]
+
+
+@pytest.mark.parametrize(
+    ("wish", "seen"),
+    [
+        (["-n2", "-whost0", "--gpus-per-task=1"], ["host0 0,1", "host0 0,1"]),
+        (["-N1", "--exclusive", "--gpus=1"], ["host0 0,1"]),
+        (["-N1", "--gpus=2"], ["host0 0,1"]),
+        (["-N1", "--gres=gpu:1"], ["host0 0"]),
+    ],
+)
+def test_workers_see_all_gpus_that_the_job_has_on_their_node(slurm, wish, seen):
+    outcome = run_command(slurm("salloc", *wish, "gradwire", "run", *SHOW_GPUS)).succeeded()
+    assert [line for rank in range(4) for line in outcome.lines(rank)] == seen
+
+
+def test_gpus_that_slurm_keeps_from_steps_get_a_warning(slurm):
+    outcome = run_command(slurm("salloc", "-N2", "--exclusive", "gradwire", "run", *SHOW_GPUS)).succeeded()
+    assert outcome.lines(0) == ["host0 none"] and "--gpus-per-node=2" in outcome.stderr
+
+
+def test_a_heterogeneous_job_trains_on_its_gpu_nodes_and_feeds_from_the_others(slurm):
+    wish = ["-N1", "-whost1", ":", "-n2", "--gpus=2"]
+    outcome = run_command(slurm("salloc", *wish, "gradwire", "run", *SHOW_GPUS)).succeeded()
+    assert [outcome.lines(rank) for rank in range(3)] == [["host0 0,1"], ["host0 0,1"], []]
+    roles = ["--servers=1", "--feeders=1", ALL_ROLES]
+    check_all_roles(["host0", "host0"], run_command(slurm("salloc", *wish, "gradwire", "run", *roles)))
+
+
+def test_mpichs_mpirun_in_an_allocation_forms_one_job(slurm, tmp_path):
+    mpirun = require_program("mpiexec.hydra", "run .ci/setup/clusters.sh")
+    ranks = ["-launcher", "slurm", "-localhost", "host2", "-hosts", "host0:1,host1:2", "-n", 3]
+    command = slurm("salloc", "-N2", mpirun, *ranks, "python", worker_script(tmp_path, PLACE))
+    assert places(run_command(command)) == ONE_AND_TWO

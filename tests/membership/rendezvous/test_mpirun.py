@@ -41,3 +41,9 @@ def test_the_script_may_use_mpi_itself(network, tmp_path, order):
     script = worker_script(tmp_path, PLACE)
     script.write_text(OWN_MPI + script.read_text() if order == "before" else script.read_text() + OWN_MPI)
     assert places(mpirun(network[0], "host0:1,host1:2", "python", script)) == ONE_AND_TWO
+
+
+def test_mpich_on_one_host_uses_loopback(network, tmp_path):
+    mpirun = require_program("mpiexec.hydra", "run .ci/setup/clusters.sh")
+    outcome = run_command(network[0].command(mpirun, "-n", "2", "python", worker_script(tmp_path, PLACE)))
+    assert places(outcome) == [["host0", "127.0.0.1", rank, 2, 0] for rank in range(2)]
