@@ -2,6 +2,8 @@
 
 import importlib
 import itertools
+import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,6 +64,20 @@ def test_concurrent_trainers_share_full_batches_until_the_stream_ends(stubs):
         finish(service.process).succeeded()
 
 
+def test_a_trainer_that_finds_nothing_left_is_reported_and_a_connection_stops_the_service(stubs):
+    with served("tests.feed.datasets:digits", *AWS, "--batch-size", 6403) as service:
+        stop_port = re.search(
+            r"connection to 127.0.0.1:(\d+) stops", service.process.stdout.readline().decode()
+        )
+        for expected in (1, 0):
+            with AwsReader(service.address) as reader:
+                assert len(list(reader)) == expected
+        socket.create_connection(("127.0.0.1", int(stop_port[1])), 60).close()
+        assert (
+            "gets no batch: all 1 have gone to other trainers" in finish(service.process).succeeded().stderr
+        )
+
+
 def test_a_label_that_does_not_fit_int8_fails_every_stream_and_the_service(stubs):
     with served("tests.feed.datasets:overflowing_labels", *AWS, "--batch-size", 4) as service:
         with grpc.insecure_channel(service.address) as channel:
@@ -82,6 +98,7 @@ def test_a_reader_that_leaves_while_it_waits_takes_no_batch_along(caplog):
     prefetcher = SimpleNamespace(restart=lambda tasks: None, take=batches.__next__)
     server = AwsServer(prefetcher, EpochPlan(3, 1), 1, threading.Event())
     assert list(server._get_examples(None, SimpleNamespace(is_active=lambda: False, peer=str))) == []
+    assert "left after 0 batches" in caplog.text
     examples = server._get_examples(None, SimpleNamespace(is_active=lambda: True, peer=str))
     assert [next(examples).label[0] for _ in range(3)] == [0, 1, 2]
     examples.close()

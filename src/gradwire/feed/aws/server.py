@@ -30,6 +30,7 @@ class AwsServer:
         self._stop = stop
         self._lock = threading.Lock()
         self._unmade = plan.steps * epochs
+        self._batches = self._unmade
         self._unsent: deque[Example] = deque()  # at most one for each stream
         prefetcher.restart(task for epoch in range(epochs) for task in plan.tasks_from(epoch, 0))
 
@@ -42,8 +43,18 @@ class AwsServer:
             while (example := self._next(context)) is not None:
                 sent += 1
                 yield example
+            if not context.is_active():
+                _warn_of_leaving(peer, sent)
+            elif not sent:
+                # Small batches all fit a trainer's buffers, and we never hear how many it has read.
+                _log.warning(
+                    "%s gets no batch: all %d have gone to other trainers, and any that those left unread "
+                    "are lost. Raise --epochs, or read with gw.Feed",
+                    peer,
+                    self._batches,
+                )
         except GeneratorExit:
-            _log.warning("%s left after %d batches; any that it had not read are lost", peer, sent)
+            _warn_of_leaving(peer, sent)
             raise
         except Error as error:
             # A status travels in a header, and clients drop those over 8 KB, after escaping.
@@ -71,3 +82,7 @@ class AwsServer:
     def _shutdown(self, request: Dummy, context: grpc.ServicerContext) -> Dummy:
         self._stop.set()
         return Dummy()
+
+
+def _warn_of_leaving(peer: str, sent: int) -> None:
+    _log.warning("%s left after %d batches; any that it had not read are lost", peer, sent)

@@ -7,6 +7,7 @@ from gradwire.wire import Endpoint
 
 SERVICE_PORT = 6100
 AWS_PORT = 6000
+AWS_STOP_PORT = 16000
 
 
 def parse_address(address: str, default_port: int) -> Endpoint:

@@ -1,5 +1,6 @@
 """`gradwire feed serve`: feeders, and the gRPC servers in front of them."""
 
+import logging
 import secrets
 import signal
 import ssl
@@ -18,11 +19,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from gradwire.errors import Error, UsageError
 from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
+from gradwire.feed.aws.stop_port import stop_port
 from gradwire.feed.batch.maker import BatchMaker, Collate
 from gradwire.feed.client.prefetcher import Prefetcher
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.protocol import rpc
+from gradwire.feed.protocol.addresses import AWS_STOP_PORT
 from gradwire.feed.protocol.credentials import read_file
 from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.service.feeder_pool import FeederPool, PoolDirectory
@@ -35,6 +38,8 @@ MAX_STREAMS = 2048
 _AWS_PREFETCH_BYTES = 1 << 30
 _GRACE_S = 1.0
 _POLL_S = 0.2
+
+_log = logging.getLogger("gradwire.feed")
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,12 @@ def serve(
                 endpoint = Endpoint(options.bind, options.aws.port)
                 endpoint = _listen(protocol.SERVICE, aws.handlers(), endpoint, None, stack)
                 say(f"serving {name} in AWS's protocol, with no authentication, at {endpoint}")
+                endpoint = Endpoint(options.bind, AWS_STOP_PORT if options.aws.port else 0)
+                try:
+                    endpoint = stack.enter_context(stop_port(endpoint, stop))
+                    say(f"any connection to {endpoint} stops the service")
+                except OSError as error:  # another service on this host may have it
+                    _log.warning("AWS's launcher cannot stop this service at %s: %s", endpoint, error)
             while pool.failure is None and not stop.wait(_POLL_S):
                 pass
         except KeyboardInterrupt:
