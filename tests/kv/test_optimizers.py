@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import gradwire as gw
 from tests.kv.helpers import rows_tensor, seeded
@@ -10,6 +11,7 @@ EVERY_KERNEL = [
     ("nag", {"momentum": 0.9}),
     ("adam", {}),
     ("adagrad", {}),
+    ("rowwise_adagrad", {}),
     ("adadelta", {}),
     ("rmsprop", {}),
     ("rmsprop", {"centered": True}),
@@ -70,6 +72,28 @@ def test_clipping_does_not_hide_nan(name, options):
     optimizer = gw.kv.optimizer(name, clip_gradient=1, **options)
     got = train(optimizer, torch.ones(2), [torch.tensor([float("nan"), 1])])
     assert got.isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["rowwise_adagrad", "GroupAdaGrad"])
+def test_row_wise_adagrad_follows_mxnets_rule_and_saves_one_number_a_row(name, tmp_path):
+    weight, gradients = seeded(0, 5, 7), seeded(1, 6, 5, 7)
+    options = {"learning_rate": 0.3, "rescale_grad": 0.5, "clip_gradient": 0.6}
+    expected, history = weight.clone(), torch.zeros(5, 1)
+    for gradient in (0.5 * gradients).clamp(-0.6, 0.6):
+        history += gradient.square().mean(dim=1, keepdim=True)
+        expected -= 0.3 * gradient / (history + 1e-5).sqrt()
+    for half in gradients.split(3):
+        store = gw.kv.create()
+        store.init("w", weight)
+        store.set_optimizer(gw.kv.optimizer(name, **options))
+        if (tmp_path / "states").exists():
+            store.load_optimizer_states(tmp_path / "states")
+        for gradient in half:
+            store.push("w", gradient)
+        store.save_optimizer_states(tmp_path / "states")
+        weight = store.pull("w")
+    torch.testing.assert_close(weight, expected)
+    torch.testing.assert_close(load_file(tmp_path / "states")["0.state0"], history)
 
 
 def test_half_precision_keys_are_updated_in_float32():

@@ -10,6 +10,7 @@ from gradwire.job.recording import RecordingOptions
 from gradwire.report.perfetto import render_trace
 from gradwire.report.run import Run
 from gradwire.trace.runs import REPORT_FILE, TRACE_FILE
+from gradwire.trace.summary import describe_table
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -25,7 +26,7 @@ def report(folder: Path | None, output_dir: Path | None) -> None:
     run = Run.read(folder or Path(RecordingOptions.from_environment().runs_dir).expanduser())
     if (warning := run.missing_workers()) is not None:
         click.echo(f"gradwire: {warning}", err=True)
-    for line in run.summary():
+    for line in (*run.summary(), *map(describe_table, run.tables())):
         click.echo(line)
     output_dir = output_dir or run.folder
     _write(output_dir / TRACE_FILE, render_trace(run))

@@ -24,6 +24,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "nag": {"momentum": 0.0},
     "adam": {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8},
     "adagrad": {"eps": 1e-7},
+    "rowwise_adagrad": {"eps": 1e-5},
     "adadelta": {"rho": 0.9, "epsilon": 1e-5},
     "rmsprop": {
         "learning_rate": 0.001,
@@ -35,6 +36,7 @@ _OWN: dict[str, dict[str, Any]] = {
     },
     "ftrl": {"learning_rate": 0.1, "lamda1": 0.01, "beta": 1.0},
 }
+_ALIASES = {"groupadagrad": "rowwise_adagrad"}
 _SWITCHES = {"lazy_update", "multi_precision", "centered"}
 _LIMITS = {"clip_gradient", "clip_weights"}
 _FRACTIONS = {"momentum", "beta1", "beta2", "rho", "gamma1", "gamma2"}
@@ -87,9 +89,10 @@ class Optimizer:
     """
 
     def __init__(self, name: str, **options: Any) -> None:
-        if not isinstance(name, str) or name.lower() not in _OWN:
+        known = _ALIASES.get(name.lower(), name.lower()) if isinstance(name, str) else ""
+        if known not in _OWN:
             raise UsageError(f"kv: there is no optimizer {name!r}; choose from {', '.join(_OWN)}")
-        self._own = Hyperparameters(name.lower(), _SHARED | _OWN[name.lower()])
+        self._own = Hyperparameters(known, _SHARED | _OWN[known])
         self._own.values |= {option: self._own.checked(option, value) for option, value in options.items()}
 
     @property
@@ -137,7 +140,7 @@ class Optimizer:
 
 
 def optimizer(name: str, **options: Any) -> Optimizer:
-    """One of sgd, nag, adam, adagrad, adadelta, rmsprop and ftrl, with MXNet's options."""
+    """One of sgd, nag, adam, adagrad, rowwise_adagrad, adadelta, rmsprop and ftrl, with MXNet's options."""
     return Optimizer(name, **options)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire.errors import ProtocolError
+from gradwire.errors import ProtocolError, UsageError
 from gradwire.kv.kernels import copies
 from gradwire.kv.kernels import rows as row_kernels
 
@@ -19,6 +19,8 @@ PLACEMENT_VERSION = 1
 SPLIT_ELEMENTS = 1 << 17
 # Up to this size, a value costs less to send than to describe, so it may travel inside a request's header.
 _SMALL_BYTES = 16 << 10
+
+EVICTIONS = ("lru", "lfu")
 
 # The dtype in which shards keep, and the wire carries, each dtype of the user's.
 STORED_DTYPES = {
@@ -37,6 +39,13 @@ class KeySpec(NamedTuple):
     split: bool
     max_bytes: int = 0  # not zero for a growing table, whose rows appear at first use
     normal: tuple[int, float] | None = None  # seed and standard deviation, if shards draw the first values
+    max_rows: int = 0  # if not zero, a growing table evicts, and `max_bytes` is no limit
+    evict: str = "lru"
+    admit_after: int = 1
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.max_rows > 0 or self.admit_after > 1
 
     @classmethod
     def of(cls, key: Key, shape: tuple[int, ...], dtype: str) -> "KeySpec":
@@ -44,18 +53,23 @@ class KeySpec(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Any) -> "KeySpec":
-        key, shape, dtype, split, max_bytes, normal = fields
-        sizes_are_valid = all(isinstance(size, int) and size >= 0 for size in (*shape, max_bytes))
+        key, shape, dtype, split, max_bytes, normal, max_rows, evict, admit_after = fields
+        sizes = (*shape, max_bytes, max_rows, admit_after)
+        sizes_are_valid = all(isinstance(size, int) and size >= 0 for size in sizes)
         if not (isinstance(key, int | str) and sizes_are_valid and dtype in STORED_DTYPES):
             raise ProtocolError(f"{fields!r} describes no key")
         if (max_bytes and not normal) or (normal and (len(shape), dtype) != (2, "float32")):
             raise ProtocolError(f"{fields!r} describes no table")
+        if evict not in EVICTIONS or ((max_rows or admit_after != 1) and not (max_bytes and split)):
+            raise ProtocolError(f"{fields!r} describes no bounded table")
         normal = (int(normal[0]), float(normal[1])) if normal else None
-        return cls(key, tuple(shape), dtype, bool(split), max_bytes, normal)
+        return cls(key, tuple(shape), dtype, bool(split), max_bytes, normal, max_rows, evict, admit_after)
 
     def describe(self) -> str:
         if self.max_bytes:
-            text = f"a growing table of width {self.shape[1]} and at most {self.max_bytes} bytes"
+            limit = f"{self.max_rows} rows, by {self.evict}" if self.max_rows else f"{self.max_bytes} bytes"
+            text = f"a growing table of width {self.shape[1]} and at most {limit}"
+            text += f", with admit_after={self.admit_after}" * (self.admit_after > 1)
         else:
             text = f"{self.dtype} of shape {self.shape}"
         return f"{text}, drawn with std {self.normal[1]:g}" if self.normal else text
@@ -117,9 +131,10 @@ class KeyPlacement:
         return blocks + int(self.ids(part, blocks, 1)[0] < self.rows)
 
     def ids(self, part: int, first_slot: int, count: int) -> np.ndarray:
-        if self.is_dealt:
-            return row_kernels.owned_ids(part, self.parts, first_slot, count)
-        return np.arange(count) + (self.start(part) + first_slot)
+        return self.ids_at(part, np.arange(first_slot, first_slot + count))
+
+    def ids_at(self, part: int, slots: np.ndarray) -> np.ndarray:
+        return row_kernels.owned_ids(part, self.parts, slots) if self.is_dealt else slots + self.start(part)
 
     def positions(self, ids: np.ndarray) -> list[np.ndarray]:
         """For each part, where its rows are in `ids`."""
@@ -143,8 +158,8 @@ class KeyPlacement:
             self._all_ids[part] = self.ids(part, 0, self.count(part))
         return Selection(matrix, self._all_ids[part])
 
-    def first_stray(self, ids: np.ndarray) -> int | None:
-        """The first id that is no row of this key."""
-        if self.spec.max_bytes or not len(ids) or int(ids.view(np.uint64).max()) < self.rows:
-            return None
-        return int(ids[(ids < 0) | (ids >= self.rows)][0])
+    def require_ids(self, ids: np.ndarray) -> None:
+        """Raises for the first id that is no row of this key."""
+        if not self.spec.max_bytes and len(ids) and int(ids.view(np.uint64).max()) >= self.rows:
+            stray = ids[(ids < 0) | (ids >= self.rows)][0]
+            raise UsageError(f"id {stray} is out of range for key {self.spec.key!r} of {self.rows} rows")

@@ -14,11 +14,23 @@ STATE_COUNTS = {
     "nag": 1,
     "adam": 2,
     "adagrad": 1,
+    "rowwise_adagrad": 1,
     "adadelta": 2,
     "rmsprop": 1,
     "rmsprop_centered": 3,
     "ftrl": 2,
 }
+# These keep one number for a row, where the others keep one for an element.
+ROW_WISE = frozenset({"rowwise_adagrad"})
+
+
+def state_width(kernel: str | None, width: int) -> int:
+    return 1 if kernel in ROW_WISE else width
+
+
+def wide_states(kernel: str | None) -> int:
+    """How many of a kernel's state arrays are as large as the weights. Only those count for `max_bytes`."""
+    return 0 if kernel is None or kernel in ROW_WISE else STATE_COUNTS[kernel]
 
 
 class Rule(NamedTuple):

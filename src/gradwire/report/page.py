@@ -39,6 +39,7 @@ def render_page(run: Run) -> str:
             *_opening(run),
             *_times(run),
             *_metrics(run.metrics()),
+            *_growing_tables(run),
             *_recoveries(run),
             f"<script>{get_plotlyjs()}</script><script>{_DRAW}</script></body></html>",
         ]
@@ -98,6 +99,14 @@ def _metrics(metrics: Mapping[str, Mapping[int, Sequence[Point]]]) -> Iterator[s
             yield f'<p class="warning">First NaN or infinity: rank {rank}, by step {step:,}.</p>'
         yield "</section>"
     yield "</div>"
+
+
+def _growing_tables(run: Run) -> Iterator[str]:
+    if tables := run.tables():
+        yield "<h2>Growing tables</h2>"
+        yield '<p class="aside">As of the last lookup. Only bounded tables admit and evict.</p>'
+        rows = ([name, *("" if n is None else f"{n:,}" for n in counts)] for name, *counts in tables)
+        yield _table("tables", ["Table", "Rows", "Admissions", "Evictions"], rows)
 
 
 def _recoveries(run: Run) -> Iterator[str]:

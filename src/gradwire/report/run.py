@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradwire.errors import UsageError
-from gradwire.trace.records import Header, Point, Records, Recovery, Window
+from gradwire.trace.records import Header, Point, Records, Recovery, TableCounts, Window
 from gradwire.trace.runs import list_runs, record_files
 from gradwire.trace.summary import summarize
 from gradwire.trace.verdict import Worker
@@ -95,6 +95,11 @@ class Run:
             else:
                 merged.append(replace(recovery))
         return merged
+
+    def tables(self) -> list[TableCounts]:
+        """The growing tables, when they were last counted."""
+        censuses = [records.census for _, records in self.processes if records.census is not None]
+        return max(censuses, key=lambda census: census.time).tables if censuses else []
 
     def summary(self) -> list[str]:
         return summarize(self.workers(), self.facts, len(self.recoveries()))

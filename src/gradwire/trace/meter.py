@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from gradwire.runtime.context import context
-from gradwire.trace.records import Recovery, Span, Window
+from gradwire.trace.records import Recovery, Span, TableCounts, Window
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,6 +44,8 @@ class Meter:
         self.step = 0
         # How the job is set up, as plain data, from which `verdict` chooses a remedy.
         self.facts: dict[str, Any] = {}
+        # What the shards last said of each growing table, under any key that tells the tables apart.
+        self.tables: dict[object, TableCounts] = {}
         self.sink: Sink | None = None
 
         self._seconds = dict.fromkeys(_CLAIMED, 0.0)
@@ -156,6 +158,7 @@ class Meter:
     def restart(self, sink: Sink | None) -> None:
         """Begins a new run, whose first step is still to come."""
         self.sink, self.step, self._stepped = sink, 0, set()
+        self.tables = {}
         self._opened = self._latest = None
         self._is_tracing = False
 

@@ -51,4 +51,6 @@ def _coarsened(records: Records, entries: int) -> Records:
         name: merge_points(points, math.ceil(sum(point.weight for point in points) / entries))
         for name, points in records.metrics.items()
     }
-    return Records(records.header, records.facts, windows, metrics, records.recoveries[-entries:])
+    return Records(
+        records.header, records.facts, windows, metrics, records.recoveries[-entries:], records.census
+    )

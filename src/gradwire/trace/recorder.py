@@ -22,7 +22,7 @@ from gradwire.trace.meter import meter
 from gradwire.trace.metrics import Metrics
 from gradwire.trace.progress import KEY_PREFIX, Progress
 from gradwire.trace.record_file import RecordFile
-from gradwire.trace.records import Header, Point, Records, Recovery, Window, merge_points
+from gradwire.trace.records import Census, Header, Point, Records, Recovery, TableCounts, Window, merge_points
 from gradwire.trace.tensorboard import EventFile, require_tensorboard
 from gradwire.trace.torch_hooks import TorchHooks
 
@@ -63,6 +63,7 @@ class Recorder:
         self._file: RecordFile | None = None
         self._events: EventFile | None = None
         self._logged: Counter[str] = Counter()
+        self._tables: list[TableCounts] = []
         self._touched_at = 0.0
 
     def add(self, record: Window | Recovery) -> None:
@@ -102,7 +103,7 @@ class Recorder:
 
     def _write(self) -> None:
         records = self._take_unwritten()
-        if not (records.windows or records.metrics or records.recoveries):
+        if not (records.windows or records.metrics or records.recoveries or records.census):
             self._touch_file()
             return
         progress = self._progress
@@ -138,6 +139,9 @@ class Recorder:
             exact = max(_EXACT_POINTS - self._logged[name], 0)
             self._logged[name] += len(points)
             points[exact:] = merge_points(points[exact:], 1 + self._logged[name] // _EXACT_POINTS)
+        tables = list(meter.tables.copy().values())  # other threads write to it
+        if tables != self._tables and self._thread is not None and self._member.settings.rank == 0:
+            self._tables, records.census = tables, Census(time.time(), tables)
         return records
 
     def _facts(self) -> dict[str, object]:

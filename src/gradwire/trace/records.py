@@ -98,6 +98,22 @@ class Recovery:
     cause: str
 
 
+class TableCounts(NamedTuple):
+    """A growing table's rows on all shards. Only a bounded one counts the other two, from its creation."""
+
+    name: str
+    rows: int
+    admissions: int | None
+    evictions: int | None
+
+
+class Census(NamedTuple):
+    """A job's growing tables at one time."""
+
+    time: float
+    tables: list[TableCounts]
+
+
 @dataclass
 class Header:
     rank: int
@@ -117,6 +133,7 @@ class Records:
     windows: list[Window] = field(default_factory=list)
     metrics: dict[str, list[Point]] = field(default_factory=dict)
     recoveries: list[Recovery] = field(default_factory=list)
+    census: Census | None = None  # the latest
 
     def encode(self) -> bytes:
         return "".join(
@@ -130,6 +147,8 @@ class Records:
             yield {"kind": "facts", "facts": self.facts}
         for recovery in self.recoveries:
             yield {"kind": "recovery", **asdict(recovery)}
+        if self.census is not None:
+            yield {"kind": "tables", **self.census._asdict()}
         for window in self.windows:
             yield {"kind": "window", **window.pack()}
         for name, points in self.metrics.items():
@@ -170,6 +189,12 @@ class Records:
         elif kind == "recovery":
             start, seconds = _finite(line["start"]), _finite(line["seconds"])
             self.recoveries.append(Recovery(start, seconds, int(line["step"]), str(line["cause"])))
+        elif kind == "tables":
+            tables = [
+                TableCounts(str(name), int(rows), *(None if n is None else int(n) for n in counts))
+                for name, rows, *counts in line["tables"]
+            ]
+            self.census = Census(_finite(line["time"]), tables)
         elif kind == "metric":
             points = [Point(int(at), float(value), max(int(n), 1)) for at, value, n in line["points"]]
             self.metrics.setdefault(str(line["name"]), []).extend(points)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradwire.trace.records import Window
+from gradwire.trace.records import TableCounts, Window
 from gradwire.trace.verdict import Worker, judge, shares_of
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -31,6 +31,12 @@ def size(nbytes: float) -> str:
 
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 99.95 else f"{per_second:.3g}"
+
+
+def describe_table(table: TableCounts) -> str:
+    counts = {"rows": table.rows, "admissions": table.admissions, "evictions": table.evictions}
+    listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
+    return f"table {printable(table.name)}: {listed}"
 
 
 def summarize(workers: Sequence[Worker], facts: Mapping[str, Any], recoveries: int) -> list[str]:

@@ -32,6 +32,7 @@ class Exchange(NamedTuple):
     requests: KeyRequests
     arguments: Callable[[int], tuple[Any, ...]]
     reply: bool
+    on_result: Callable[[int, Any], None] | None = None  # takes a shard, and its result if that is not empty
 
 
 def exchange(
@@ -53,13 +54,18 @@ def exchange_all(exchanges: Sequence[Exchange]) -> None:
         for shard, own in each.requests.items()
     ]
     for wave in range(max([len(own) for _, _, own in batches], default=0)):
-        frames = []
-        for (links, operation, _, arguments, reply), shard, own in batches:
+        frames, awaited = [], []
+        for (links, operation, _, arguments, reply, on_result), shard, own in batches:
             if wave < len(own):
                 items, inputs, outputs = own[wave]
                 frame = operation, (items, *arguments(shard)), inputs, outputs, reply
                 frames.append((links[shard], frame))
-        round_trip(frames, merges=len(exchanges) > 1)
+                if reply:
+                    awaited.append((on_result, shard))
+        results = round_trip(frames, merges=len(exchanges) > 1)
+        for (on_result, shard), result in zip(awaited, results, strict=True):
+            if result and on_result:
+                on_result(shard, result)
 
 
 def round_trip(frames: Sequence[tuple[ShardLink, tuple[Any, ...]]], *, merges: bool = False) -> list[Any]:

@@ -27,6 +27,7 @@ from gradwire.kv.table.table import Table
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import SerialExecutor
 from gradwire.trace.meter import meter
+from gradwire.trace.records import TableCounts
 
 _SPIN_S = 1e-3
 
@@ -79,6 +80,9 @@ class Client:
         self._rank = rank
         self._sequences = [0] * len(self.links)
         self._unsettled: dict[Key, int] = {}
+        self._counts: defaultdict[Key, dict[int, list[int]]] = defaultdict(
+            dict
+        )  # of growing tables, by shard
         self._prefetcher: SerialExecutor | None = None
         self._prefetch_links: list[ShardLink] = []
 
@@ -299,7 +303,19 @@ class Client:
             shares = divide_rows(placement, Rows(ids, results[-1]))
             for shard, (own_ids, rows) in zip(placement.shards, shares, strict=True):
                 requests[shard].append(KeyRequest((key, state_arrays), (own_ids,), (rows,)))
-        return Exchange(links, "pull_rows", requests, lambda shard: (sequences[shard],), True), results
+        pull = Exchange(
+            links, "pull_rows", requests, lambda shard: (sequences[shard],), True, self._note_counts
+        )
+        return pull, results
+
+    def _note_counts(self, shard: int, counts: Sequence[Any]) -> None:
+        for key, *own in counts:
+            by_shard, placement = self._counts[key], self.placements.get(key)
+            by_shard[shard] = own
+            if placement and len(by_shard) == placement.parts:
+                rows, *events = map(sum, zip(*by_shard.values(), strict=True))
+                admitted, evicted = events if placement.spec.is_bounded else (None, None)
+                meter.tables[id(self), key] = TableCounts(str(key), rows, admitted, evicted)
 
     def _divide(self, values: Mapping[Key, Value]) -> tuple[KeyRequests, float]:
         """Also gives the threshold of the compressed values."""

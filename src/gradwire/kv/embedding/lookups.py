@@ -21,11 +21,12 @@ from gradwire.collectives import eager
 from gradwire.errors import Error, UsageError
 from gradwire.kv.client.client import Client, RowQuery, Rules, prefetch_rows, pull_rows, push_all
 from gradwire.kv.client.values import Absent, Rows, Value
+from gradwire.kv.embedding import loading
 from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import Key, KeySpec
-from gradwire.kv.rule import STATE_COUNTS, Rule
+from gradwire.kv.rule import Rule, wide_states
 from gradwire.kv.store import tensors
 from gradwire.kv.store.interface import StoreCall, calling_all
 from gradwire.kv.store.sharded import ShardedStore
@@ -58,6 +59,7 @@ class Feature(NamedTuple):
     table: "TableLookups"
     ids: Tensor
     finish: Callable[[Tensor, np.ndarray], Tensor]
+    training: bool
 
 
 class _Batch:
@@ -151,13 +153,15 @@ class TableLookups(Participant, StepTable):
         if not self._is_learning():
             return None
         schedule = self._schedule() or self.store.trainer_schedule
-        return STATE_COUNTS[schedule.kernel] if schedule else 0
+        return wide_states(schedule.kernel) if schedule else 0
 
-    def track(self, batch: _Batch, rows: Tensor, collected: dict["TableLookups", None]) -> Tensor:
+    def track(
+        self, batch: _Batch, rows: Tensor, collected: dict["TableLookups", None], training: bool
+    ) -> Tensor:
         """Makes autograd deliver the rows' gradient. The tables of one lookup share `collected`."""
         if self._is_learning():
             self._awaits_backward = True
-            hook = partial(self._collect, batch.distinct[0], collected)
+            hook = partial(self._collect, batch.distinct[0], collected, training)
             rows.requires_grad_().register_post_accumulate_grad_hook(hook)
         return rows
 
@@ -184,11 +188,17 @@ class TableLookups(Participant, StepTable):
 
     # Backward
 
-    def _collect(self, ids: np.ndarray, collected: dict["TableLookups", None], leaf: Tensor) -> None:
+    def _collect(
+        self, ids: np.ndarray, collected: dict["TableLookups", None], training: bool, leaf: Tensor
+    ) -> None:
         gradient, leaf.grad = leaf.grad, None
         if gradient is None or not self.learns:
             return
         term = RowGradient(ids, tensors.host_array(gradient, torch.float32))
+        if self._spec.is_bounded and not training:  # the update would count the other ids, and admit them
+            with StoreCall(self.store, "Embedding.backward"):
+                known = loading.has_rows(self.store.client, self.key, ids)
+            term = RowGradient(ids[known], term.rows[known])
         if self._schedule() is None and not self.follows_trainer:
             with StoreCall(self.store, "Embedding.backward"):
                 raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
@@ -315,7 +325,7 @@ class TableLookups(Participant, StepTable):
         self._awaits_backward = False
         for batch in list(self._upcoming):
             batch.steps_waited += 1
-            batch.state_arrays = STATE_COUNTS[rule.kernel]
+            batch.state_arrays = wide_states(rule.kernel)
             if batch.steps_waited > _MAX_PREFETCH_STEPS:
                 self._upcoming.remove(batch)
         return self._upcoming
@@ -361,10 +371,12 @@ def look_up(features: Sequence[Feature], operation: str) -> list[Tensor]:
     collected: dict[TableLookups, None] = {}
     rows: dict[TableLookups, Tensor] = {}
     starts, outputs = dict.fromkeys(batches, 0), []
-    for (table, given, finish), own in zip(features, ids, strict=True):
+    for (table, given, finish, training), own in zip(features, ids, strict=True):
         batch, start = batches[table], starts[table]
         if table not in rows:
-            rows[table] = table.track(batch, torch.from_numpy(arrays[table]).to(given.device), collected)
+            rows[table] = table.track(
+                batch, torch.from_numpy(arrays[table]).to(given.device), collected, training
+            )
         starts[table] += len(own)
         outputs.append(finish(rows[table].to(given.device), batch.distinct[1][start : starts[table]]))
     return outputs

@@ -9,7 +9,7 @@ import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,12 +19,12 @@ from gradwire.collectives import eager
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import RowQuery
-from gradwire.kv.embedding import lookups, pooling
+from gradwire.kv.embedding import loading, lookups, pooling
 from gradwire.kv.embedding.ddp import DDPWatch
 from gradwire.kv.embedding.lookups import Feature, TableLookups
 from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.optimizers import Optimizer, UpdateSchedule
-from gradwire.kv.placement import Key, KeySpec
+from gradwire.kv.placement import EVICTIONS, Key, KeySpec
 from gradwire.kv.store import state_file, tensors
 from gradwire.kv.store.checkpoint import ShardsParticipant
 from gradwire.kv.store.factory import as_store
@@ -36,6 +36,9 @@ from gradwire.runtime.participant import Participant, StateDicts
 from gradwire.runtime.step import StepTable
 
 DEFAULT_MAX_BYTES = 1 << 30
+_MAX_ADMIT_AFTER = 1_000_000
+
+TableT = TypeVar("TableT", bound="_EmbeddingBase")
 
 
 class _DefaultSeed(int):
@@ -74,9 +77,13 @@ class _EmbeddingBase(nn.Module):
         max_bytes: int | None = None,
         reduce: str = "sum",
         padding_idx: int | None = None,
+        max_rows: int | None = None,
+        evict: str = "lru",
+        admit_after: int = 1,
     ) -> None:
         super().__init__()
         _check_options(rows, dim, std, seed, max_bytes, reduce)
+        _check_bounds(rows, max_bytes, max_rows, evict, admit_after)
         self.padding_idx = _padding_id(padding_idx, rows)
         schedule = None if optimizer is None else UpdateSchedule(optimizer)
         store = as_store(store, shares=True)
@@ -91,6 +98,7 @@ class _EmbeddingBase(nn.Module):
         spec = KeySpec.of(self.name, (rows or 0, dim), "float32")._replace(normal=normal)
         if rows is None:
             spec = spec._replace(split=True, max_bytes=max_bytes or DEFAULT_MAX_BYTES)
+            spec = spec._replace(max_rows=max_rows or 0, evict=evict, admit_after=admit_after)
         with StoreCall(store, "Embedding"):
             self._lookups = TableLookups(store, spec, schedule, self.padding_idx)
         if reduce == "mean":
@@ -99,6 +107,45 @@ class _EmbeddingBase(nn.Module):
         self.register_load_state_dict_pre_hook(_EmbeddingBase._before_load)
         context.part(TorchHooks).add(self, self._lookups)
         context.part(DDPWatch).install()
+
+    @classmethod
+    def from_pretrained(
+        cls: type[TableT],
+        embeddings: Tensor | np.ndarray,
+        freeze: bool = True,
+        *,
+        ids: Tensor | np.ndarray | None = None,
+        **options: Any,
+    ) -> TableT:
+        """A table with rank 0's `embeddings`, which may be memory-mapped. With `ids`, it is a growing one.
+
+        Every worker calls it. The others' values are not read, so a meta tensor of that shape will do.
+        """
+        if not isinstance(embeddings, Tensor | np.ndarray) or len(shape := embeddings.shape) != 2:
+            raise UsageError(f"kv: from_pretrained needs a matrix of embeddings, not {embeddings!r:.80}")
+        if ids is not None and len(ids) != shape[0]:
+            raise UsageError(f"kv: from_pretrained was given {len(ids)} ids for {shape[0]} embeddings")
+        wanted = None if ids is None else loading.as_ids(ids)
+        table = cls(shape[0] if ids is None else None, shape[1], **options)
+        if table.store.rank == 0:
+            table._load("from_pretrained", wanted, embeddings)  # noqa: SLF001
+        if not table.store.client.is_detached:
+            table.store.barrier()
+        if freeze:
+            table.requires_grad_(False)
+        return table
+
+    def load_rows(self, ids: Tensor | np.ndarray, rows: Tensor | np.ndarray) -> None:
+        """Sets the row of `ids[i]` to `rows[i]`, and leaves its optimizer state. `rows` may be memory-mapped.
+
+        One worker may call it alone. The others are sure to see the rows after a `store.barrier()`.
+        """
+        self._load("load_rows", loading.as_ids(ids), rows)
+
+    def delete_rows(self, ids: Tensor | np.ndarray) -> None:
+        """Forgets these ids: they read and learn as new ones do. It is called as `load_rows` is."""
+        with StoreCall(self.store, "Embedding.delete_rows"):
+            loading.delete_rows(self.store.client, self.name, loading.as_ids(ids))
 
     def prefetch(self, ids: Tensor) -> None:
         """Starts to fetch the rows for a coming `forward(ids)`. It never changes a synchronous result.
@@ -128,7 +175,7 @@ class _EmbeddingBase(nn.Module):
         if self.num_embeddings is not None:
             return torch.arange(self.num_embeddings)
         with StoreCall(self.store, "Embedding.ids"):
-            return torch.from_numpy(state_file.read_rows(self.store.client, self.name, 0)[0])
+            return torch.from_numpy(state_file.read_rows(self.store.client, self.name, None)[0])
 
     def to_embedding(self, ids: Tensor | None = None) -> nn.Embedding:
         """A copy for export, whose row `i` is that of `ids[i]`; by default, of `self.ids()[i]`.
@@ -178,34 +225,30 @@ class _EmbeddingBase(nn.Module):
     def _before_load(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Torch passes a copy of the script's dictionary."""
         if (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
-            is_growing = self.num_embeddings is None
-            self._load_rows(state_dict.pop(f"{prefix}ids", None) if is_growing else self.ids(), weight)
+            ids = state_dict.pop(f"{prefix}ids", None) if self.num_embeddings is None else None
+            if ids is None and self.num_embeddings is None:
+                raise UsageError(f"kv: the growing table {self.name!r} needs 'ids' beside 'weight'")
+            # Every worker may get here. No round completes until the last has, and all write the same.
+            self._load("load_state_dict", None if ids is None else loading.as_ids(ids), weight)
         elif context.part(StateDicts).tables != "skip":
             self._lookups.warn_once(
                 f"keeps its present rows, because what load_state_dict() was given has no '{prefix}weight'. "
                 "Save and load the model with gw.State"
             )
 
-    def _load_rows(self, ids: Tensor | None, weight: Tensor) -> None:
-        """Every worker may call this. No round completes until the last has, and all write the same."""
-        client = self.store.client
-        with StoreCall(self.store, "Embedding.load_state_dict"):
-            if ids is None:
-                raise UsageError(f"the growing table {self.name!r} needs 'ids' beside 'weight'")
-            wanted = self._lookups.checked_ids(ids)
-            if weight.shape != (shape := (len(wanted), self.embedding_dim)):
-                raise UsageError(f"table {self.name!r} needs a weight of {shape}, not {tuple(weight.shape)}")
-            self._require_zero_padding(wanted, weight)
-            if not client.is_detached:  # a newcomer must not take the running job's rows back
-                rows = tensors.host_array(weight, torch.float32)
-                state_file.write_rows(client, "write_rows", self.name, wanted, [rows])
-                client.versions[self.name] += 1
+    def _load(self, operation: str, ids: np.ndarray | None, rows: Any) -> None:
+        """With no ids, `rows` are all of a fixed table."""
+        with StoreCall(self.store, f"Embedding.{operation}"):
+            loading.require_fit(self.store.client.placement(self.name), ids, rows)
+            self._require_zero_padding(ids, rows)
+            loading.load_rows(self.store.client, self.name, ids, rows, self.padding_idx)
 
-    def _require_zero_padding(self, ids: np.ndarray, rows: Tensor) -> None:
+    def _require_zero_padding(self, ids: np.ndarray | None, rows: Tensor | np.ndarray) -> None:
         """torch's Embedding would give out such a row. Its bags ignore it, as ours do."""
         if self.padding_idx is None or isinstance(self, EmbeddingBag):
             return
-        if rows[torch.from_numpy(ids == self.padding_idx)].any():
+        positions = [self.padding_idx] if ids is None else np.flatnonzero(ids == self.padding_idx).tolist()
+        if any(rows[position].any() for position in positions):
             raise UsageError(
                 f"table {self.name!r} gives zeros for padding_idx={self.padding_idx}, but the row given "
                 "for it has other values; set them to zero, or leave padding_idx out"
@@ -227,13 +270,17 @@ class Embedding(_EmbeddingBase):
 
     With `rows=None` any int64 is an id. A row is added when it is first looked up with gradients on, until
     the table, with optimizer state and index, would exceed `max_bytes` (1 GiB) on all shards together.
+
+    With `max_rows` it instead evicts the least recently (`evict="lru"`) or frequently (`"lfu"`) updated rows.
+    With `admit_after=k`, an id gets its row in the k-th update that has it. Either makes a bounded table, to
+    which only updates add rows, and not those of lookups in `eval()` mode.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         return lookups.look_up([self.__feature__(input)], "Embedding.forward")[0]
 
     def __feature__(self, input: Tensor) -> Feature:
-        return Feature(self._lookups, input, partial(pooling.expand, input))
+        return Feature(self._lookups, input, partial(pooling.expand, input), self.training)
 
 
 class EmbeddingBag(_EmbeddingBase):
@@ -268,7 +315,10 @@ class EmbeddingBag(_EmbeddingBase):
         except UsageError as error:
             raise UsageError(f"{self.store.settings.label}: kv: the bag {self.name!r} {error}") from None
         return Feature(
-            self._lookups, input, partial(pooling.pool, input, bounds, per_sample_weights, self.mode)
+            self._lookups,
+            input,
+            partial(pooling.pool, input, bounds, per_sample_weights, self.mode),
+            self.training,
         )
 
     def to_embedding_bag(self, ids: Tensor | None = None) -> nn.EmbeddingBag:
@@ -303,3 +353,24 @@ def _check_options(rows: Any, dim: Any, std: Any, seed: Any, max_bytes: Any, red
         raise UsageError(f"kv: an Embedding needs a std from 0 and an int seed, not {std!r} and {seed!r}")
     if rows is not None and max_bytes is not None:
         raise UsageError("kv: max_bytes caps a table with rows=None; this one has a fixed size")
+
+
+def _check_bounds(rows: Any, max_bytes: Any, max_rows: Any, evict: Any, admit_after: Any) -> None:
+    if max_rows is not None and not (type(max_rows) is int and 0 < max_rows < 2**60):
+        raise UsageError(f"kv: an Embedding's max_rows must be a positive int, not {max_rows!r}")
+    if not (type(admit_after) is int and 1 <= admit_after <= _MAX_ADMIT_AFTER):
+        raise UsageError(
+            f"kv: admit_after must be an int from 1 to {_MAX_ADMIT_AFTER:,}, not {admit_after!r}"
+        )
+    if evict not in EVICTIONS:
+        raise UsageError(f"kv: an Embedding's evict is {' or '.join(EVICTIONS)}, not {evict!r}")
+    if rows is not None and (max_rows is not None or admit_after > 1):
+        raise UsageError(
+            "kv: max_rows and admit_after bound a table with rows=None; this one has a fixed size"
+        )
+    if max_rows is None and evict != "lru":
+        raise UsageError(f"kv: evict={evict!r} needs max_rows, without which no row is evicted")
+    if max_rows is not None and max_bytes is not None:
+        raise UsageError(
+            "kv: give max_rows, at which a table evicts, or max_bytes, at which it raises; not both"
+        )

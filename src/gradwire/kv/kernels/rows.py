@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from gradwire.kv.kernels import intrinsic, kernel
+from gradwire.kv.kernels import inlined_kernel, intrinsic, kernel
 
 Array = np.ndarray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -47,26 +47,51 @@ def insert(index: Array, known: Array, count: int, ids: Array, slots: Array) -> 
     return count
 
 
+@inlined_kernel
+def slot_of(index: Array, known: Array, row_id: int) -> int:
+    """An id's position in `known`, or -1."""
+    mask = np.uint64(len(index) - 1)
+    cell = _mix(row_id) & mask
+    while index[cell] and known[index[cell] - 1] != row_id:
+        cell = (cell + np.uint64(1)) & mask
+    position: int = index[cell] - 1
+    return position
+
+
 @kernel
 def find(index: Array, known: Array, ids: Array, slots: Array) -> None:
-    """Writes each id's position in `known` to `slots`, or -1."""
-    mask = np.uint64(len(index) - 1)
     for i, row_id in enumerate(ids):
-        cell = _mix(row_id) & mask
-        while index[cell] and known[index[cell] - 1] != row_id:
-            cell = (cell + np.uint64(1)) & mask
-        slots[i] = index[cell] - 1
+        slots[i] = slot_of(index, known, row_id)
 
 
 @kernel
-def remove_last(index: Array, known: Array, count: int, kept: int) -> None:
-    """Takes `known[kept:count]` out. Newest first, so no search for an older id ever meets a freed cell."""
+def link(index: Array, known: Array, slots: Array) -> None:
+    """Enters `known[slots]`, none of which is in the index."""
     mask = np.uint64(len(index) - 1)
-    for position in range(count - 1, kept - 1, -1):
-        cell = _mix(known[position]) & mask
-        while index[cell] != position + 1:
+    for slot in slots:
+        cell = _mix(known[slot]) & mask
+        while index[cell]:
             cell = (cell + np.uint64(1)) & mask
-        index[cell] = 0
+        index[cell] = slot + 1
+
+
+@kernel
+def unlink(index: Array, known: Array, slots: Array) -> None:
+    """Takes `known[slots]` out, all of which are in the index.
+
+    Each gap is filled with the next entry whose search passes through it, so removals leave no trace.
+    """
+    mask, one = np.uint64(len(index) - 1), np.uint64(1)
+    for slot in slots:
+        gap = _mix(known[slot]) & mask
+        while index[gap] != slot + 1:
+            gap = (gap + one) & mask
+        cell = (gap + one) & mask
+        while index[cell]:
+            if (cell - _mix(known[index[cell] - 1])) & mask >= (cell - gap) & mask:
+                index[gap], gap = index[cell], cell
+            cell = (cell + one) & mask
+        index[gap] = 0
 
 
 def new_index(entries: int) -> Array:
@@ -144,10 +169,9 @@ def owners(ids: Array, parts: int) -> Array:
 
 
 @kernel
-def owned_ids(part: int, parts: int, first_slot: int, count: int) -> Array:
-    result = np.empty(count, np.int64)
-    for i in range(count):
-        block = first_slot + i
+def owned_ids(part: int, parts: int, slots: Array) -> Array:
+    result = np.empty(len(slots), np.int64)
+    for i, block in enumerate(slots):
         result[i] = block * parts + (part - np.int64(_mix(block) % np.uint64(parts))) % parts
     return result
 

@@ -1,7 +1,8 @@
 """The optimizers, each as one pass over weights, state and gradient.
 
 Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is a single long
-row. `h` holds the hyper-parameters in the weights' dtype, so that no step is widened to float64.
+row, unless the kernel is row-wise. `h` holds the hyper-parameters in the weights' dtype, so that no step is
+widened to float64.
 
 Numba's cache watches only this file, so clear it after a change to `look_ahead`.
 """
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradwire.kv.kernels import kernel
-from gradwire.kv.kernels.prefetch import look_ahead
+from gradwire.kv.kernels.prefetch import look_ahead, look_ahead_in
 
 Array = np.ndarray
 
@@ -88,6 +89,25 @@ def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) ->
             squares = state[0, r, j] + g * g
             state[0, r, j] = squares
             weight[r, j] = w - lr * (g / np.sqrt(squares + epsilon) + wd * w)
+
+
+@kernel
+def rowwise_adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
+    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    history, width, zero = state[0], grad.shape[1], h.dtype.type(0)
+    for i, r in enumerate(slots):
+        look_ahead_in(weight, slots, i)
+        look_ahead_in(history, slots, i)
+        total = zero
+        for j in range(width):
+            g = _clip(rescale * grad[i, j], clip)
+            total += g * g
+        squares = history[r, 0] + total / h.dtype.type(width)
+        history[r, 0] = squares
+        root = np.sqrt(squares + epsilon)
+        for j in range(width):
+            w = weight[r, j]
+            weight[r, j] = w - lr * (_clip(rescale * grad[i, j], clip) / root + wd * w)
 
 
 @kernel

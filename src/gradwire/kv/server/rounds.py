@@ -15,7 +15,7 @@ from gradwire.errors import Error, UsageError
 from gradwire.kv import protocol
 from gradwire.kv.kernels import two_bit
 from gradwire.kv.protocol import typed
-from gradwire.kv.rule import STATE_COUNTS, Rule
+from gradwire.kv.rule import Rule
 from gradwire.kv.server.workers import StoreWorkers
 from gradwire.kv.table.table import Table, Term
 
@@ -51,7 +51,7 @@ class KeyRounds:
         if form == protocol.ROWS:
             ids = typed(next(inputs), np.int64, -1)
             rows = typed(next(inputs), dtype, len(ids), shape[1])
-            return Term(rows, table.slots(ids, STATE_COUNTS[rule.kernel] if rule else 0))
+            return table.term(ids, rows, rule.kernel if rule else None)
         if table.placement.spec.max_bytes:
             raise UsageError(f"the growing table {table.key!r} takes only rows")
         if form == protocol.DENSE:

@@ -19,15 +19,16 @@ from gradwire.kv.placement import Key, KeyPlacement, KeySpec
 from gradwire.kv.protocol import Mode, Request, typed
 from gradwire.kv.rule import Rule
 from gradwire.kv.server.rounds import KeyRounds
+from gradwire.kv.server.rows import RowRequests
 from gradwire.kv.server.workers import StoreWorkers
+from gradwire.kv.table.factory import new_table
 from gradwire.kv.table.files import ShardFiles
-from gradwire.kv.table.table import Table, Term, new_table
+from gradwire.kv.table.table import Table, Term
 from gradwire.kv.table.undo import Journal
 
 _OPERATIONS = (
     {"init", "match", "join", "set_rule", "barrier"}
     | {"stage", "push", "settle", "pull", "pull_rows", "push_small", "pull_small"}
-    | {"describe", "read_states", "reset_states", "write_states", "write_rows"}
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
@@ -46,6 +47,7 @@ class Shard:
         self._lock = self.workers.changed
         self._files = ShardFiles(self.tables, self._lock, index, shard_count)
         self._rounds: dict[Key, KeyRounds] = {}
+        self._rows = RowRequests(self._lock, self._rounds_of)
         self._sequences = [0] * workers  # of each worker's last push
         self.shared_rule: Rule | None = None
         self.journal = Journal(self.tables, undoes=mode.synchronous)
@@ -73,6 +75,8 @@ class Shard:
             raise Error(f"shard {self.index} has lost its contents; load a checkpoint with gw.State")
         if operation in _OPERATIONS:
             return getattr(self, operation)(request, *arguments)
+        if operation in RowRequests.OPERATIONS:
+            return getattr(self._rows, operation)(request, *arguments)
         if operation in ShardFiles.OPERATIONS:
             return getattr(self._files, operation)(*arguments)
         raise ProtocolError(f"a shard has no operation {operation!r}")
@@ -198,9 +202,12 @@ class Shard:
                 if not (self.mode.synchronous and request.share and request.share(position, table)):
                     np.copyto(out, table.weight)
 
-    def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> None:
-        """`after` is the worker's last push, which a prefetch on a second connection can overtake."""
-        worker = request.worker
+    def pull_rows(self, request: Request, items: Sequence[tuple[Key, int | None]], after: int) -> Any:
+        """`after` is the worker's last push, which a prefetch on a second connection can overtake.
+
+        Worker 0 gets each growing table's key, rows, admissions and evictions, for the run's records.
+        """
+        worker, counts = request.worker, []
         if self._sequences[worker] < after:
             with self._lock:
                 self.workers.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
@@ -209,6 +216,9 @@ class Shard:
                 ids = typed(raw_ids, np.int64, -1)
                 out = typed(raw, table.weight.dtype, len(ids), table.placement.width)
                 table.read_rows(ids, out, state_arrays)
+                if worker == 0 and table.placement.spec.max_bytes:
+                    counts.append((key, table.count, table.tally.admitted, table.tally.evicted))
+        return counts
 
     def barrier(self, request: Request) -> None:
         def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one
@@ -217,48 +227,6 @@ class Shard:
 
         with self._lock:
             self.workers.barrier(request.worker, level_clocks)
-
-    def describe(self, request: Request, key: Key) -> tuple[int, str | None, int]:
-        """A key's number of rows here, its optimizer kernel and its count of updates."""
-        with self._lock:
-            table = self._settled(request.worker, key)
-            return table.count, table.kernel, table.steps
-
-    def read_states(self, request: Request, key: Key, first: int) -> None:
-        """Fills the first output with ids from slot `first` on, and any others with their state."""
-        with self._lock:
-            table = self._rounds_of(key).table
-            ids = typed(request.outputs[0], np.int64, -1)
-            np.copyto(ids, table.ids(first, len(ids)))
-            for index, raw in enumerate(request.outputs[1:]):
-                rows = table.state[index, first : first + len(ids)]
-                np.copyto(typed(raw, rows.dtype, *rows.shape), rows)
-
-    def reset_states(self, request: Request, items: Sequence[tuple[Key, str | None, int]]) -> None:
-        with self._lock:
-            for key, kernel, steps in items:
-                self._settled(request.worker, key).reset_state(kernel, int(steps))
-
-    def write_states(self, request: Request, key: Key) -> None:
-        """The inputs are laid out as the outputs of `read_states`."""
-        with self._lock:
-            table = self._rounds_of(key).table
-            slots = table.slots(typed(request.inputs[0], np.int64, -1))
-            if table.undo:
-                table.undo.save_rows(table, slots)
-            for state, raw in zip(table.state, request.inputs[1:], strict=True):
-                state[slots] = typed(raw, state.dtype, len(slots), state.shape[1])
-
-    def write_rows(self, request: Request, key: Key) -> None:
-        """The inputs are ids and their weights."""
-        with self._lock:
-            table = self._settled(request.worker, key)
-            ids = typed(request.inputs[0], np.int64, -1)
-            rows = typed(request.inputs[1], table.weight.dtype, len(ids), table.placement.width)
-            slots = table.slots(ids)
-            if table.undo:
-                table.undo.save_rows(table, slots)
-            table.weight[slots] = rows
 
     def commit(self, request: Request, number: int) -> None:
         """The last worker to call this makes the mark. The others must not go on until it has."""

@@ -165,6 +165,8 @@ class ShardedStore(BaseStore):
     def barrier(self) -> None:
         with StoreCall(self, "barrier"):
             self.client.ask_all("barrier")
+            for key in self.tables:  # another worker may have loaded or deleted rows that were prefetched
+                self.client.versions[key] = self.client.versions.get(key, 0) + 1
 
     def __participants__(self) -> list[Participant]:
         return [ShardsParticipant(self)]

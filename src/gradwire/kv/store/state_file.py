@@ -10,7 +10,7 @@ from gradwire.kv import protocol
 from gradwire.kv.client.client import Client
 from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import Key, KeyPlacement
-from gradwire.kv.rule import STATE_COUNTS
+from gradwire.kv.rule import STATE_COUNTS, state_width
 from gradwire.kv.table import contents
 from gradwire.kv.table.files import decode_metadata, encode_metadata
 from gradwire.storage.shards import read_arrays, write_shard
@@ -28,8 +28,8 @@ def save(
         described = [client.ask(shard, "describe", key) for shard in placement.shards]
         _, kernel, steps = max(described, key=lambda description: description[2])
         entries.append(contents.identify(placement.spec) | {"kernel": kernel, "steps": steps})
-        if count := STATE_COUNTS.get(kernel, 0):
-            ids, states = read_rows(client, key, count)
+        if STATE_COUNTS.get(kernel, 0):
+            ids, states = read_rows(client, key, kernel)
             arrays.update({f"{i}.state{k}": state for k, state in enumerate(states)})
             if placement.spec.max_bytes:
                 arrays[f"{i}.ids"] = ids
@@ -39,15 +39,16 @@ def save(
     write_shard(url, arrays, encode_metadata(FORMAT, VERSION, entries=entries, optimizers=saved))
 
 
-def read_rows(client: Client, key: Key, state_arrays: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A key's ids in ascending order, and that many of its state arrays in the same order."""
+def read_rows(client: Client, key: Key, kernel: str | None) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A key's ids in ascending order and, given its kernel, its state arrays in the same order."""
     placement = client.placements[key]
+    state_arrays, width = STATE_COUNTS[kernel] if kernel else 0, state_width(kernel, placement.width)
     counts = [client.ask(shard, "describe", key)[0] for shard in placement.shards]
     ids = np.empty(sum(counts), np.int64)
-    states = [np.empty((len(ids), placement.width), placement.dtype) for _ in range(state_arrays)]
+    states = [np.empty((len(ids), width), placement.dtype) for _ in range(state_arrays)]
     start = 0
     for shard, count in zip(placement.shards, counts, strict=True):
-        for rows in _chunks(placement, count):
+        for rows in chunks(placement, count):
             outputs = [array[start:][rows] for array in (ids, *states)]
             client.ask(shard, "read_states", key, rows.start, outputs=outputs)
         start += count
@@ -87,7 +88,7 @@ def write_rows(
 ) -> None:
     """Gives each shard its ids, and their rows of every array. With no ids, the rows count from 0."""
     placement = client.placements[key]
-    for rows in _chunks(placement, len(arrays[0])):
+    for rows in chunks(placement, len(arrays[0] if ids is None else ids)):
         chunk_ids = np.arange(rows.start, rows.stop) if ids is None else ids[rows]
         for shard, own in zip(placement.shards, placement.positions(chunk_ids), strict=True):
             client.ask(
@@ -95,6 +96,6 @@ def write_rows(
             )
 
 
-def _chunks(placement: KeyPlacement, count: int) -> Iterator[slice]:
+def chunks(placement: KeyPlacement, count: int) -> Iterator[slice]:
     step = max(protocol.BATCH_BYTES // (8 + 3 * placement.width * placement.dtype.itemsize), 1)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))

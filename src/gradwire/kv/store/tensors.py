@@ -104,10 +104,7 @@ def shares_memory(tensor: Tensor, dtype: torch.dtype) -> bool:
 def id_array(placement: KeyPlacement, ids: Tensor) -> np.ndarray:
     """Flat int64 ids, all in range."""
     array = host_array(ids, torch.int64).reshape(-1)
-    if (stray := placement.first_stray(array)) is not None:
-        raise UsageError(
-            f"id {stray} is out of range for key {placement.spec.key!r} of {placement.rows} rows"
-        )
+    placement.require_ids(array)
     return array
 
 

@@ -1,20 +1,32 @@
 """A shard's tables as named arrays and plain entries, which say nothing of how rows were placed.
 
 Entry `i` describes the arrays `i.weight`, `i.state0`, ... and, unless its rows run on from `start`, `i.ids`.
+A bounded table adds `i.history`, and the ids that wait for admission as `i.candidate_ids` and
+`i.candidate_history`.
+
+An entry that is a `delta` has only the rows that changed since a mark, and the ids in `i.deleted` have lost
+theirs. It is by id too, so it can be applied to tables that are divided in another way.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from gradwire.errors import UsageError
+from gradwire.errors import ProtocolError, UsageError
+from gradwire.kv.kernels import copies
+from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.placement import Key, KeySpec
-from gradwire.kv.rule import STATE_COUNTS
-from gradwire.kv.table.table import GrowingTable, Table
+from gradwire.kv.rule import wide_states
+from gradwire.kv.table.bounded import BoundedTable
+from gradwire.kv.table.table import GrowingTable, Table, Tally
 
 Entry = dict[str, Any]
+Marks = Mapping[Key, int]
 _CHUNK_ROWS = 1 << 18
+_CANDIDATE = "candidate_"
+_NO_IDS = np.empty(0, np.int64)
 
 
 def identify(spec: KeySpec) -> Entry:
@@ -45,67 +57,178 @@ def require_same_keys(entries: Iterable[Entry], specs: Mapping[Key, KeySpec]) ->
 
 
 def require_room(table: Table, entry: Entry, rows: int) -> None:
-    if isinstance(table, GrowingTable):
-        table.require_room(rows, STATE_COUNTS.get(entry["kernel"], 0))
+    """A table that was bounded as tightly when it was saved always fits, by evicting."""
+    if isinstance(table, GrowingTable) and not 0 < entry.get("max_rows", 0) <= table.placement.spec.max_rows:
+        table.require_room(rows, wide_states(entry["kernel"]))
+
+
+def mark(tables: Mapping[Key, Table]) -> dict[Key, int]:
+    return {key: table.mark() for key, table in tables.items()}
 
 
 def export(
-    tables: Mapping[Key, Table], without_weights: Container[Key] = ()
+    tables: Mapping[Key, Table], without_weights: Container[Key] = (), *, since: Marks | None = None
 ) -> tuple[list[Entry], dict[str, np.ndarray]]:
-    """The arrays are views of the tables."""
+    """A table that knows its changes `since` its mark gives a delta, in copies. Any other gives views."""
     entries, arrays = [], {}
     for i, table in enumerate(tables.values()):
-        placement = table.placement
-        scattered = placement.is_dealt or isinstance(table, GrowingTable)
-        start = None if scattered else placement.start(table.part)
-        normal = table.normal if isinstance(table, GrowingTable) else None
-        progress = {"kernel": table.kernel, "steps": table.steps, "normal": normal}
-        entries.append(identify(placement.spec) | progress | {"start": start, "rows": table.count})
-        if scattered:
-            arrays[f"{i}.ids"] = table.ids(0, table.count)
-        if table.key not in without_weights:
-            arrays[f"{i}.weight"] = table.weight[: table.count]
-        arrays.update({f"{i}.state{k}": state[: table.count] for k, state in enumerate(table.state)})
+        entry, own = _export(table, since.get(table.key) if since else None)
+        if table.key in without_weights:
+            del own["weight"]
+        entries.append(entry)
+        arrays.update({f"{i}.{field}": array for field, array in own.items()})
     return entries, arrays
 
 
+def _export(table: Table, since: int | None) -> tuple[Entry, dict[str, np.ndarray]]:
+    placement = table.placement
+    entry = identify(placement.spec) | {"kernel": table.kernel, "steps": table.steps, "normal": None}
+    entry |= {"start": None, "rows": table.count}
+    arrays: dict[str, np.ndarray] = {}
+    changes = table.changed_since(since)
+
+    def take(column: np.ndarray) -> np.ndarray:
+        if changes is None:
+            return column[: table.count]
+        rows = np.empty((len(changes.slots), column.shape[1]), column.dtype)
+        copies.gather(column, changes.slots, rows)
+        return rows
+
+    if changes is not None:
+        entry["delta"] = True
+        arrays |= {"deleted": changes.deleted_ids, "ids": table.ids_at(changes.slots)}
+    elif placement.is_dealt or isinstance(table, GrowingTable):
+        arrays["ids"] = table.ids(0, table.count)
+    else:
+        entry["start"] = placement.start(table.part)
+    if isinstance(table, GrowingTable):
+        entry |= {"normal": table.normal, "part": [table.part, placement.parts]}
+    if isinstance(table, BoundedTable):
+        entry |= {"max_rows": placement.spec.max_rows, "tally": list(table.tally)}
+        arrays["history"] = table.history[: table.count] if changes is None else table.history[changes.slots]
+    if table.candidates:
+        waiting, theirs = _export(table.candidates, since)
+        entry[f"{_CANDIDATE}delta"] = "delta" in waiting
+        arrays |= {_CANDIDATE + field: array for field, array in theirs.items() if field != "weight"}
+    arrays["weight"] = take(table.weight)
+    return entry, arrays | {f"state{k}": take(state) for k, state in enumerate(table.state)}
+
+
 def prepare(tables: Mapping[Key, Table], entries: Iterable[Entry]) -> None:
-    """Empties the tables for `absorb`. Takes the entries of all saved shards."""
-    latest: dict[Key, Entry] = {}
-    for entry in entries:
-        latest[entry["key"]] = max(latest.get(entry["key"], entry), entry, key=lambda saved: saved["steps"])
-    for key, table in tables.items():
-        table.reset_state(latest[key]["kernel"], latest[key]["steps"])
+    """Empties the tables for `absorb`, beyond any undo. Takes the entries of all saved shards."""
+    for table in tables.values():
+        table.reset_state(None)
         if isinstance(table, GrowingTable):
-            table.clear(tuple(latest[key]["normal"]))
+            table.clear(table.normal)
+    follow(tables, entries)
+
+
+def follow(tables: Mapping[Key, Table], entries: Iterable[Entry]) -> None:
+    """Readies the tables to `absorb` a later export than they hold. Takes the entries of all its shards."""
+    by_key: dict[Key, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_key[entry["key"]].append(entry)
+    for key in tables.keys() & by_key.keys():
+        table, latest = tables[key], max(by_key[key], key=lambda entry: entry["steps"])
+        if table.kernel != latest["kernel"]:
+            table.reset_state(latest["kernel"])
+        table.steps = latest["steps"]
+        if isinstance(table, GrowingTable):
+            table.normal = tuple(latest["normal"])
+            for entry in by_key[key]:
+                _drop_replaced(table, entry, "")
+        if isinstance(table, BoundedTable):
+            table.tally = _share_of_tallies(table, [entry for entry in by_key[key] if "tally" in entry])
+
+
+def _drop_replaced(table: GrowingTable, entry: Entry, prefix: str) -> None:
+    """An entry that is no delta lists no deletions, so all that its shard owned must go."""
+    if table.count and not entry.get(f"{prefix}delta"):
+        (part, parts), held = entry["part"], table.ids(0, table.count)
+        table.drop(held[row_kernels.owners(held, parts) == part])
+    if table.candidates:
+        _drop_replaced(table.candidates, entry, _CANDIDATE)
+
+
+def _share_of_tallies(table: Table, entries: list[Entry]) -> Tally:
+    """Each saved shard's counts go to one of the present ones, so their sums stay."""
+    parts = table.placement.parts
+    own = [Tally(*entry["tally"]) for entry in entries if entry["part"][0] % parts == table.part]
+    updates = max((Tally(*entry["tally"]).updates for entry in entries), default=0)
+    return Tally(updates, sum(tally.admitted for tally in own), sum(tally.evicted for tally in own))
 
 
 def absorb(
     tables: Mapping[Key, Table], entries: list[Entry], arrays: Iterable[tuple[str, np.ndarray]]
 ) -> None:
-    """Copies from one saved shard the rows that belong here. An entry's ids must precede its rows."""
-    saved_ids: dict[int, np.ndarray] = {}
+    """Takes from one saved shard what belongs here. Only the ids in `deleted` lose their rows.
+
+    An entry's weights, and then its state, must follow its other arrays. Keys that `tables` lacks are
+    skipped, and so is the state of another kernel than a table's.
+    """
+    labels: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
     for name, array in arrays:
-        number, _, field = name.partition(".")
-        entry = entries[int(number)]
-        table = tables.get(entry["key"])
-        if table is None:
+        text, _, field = name.partition(".")
+        entry, own = entries[int(text)], labels[int(text)]
+        if (table := tables.get(entry["key"])) is None:
             continue
-        if field == "ids":
-            saved_ids[int(number)] = array
-            continue
-        destination = table.weight if field == "weight" else table.state[int(field.removeprefix("state"))]
-        if entry["start"] is not None and not table.placement.is_dealt:
-            _copy_overlap(array, entry["start"], destination, table.placement.start(table.part))
-            continue
-        for first in range(0, len(array), _CHUNK_ROWS):
-            rows = array[first : first + _CHUNK_ROWS]
-            if entry["start"] is None:
-                ids = saved_ids[int(number)][first : first + _CHUNK_ROWS]
-            else:
-                ids = np.arange(len(rows)) + (entry["start"] + first)
-            own = table.placement.positions(ids)[table.part]
-            destination[table.slots(ids[own])] = rows[own]
+        if field == "weight":
+            if isinstance(table, GrowingTable):
+                _arrange(table, entry, own, "")
+            _copy_rows(table, entry, own.get("ids", _NO_IDS), array, table.weight)
+        elif not field.startswith("state"):
+            own[field] = array
+        elif entry["kernel"] == table.kernel:
+            _copy_rows(table, entry, own.get("ids", _NO_IDS), array, table.state[int(field[len("state") :])])
+
+
+def apply(tables: Mapping[Key, Table], entries: list[Entry], arrays: Mapping[str, np.ndarray]) -> None:
+    """Brings a copy of a shard up to that shard's next export. A rollback can undo it."""
+    follow(tables, entries)
+    absorb(tables, entries, _in_order(arrays))
+
+
+def _in_order(arrays: Mapping[str, Any]) -> list[tuple[str, np.ndarray]]:
+    names = sorted(arrays, key=lambda name: (".state" in name, name.endswith(".weight")))
+    return [(name, np.asarray(arrays[name])) for name in names]
+
+
+def _arrange(table: GrowingTable, entry: Entry, labels: Mapping[str, np.ndarray], prefix: str) -> None:
+    """Deletes first, so that a shard like the saved one never needs more room than that had."""
+    ids, history = labels.get(f"{prefix}ids", _NO_IDS), labels.get(f"{prefix}history")
+    if len(deleted := labels.get(f"{prefix}deleted", _NO_IDS)):
+        table.drop(deleted)
+    own = table.placement.positions(ids)[table.part]
+    table.add_saved(ids[own], None if history is None else history[own])
+    if table.candidates:
+        _arrange(table.candidates, entry, labels, _CANDIDATE)
+
+
+def _copy_rows(
+    table: Table, entry: Entry, ids: np.ndarray, array: np.ndarray, destination: np.ndarray
+) -> None:
+    is_short = entry["start"] is None and len(ids) != len(array)
+    if is_short or (array.shape[1:], array.dtype) != (destination.shape[1:], destination.dtype):
+        raise ProtocolError(f"the saved arrays of key {table.key!r} do not fit it, or each other")
+    if entry["start"] is not None and not table.placement.is_dealt:
+        table.before_write(None)
+        _copy_overlap(array, entry["start"], destination, table.placement.start(table.part))
+        return
+    for first in range(0, len(array), _CHUNK_ROWS):
+        rows = array[first : first + _CHUNK_ROWS]
+        if entry["start"] is None:
+            chunk = ids[first : first + _CHUNK_ROWS]
+        else:
+            chunk = np.arange(len(rows)) + (entry["start"] + first)
+        if isinstance(table, GrowingTable):
+            slots = table.find(chunk)
+            own = np.flatnonzero(slots >= 0)
+            slots = slots[own]
+        else:
+            own = table.placement.positions(chunk)[table.part]
+            slots = table.slots(chunk[own])
+        table.before_write(slots)
+        copies.scatter(destination, slots, np.ascontiguousarray(rows) if len(own) == len(rows) else rows[own])
 
 
 def dump(tables: Mapping[Key, Table], without_weights: Container[Key] = ()) -> dict[str, Any]:
@@ -120,8 +243,7 @@ def restore(tables: Mapping[Key, Table], dumped: dict[str, Any]) -> None:
     for entry in entries:
         require_room(tables[entry["key"]], entry, entry["rows"])
     prepare(tables, entries)
-    arrays = sorted(dumped["arrays"].items(), key=lambda item: not item[0].endswith(".ids"))
-    absorb(tables, entries, ((name, np.asarray(array)) for name, array in arrays))
+    absorb(tables, entries, _in_order(dumped["arrays"]))
 
 
 def _copy_overlap(source: np.ndarray, source_start: int, destination: np.ndarray, start: int) -> None:

@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 
 class _Rows(NamedTuple):
-    slots: np.ndarray | slice
+    slots: np.ndarray
+    columns: list[np.ndarray]  # the weights, then the table's labels
+    state: np.ndarray
+
+
+class _Whole(NamedTuple):
     weight: np.ndarray
     state: np.ndarray
 
@@ -32,19 +37,25 @@ class Undo:
     """
 
     def __init__(self, table: Table, spare: Undo | None = None) -> None:
-        self._progress = table.count, table.kernel, table.steps
+        self._count = table.count
+        self._progress = table.kernel, table.steps, table.tally
         self._state = table.state  # a reset replaces this array, and leaves it as it was
         self._entries: list[_Rows] = []
-        self.whole: _Rows | None = None
+        self.whole: _Whole | None = None
         self._spare = spare.whole if spare else None
         self._is_saved: np.ndarray = (
             table.undo.hand_over_flags() if table.undo else np.zeros(len(table.weight), np.bool_)
         )
+        self._of_candidates: Undo | None = None
+        if table.candidates:
+            self._of_candidates = table.candidates.undo = Undo(table.candidates)
 
     def save_rows(self, table: Table, slots: np.ndarray) -> None:
-        if self.whole is None and len(fresh := slots[~self._is_saved[slots]]):
+        """A slot that was free at the commit has nothing to save."""
+        if self.whole is None and len(fresh := slots[~self._is_saved[slots] & (slots < self._count)]):
+            columns = [column.take(fresh, axis=0) for column in (table.weight, *table.labels)]
             state = self._live_state(table)
-            self._entries.append(_Rows(fresh, table.weight.take(fresh, axis=0), state.take(fresh, axis=1)))
+            self._entries.append(_Rows(fresh, columns, state.take(fresh, axis=1) if len(state) else state))
             self._is_saved[fresh] = True
 
     def save_all(self, table: Table) -> None:
@@ -52,21 +63,28 @@ class Undo:
             return
         state, spare = self._live_state(table), self._spare
         if spare is None or spare.state.shape != state.shape:
-            spare = _Rows(slice(None), np.empty_like(table.weight), np.empty_like(state))
+            spare = _Whole(np.empty_like(table.weight), np.empty_like(state))
         np.copyto(spare.weight, table.weight)
         np.copyto(spare.state, state)
         self.whole, self._spare = spare, None
 
     def revert(self, table: Table) -> None:
         """Later logs of this table must have been reverted first."""
+        if self.whole or table.state is not self._state:
+            table.forget_changes()
         # The whole copy came last, so the rows that were saved before it are the older ones.
-        for slots, weight, state in [self.whole, *self._entries] if self.whole else self._entries:
-            table.weight[slots] = weight
+        if self.whole:
+            np.copyto(table.weight, self.whole.weight)
+            if len(self.whole.state):
+                np.copyto(self._state, self.whole.state)
+        for slots, _, state in self._entries:
             if len(state):
                 self._state[:, slots] = state
-        count, table.kernel, table.steps = self._progress
+        table.restore_rows([(slots, *columns) for slots, columns, _ in self._entries], self._count)
+        table.kernel, table.steps, table.tally = self._progress
         table.state = self._state
-        table.truncate(count)
+        if self._of_candidates and table.candidates:
+            self._of_candidates.revert(table.candidates)
 
     def _live_state(self, table: Table) -> np.ndarray:
         """The state that a change is about to overwrite. After a reset, none of the commit's is."""
@@ -117,6 +135,8 @@ class Journal:
         self._marks.clear()
         for table in self._tables.values():
             table.undo = None
+            if table.candidates:
+                table.candidates.undo = None
 
     def _begin(self, number: int, spares: dict[Key, Undo | None]) -> None:
         for key, table in self._tables.items() if self._undoes else ():
