@@ -128,7 +128,7 @@ class _EmbeddingBase(nn.Module):
         wanted = None if ids is None else loading.as_ids(ids)
         table = cls(shape[0] if ids is None else None, shape[1], **options)
         if table.store.rank == 0:
-            table._load("from_pretrained", wanted, embeddings)  # noqa: SLF001
+            table._load("from_pretrained", wanted, embeddings)
         if not table.store.client.is_detached:
             table.store.barrier()
         if freeze:
