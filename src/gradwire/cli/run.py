@@ -65,6 +65,7 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
 @_seconds("--stall-timeout", "How long a worker may keep others waiting. Default: no limit.")
 @_seconds("--stop-timeout", "Time to end before SIGKILL. Default: 5, or 120 to save a checkpoint.")
 @_count("--max-restarts", "--max_restarts", least=0, default=0, metavar="R", help="Losses to recover from.")
+@_count("--spares", least=0, default=0, help="Workers on each host that wait to replace a lost one.")
 @_count("--replicas", least=1, help="Copies of each KVStore shard. Default: 1.")
 @_count("--min-workers", least=1, help="The job may shrink to this.")
 @_count("--max-workers", least=1, help="The job may grow to this.")

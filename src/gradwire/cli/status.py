@@ -51,10 +51,12 @@ def _render(job: dict[str, Any]) -> str:
         [r["generation"], _clock(r["time"]), r["step"], r["workers"], f"{r['duration_s']:.1f} s", r["cause"]]
         for r in job["recoveries"]
     ]
+    spares = [[s["host"], s["pid"], s["waits_at"] or "(starting)"] for s in job.get("spares", ())]
     return "\n\n".join(
         [
             f"job {job['pid']}, generation {job['generation']}: {_command(job)}",
             _table(["ROLE", "RANK", "HOST", "PID", "STEP", "HEARTBEAT", "STATE"], members),
+            *([_table(["SPARE ON", "PID", "WAITS AT"], spares)] if spares else []),
             _table(["GENERATION", "TIME", "STEP", "WORKERS", "PAUSE", "CAUSE"], recoveries)
             if recoveries
             else "No recoveries.",

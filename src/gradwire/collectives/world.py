@@ -29,6 +29,7 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role, Settings
 from gradwire.runtime.context import Stage, context
 from gradwire.runtime.participant import Participant, participants_of
+from gradwire.runtime.spare import spare
 from gradwire.trace import recorder
 
 _NEWCOMER_REFUSAL = (
@@ -81,6 +82,7 @@ class World:
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
         self.default_group = self._add_group(tuple(range(settings.workers)), "world", Communicator)
+        spare.on_place(self._take_place)
 
     @property
     def is_newcomer(self) -> bool:
@@ -137,6 +139,7 @@ class World:
         self, ranks: Iterable[int], purpose: str = "", make: Callable[..., Communicator] = Communicator
     ) -> Communicator:
         """Pairs with the other members' n-th group of the same ranks and purpose. `make` is its class."""
+        spare.await_place("a new group")
         members = self._checked(ranks)
         identity = repr((members, purpose))
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -184,6 +187,11 @@ class World:
         for group in self._groups:
             if group.engine is not None:
                 group.engine.disown()
+
+    def _take_place(self) -> None:
+        """A spare has made no group but this one, and has not used it."""
+        self.settings = settings = self.member.settings.with_options_of(self.settings)
+        self.default_group.bind(range(settings.workers), settings.rank, self.default_group.engine)
 
     def _participants(self) -> list[Participant]:
         return [participant for owner in list(self._followers) for participant in participants_of(owner)]
@@ -287,6 +295,7 @@ def shutdown() -> None:
 
 def rank() -> int:
     """This worker's number in the job, from 0."""
+    spare.await_place("gw.rank()")
     return current().settings.rank
 
 
@@ -297,11 +306,13 @@ def size() -> int:
 
 def local_rank() -> int:
     """This worker's number among those on its host."""
+    spare.await_place("gw.local_rank()")
     return current().settings.local_rank
 
 
 def local_size() -> int:
     """The number of workers on this host."""
+    spare.await_place("gw.local_size()")
     return current().settings.local_size
 
 
@@ -309,6 +320,7 @@ def device() -> torch.device:
     """This worker's GPU, or the CPU where there is none. Workers share GPUs when they outnumber them."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    spare.await_device()
     return torch.device("cuda", current().settings.device_index % torch.cuda.device_count())
 
 

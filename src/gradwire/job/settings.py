@@ -105,6 +105,8 @@ class Settings:
         variables = Variables(os.environ if environ is None else environ)
         options = cls.options_from_environment(environ)
         if "GRADWIRE_COORDINATOR" in variables:
+            if environ is None:  # a spare waits when it reads its rank from `os.environ`, but must join first
+                variables = Variables({os.fsdecode(n): os.fsdecode(v) for n, v in os.environb.items()})
             return replace(options, **_read_placement(variables))
         given_secret = read_given_secret(variables)
         engine, placement = detect_engine(variables, has_secret=given_secret is not None)

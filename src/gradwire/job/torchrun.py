@@ -9,7 +9,7 @@ RUN_ID_PREFIX = "gradwire-"
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 LOOPBACK_INTERFACE = "lo"
 
-_PLACE_VARIABLES = frozenset(
+PLACE_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"}
     | {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"}
 )
@@ -60,7 +60,7 @@ def without_place(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name not in _PLACE_VARIABLES
+        if name not in PLACE_VARIABLES
         and not name.startswith(("TORCHELASTIC_", "GRADWIRE_STORE_PORT"))
         # The outer job kept to one host, which the inner one need not.
         and not (is_ours and name in INTERFACE_VARIABLES and value == LOOPBACK_INTERFACE)

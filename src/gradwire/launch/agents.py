@@ -28,6 +28,8 @@ class HostAgent:
         # The coordinator's address as seen from this host, and the host's own.
         self.dialled = self.address = LOOPBACK
         self.is_ready = False
+        # Whether its fork server is still importing.
+        self.is_preloading = False
         self.lost_at: float | None = None
         self.last_heard = time.monotonic()
         # Whether its reports are held up, because the launcher's own output is.

@@ -36,8 +36,12 @@ def start_request(
     on_host: Counter[Role],
     stdin: int | None,
     torchrun_variables: Mapping[str, str],
+    spare: str | None,
 ) -> Message:
-    """`job` holds what all processes share. The user's own variables win over `defaults`."""
+    """`job` holds what all processes share. The user's own variables win over `defaults`.
+
+    `spare` is the kind of a spare.
+    """
     name = agent.hello["hostname"] if slot.host == "localhost" else slot.host.rpartition("@")[2]
     settings = replace(
         job,
@@ -76,10 +80,13 @@ def start_request(
         "environment": environment,
         "search_path": [] if is_worker else spec.search_path(),
         "stdin": stdin if is_foreground(slot) and agent.is_here else None,
-        "terminals": _terminals(spec, slot) if is_foreground(slot) else {},
+        # A spare may become worker 0.
+        "terminals": _terminals(spec, slot) if is_foreground(slot) or spare else {},
         # Until `membership.join` can turn it into a request for a checkpoint.
         "blocked_signals": [] if is_worker else [signal.SIGTERM],
         "torch_address": agent.address if torchrun_variables else None,
+        "preloads": is_worker and spec.preloads,
+        "spare": spare,
     }
 
 

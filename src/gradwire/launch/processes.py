@@ -16,6 +16,7 @@ from gradwire.launch.commands import is_foreground, start_request
 from gradwire.launch.output import Console, ProcessOutput
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
+from gradwire.launch.standby.protocol import SPARE, SPARE_WITH_DEVICE
 from gradwire.membership.records import Crash, describe_exit
 
 
@@ -47,6 +48,13 @@ class Process:
     is_newcomer: bool = False
     # A newcomer in a lost worker's place, for which the survivors wait.
     is_replacement: bool = False
+    # A newcomer with a made-up slot, until it is given a real one. It then was a spare.
+    is_spare: bool = False
+    was_spare: bool = False
+    # Whether a spare's `device_index` is a free slot's, which it may use while it waits.
+    has_own_device: bool = False
+    # What a spare has got as far as.
+    waits_at: str | None = None
     # Placed on a host that had no slot for it.
     is_crowding: bool = False
     is_in_loop: bool = False
@@ -90,13 +98,21 @@ class ProcessTable:
         self.processes: list[Process] = []
         # Those that have not exited, by id. A dropped process is no longer here.
         self.running: dict[Role, dict[int, Process]] = {role: {} for role in Role}
+        # Likewise. They are not among the workers.
+        self.spares: dict[int, Process] = {}
         self._spec, self._cluster, self._console = spec, cluster, console
         self._copies: set[Path] = set()
         self._run_name = secrets.token_hex(8)
         self._attempt: Attempt | None = None
 
     def all_running(self) -> list[Process]:
-        return [process for role in Role for process in self.running[role].values()]
+        return [process for table in (*self.running.values(), self.spares) for process in table.values()]
+
+    def is_running(self, process: Process) -> bool:
+        return process.id in self._table_of(process)
+
+    def _table_of(self, process: Process) -> dict[int, Process]:
+        return self.spares if process.is_spare else self.running[process.slot.role]
 
     def newcomers(self, role: Role) -> list[Process]:
         return [process for process in self.running[role].values() if process.is_newcomer]
@@ -104,18 +120,40 @@ class ProcessTable:
     def add(self, slot: Slot, *, is_newcomer: bool = False) -> Process:
         process = Process(len(self.processes), slot, slot.local_rank, is_newcomer=is_newcomer)
         if is_newcomer:
-            peers = self.running[slot.role].values()
-            taken = {
-                peer.device_index for peer in peers if peer.slot.host == slot.host and not peer.is_dismissed
-            }
-            process.device_index = min(set(range(len(taken) + 1)) - taken)
+            process.device_index = self._free_device(slot)
         self.processes.append(process)
         self.running[slot.role][process.id] = process
         return process
 
+    def add_spare(self, slot: Slot, slots_on_host: int) -> Process:
+        spare = Process(len(self.processes), slot, self._free_device(slot), is_newcomer=True, is_spare=True)
+        spare.has_own_device, spare.is_forgiven = spare.device_index < slots_on_host, True
+        self.processes.append(spare)
+        self.spares[spare.id] = spare
+        return spare
+
+    def promote(self, spare: Process, slot: Slot) -> None:
+        """Makes a spare a newcomer like one from `add`. `start` then tells it its place."""
+        if not spare.has_own_device:
+            spare.device_index = self._free_device(slot)
+        spare.slot, spare.is_spare, spare.was_spare, spare.is_forgiven = slot, False, True, False
+        self.running[Role.WORKER][spare.id] = self.spares.pop(spare.id)
+        self.close_output(spare)
+        self.open_output(spare)
+
+    def _free_device(self, slot: Slot) -> int:
+        peers = [*self.running[slot.role].values(), *(s for s in self.spares.values() if s.has_own_device)]
+        taken = {
+            peer.device_index
+            for peer in peers
+            if (peer.slot.role, peer.slot.host) == (slot.role, slot.host) and not peer.is_dismissed
+        }
+        return min(set(range(len(taken) + 1)) - taken)
+
     def open_output(self, process: Process) -> None:
+        output_file = None if process.is_spare else self._spec.output_file
         for stream in ("stdout", "stderr"):
-            copy = self._spec.output_file(process.slot, stream) if self._spec.output_file else None
+            copy = output_file(process.slot, stream) if output_file else None
             process.outputs[stream] = ProcessOutput(
                 self._console,
                 stream,
@@ -128,7 +166,7 @@ class ProcessTable:
                 self._copies.add(copy)
 
     def _prefix(self, process: Process, stream: str) -> str:
-        return self._spec.prefix(process.slot, stream)
+        return "[spare] " if process.is_spare else self._spec.prefix(process.slot, stream)
 
     def close_output(self, process: Process) -> None:
         for output in process.outputs.values():
@@ -144,7 +182,8 @@ class ProcessTable:
         if self._spec.as_torchrun:
             first = agents.by_host[workers[0].slot.host]
             for agent in agents if self._attempt else ():
-                agent.request("close_store")
+                if agent is not first:
+                    agent.request("close_store")
             first.request("open_store", address=first.address)
             self._attempt = Attempt(
                 run_name=self._run_name,
@@ -158,7 +197,7 @@ class ProcessTable:
     def start(self, processes: Sequence[Process], agents: Agents, *, generation: int, workers: int) -> None:
         on_host: dict[str, Counter[Role]] = defaultdict(Counter)
         for process in self.all_running():
-            on_host[process.slot.host][process.slot.role] += 1
+            on_host[process.slot.host][process.slot.role] += not process.is_spare
         by_rank = sorted(self.running[Role.WORKER].values(), key=lambda worker: worker.slot.rank)
         nodes = {host: node for node, host in enumerate(dict.fromkeys(w.slot.host for w in by_rank))}
         for process in processes:
@@ -180,14 +219,23 @@ class ProcessTable:
                     workers=workers,
                     local_rank=process.device_index,  # scripts pick their GPU by it
                     local_size=slot.local_size,
-                    node=nodes[slot.host],
+                    node=nodes.get(slot.host, 0),
                     nodes=len(nodes),
                 )
+            neighbours, spare = on_host[slot.host].copy(), None
+            if process.is_spare:
+                neighbours[Role.WORKER] = neighbours[Role.WORKER] or slot.local_size
+                spare = SPARE_WITH_DEVICE if process.has_own_device else SPARE
             request = start_request(
-                self._spec, self._cluster, job, slot, agent, on_host[slot.host], self.stdin, variables
+                self._spec, self._cluster, job, slot, agent, neighbours, self.stdin, variables, spare
             )
             process.agent = agent
-            agent.request("start", id=process.id, **request)
+            if process.was_spare:
+                agent.request(
+                    "place", id=process.id, environment=request["environment"], stdin=request["stdin"]
+                )
+            else:
+                agent.request("start", id=process.id, **request)
 
     def signal(self, number: int, processes: Iterable[Process]) -> None:
         ids = defaultdict(list)
@@ -201,4 +249,4 @@ class ProcessTable:
     def drop(self, process: Process) -> None:
         """Kill a process, if it is still there and within reach, and do not wait for it."""
         self.signal(signal.SIGKILL, [process])
-        self.running[process.slot.role].pop(process.id, None)
+        self._table_of(process).pop(process.id, None)

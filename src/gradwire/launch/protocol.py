@@ -1,7 +1,7 @@
 """What the launcher and its agents say to each other.
 
 A message is `{"kind", ...}`. The agent has a `_do_<kind>` for each request, and reports "hello", "reached",
-"started", "output", "exit", "vitals" and "error".
+"started", "output", "exit", "vitals", "preloading", "waits" and "error".
 
 Requests arrive on its standard input and reports leave on its output, as marked lines of ASCII JSON.
 Those pass unharmed through ssh and srun, carry any bytes, and stand out from a login shell's chatter.

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradwire.errors import UsageError
-from gradwire.job import Host, Role, Settings, Slot
+from gradwire.job import Host, Role, Settings, Slot, Variables
 from gradwire.job.hosts import MAX_PROCESSES
+from gradwire.launch.standby.protocol import python_program
 
 STOP_TIMEOUT_S = 5.0
 CHECKPOINT_TIMEOUT_S = 120.0
 EVICT_AFTER_S = 30.0
 _MAX_WAIT_S = 1e7
+_MAX_SPARES = 64
 
 
 def default_prefix(slot: Slot, stream: str) -> str:
@@ -64,6 +66,8 @@ class JobSpec:
 
     # How many lost processes to replace, of any role.
     max_restarts: int = 0
+    # Workers on each host that have started, and wait to replace a lost one.
+    spares: int = 0
     # How many processes hold each KVStore shard. None leaves it to GRADWIRE_REPLICAS.
     replicas: int | None = None
     # Both default to the number that the job starts with; with a discovery script, to `workers` and no limit.
@@ -92,7 +96,7 @@ class JobSpec:
 
     def __post_init__(self) -> None:
         counts = ("min_workers", "max_workers", "slots_per_host", "workers_per_host", "replicas")
-        for name, least in {"max_restarts": 0, **dict.fromkeys(counts, 1)}.items():
+        for name, least in {"max_restarts": 0, "spares": 0, **dict.fromkeys(counts, 1)}.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
@@ -112,6 +116,15 @@ class JobSpec:
         for name, value in self.environment.items():
             if not (isinstance(name, str) and isinstance(value, str)):
                 raise UsageError(f"env takes text for names and values, not {name!r}: {value!r}; use str()")
+        if self.spares and not self.max_restarts:
+            raise UsageError("a spare replaces a worker only while restarts are left: add --max-restarts R")
+        if self.spares > _MAX_SPARES:
+            raise UsageError(f"a host keeps at most {_MAX_SPARES} spares, not {self.spares}")
+        if self.spares and self.command and not python_program(self.command, sys.executable):
+            raise UsageError(
+                "a spare starts before its rank is known, so it must be Python itself that runs the script: "
+                f"give a script.py or -m MODULE, not {self.command[0]!r} with these arguments"
+            )
 
     @property
     def is_elastic(self) -> bool:
@@ -120,6 +133,12 @@ class JobSpec:
     @property
     def eviction_limit_s(self) -> float | None:
         return self.evict_after_s or (EVICT_AFTER_S if self.is_elastic else None)
+
+    @property
+    def preloads(self) -> bool:
+        """Whether each host keeps a fork server, for the workers that start after a loss."""
+        is_wanted = Variables({**os.environ, **self.environment}).flag("GRADWIRE_PRELOAD", default=True)
+        return is_wanted and self.max_restarts > 0 and bool(python_program(self.command, sys.executable))
 
     def settings(self, slots: Sequence[Slot]) -> Settings:
         """The options that all processes share. This spec's win over the environment's."""

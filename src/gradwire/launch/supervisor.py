@@ -229,6 +229,7 @@ class Job:
             return
         if self._recovery is not None:
             self._recovery.is_stopping = True
+            self._recovery.spares.clear()
             self._coordinator.refuse_recovery(self._recovery.verdict or "the job is ending")
         table.signal(signal.SIGKILL, table.newcomers(Role.WORKER))
         if self._signals:
@@ -318,6 +319,11 @@ class Job:
         elif kind == "exit":
             self._table.close_output(self.processes[report["id"]])
             self._note_exit(self.processes[report["id"]], report["returncode"], report["how"])
+        elif kind == "preloading":
+            agent.is_preloading = report["is_under_way"]
+        elif kind == "waits":
+            if self._recovery is not None and report["id"] in self._table.spares:
+                self._recovery.spares.note_wait(self.processes[report["id"]], report["needs"], report["line"])
         elif kind == "vitals" and self._watchdog is not None:
             self._watchdog.hear(report)
         else:
@@ -353,7 +359,7 @@ class Job:
                 self._evict(process, how)
 
     def _evict(self, process: Process, how: str) -> None:
-        if process.id in self._table.running[process.slot.role]:
+        if self._table.is_running(process):
             process.step = self._coordinator.last_step(process.id)
             self._note_exit(process, 1, how)
             self._table.drop(process)
@@ -361,6 +367,9 @@ class Job:
 
     def _note_exit(self, process: Process, returncode: int, how: str | None) -> None:
         slot = process.slot
+        if process.id in self._table.spares:
+            process.returncode, process.how = returncode, how
+            self._note_end(process)
         if self._table.running[slot.role].pop(process.id, None) is None or process.is_dismissed:
             return
         if slot.role is Role.SERVER and not returncode and not self._coordinator.ended.wait(0.5):
@@ -376,6 +385,9 @@ class Job:
 
     def _note_end(self, process: Process) -> None:
         process.ended_at = process.ended_at or time.monotonic()
+        if process.is_spare and self._recovery is not None:
+            self._recovery.spares.note_end(process)
+            return
         is_as_asked = self._is_checkpointing and process.returncode in _STOPPED_STATUSES
         if not process.has_failed or is_as_asked:
             return

@@ -4,6 +4,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradwire.job import Role, Settings
@@ -11,6 +13,9 @@ from gradwire.membership.client.member import Member
 from gradwire.membership.records import Crash
 from gradwire.runtime.blocked import BlockedThreads
 from gradwire.runtime.context import Stage, context
+from gradwire.runtime.spare import spare
+
+_PLACE = ("rank", "workers", "local_rank", "local_size", "cross_rank", "cross_size", "fixed_device_index")
 
 
 class _JoinLock:
@@ -40,6 +45,7 @@ def join(settings: Settings, info: Any = None) -> Member:
 
             member, finish = form_job(settings, info)
         context.member = member
+        spare.on_place(partial(_take_place, member))
         if member.settings.coordinator is not None:
             member.speak_for(context.part(BlockedThreads))
             _leave_at_exit(member, finish)
@@ -49,6 +55,12 @@ def join(settings: Settings, info: Any = None) -> Member:
             # Whoever started this process blocked the signal, so one that came earlier arrives now.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         return member
+
+
+def _take_place(member: Member) -> None:
+    """From here on a spare is like any other replacement."""
+    given = Settings.from_environment()
+    member.settings = replace(member.settings, **{name: getattr(given, name) for name in _PLACE})
 
 
 def _leave_at_exit(member: Member, finish: Callable[[], None] | None) -> None:

@@ -32,6 +32,7 @@ from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.sampling.seeding import generators_preserved
 from gradwire.feed.sources.dataset import check_source, epoch_setters, is_map_style
 from gradwire.runtime.participant import Participant
+from gradwire.runtime.spare import spare
 from gradwire.trace.meter import meter
 
 _log = logging.getLogger("gradwire.feed")
@@ -141,6 +142,7 @@ class Feed:
         return self._sized_plan().steps
 
     def __iter__(self) -> Iterator[Any]:
+        spare.await_place("a loop over a feed")
         self._check_agreement()
         if self._at.is_lost:
             self._at.is_lost = False

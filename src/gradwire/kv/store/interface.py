@@ -15,6 +15,7 @@ from gradwire.job import Settings
 from gradwire.kv.optimizers import Optimizer
 from gradwire.kv.placement import Key
 from gradwire.runtime.participant import Participant
+from gradwire.runtime.spare import spare
 
 Tensor = torch.Tensor
 Keys = Key | Sequence[Key]
@@ -41,10 +42,12 @@ class KVStore:
 
     @property
     def rank(self) -> int:
+        spare.await_place("a store's rank")
         return self._settings.rank if self._distributed else 0
 
     @property
     def local_rank(self) -> int:
+        spare.await_place("a store's local rank")
         return self._settings.local_rank if self._distributed else 0
 
     @property
@@ -140,6 +143,7 @@ class BaseStore(KVStore):
         self._name, self._settings, self._distributed = name, settings, distributed
         self.lock = threading.RLock()
         self.pid = os.getpid()
+        spare.on_place(self.refresh_settings)
 
     @property
     def settings(self) -> Settings:

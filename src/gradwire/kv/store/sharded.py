@@ -213,8 +213,9 @@ class ShardedStore(BaseStore):
     def init_keys(self, values: Mapping[Key, Tensor]) -> list[Key]:
         """Follow it with `client.join`."""
         specs = [tensors.spec_of(key, tensor) for key, tensor in values.items()]
+        is_ignored = self.client.is_detached or self.rank  # in this order, or a spare would wait here
         arrays = [
-            None if self.rank else tensors.host_array(values[spec.key], tensors.stored_dtype(spec))
+            None if is_ignored else tensors.host_array(values[spec.key], tensors.stored_dtype(spec))
             for spec in specs
         ]
         self.client.init(specs, arrays)

@@ -6,11 +6,11 @@ kills its children should the agent itself be killed.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import selectors
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -25,26 +25,20 @@ from gradwire._version import __version__
 from gradwire.job import usable_cores
 from gradwire.job.hosts import is_loopback
 from gradwire.job.torchrun import INTERFACE_VARIABLES, LOOPBACK_INTERFACE, without_place
+from gradwire.launch.agent.standby import ForkServerLink, Invocation, SpareLink
 from gradwire.launch.agent.store import TorchStore
+from gradwire.launch.parentage import adopt_orphans, die_with
 from gradwire.launch.protocol import decode, encode
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _READ_BYTES = 64 << 10
 _MAX_UNSENT_BYTES = 1 << 20
 _EXIT_TIMEOUT_S = 5.0
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "torchrun", "site")
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
-
-
 def _prepare_child(agent_pid: int, blocked_signals: list[int]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked_signals)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != agent_pid:
-        os._exit(1)
+    die_with(agent_pid)
 
 
 def _interface_defaults(address: str) -> dict[str, str]:
@@ -60,7 +54,8 @@ def _interface_defaults(address: str) -> dict[str, str]:
 class Agent:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._children: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}  # by pid
+        self._children: dict[int, tuple[int, subprocess.Popen[bytes] | None]] = {}  # by pid
+        self._spares: dict[int, SpareLink] = {}  # by id
         self._streams: dict[int, tuple[int, str]] = {}  # by descriptor
         self._requests = bytearray()
         self._unsent = bytearray()
@@ -75,9 +70,12 @@ class Agent:
             partial(_prepare_child, os.getpid(), [signal.SIGTERM]),
             lambda message: self._report("error", message=message),
         )
+        self._fork_server = ForkServerLink(
+            self._selector, partial(_prepare_child, os.getpid(), []), self._report
+        )
 
     def run(self) -> None:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         os.set_blocking(1, False)
@@ -105,6 +103,7 @@ class Agent:
                 self._reap()
         finally:
             self._store.close()
+            self._fork_server.close()
             self._kill_descendants()
             deadline = time.monotonic() + _EXIT_TIMEOUT_S
             while self._flush() and time.monotonic() < deadline:
@@ -199,8 +198,13 @@ class Agent:
         terminals: dict[str, list[int]],
         blocked_signals: list[int],
         torch_address: str | None,
+        preloads: bool,
+        spare: str | None,
     ) -> None:
-        """`torch_address` is where a worker's own `torch.distributed` listens, in a job like torchrun's."""
+        """`torch_address` is where a worker's own `torch.distributed` listens, in a job like torchrun's.
+
+        With `preloads`, later workers like this one are forked. `spare` is the kind of a spare.
+        """
         if torch_address is not None:
             defaults = _interface_defaults(torch_address) | defaults
             search_path = [_SITE_FOLDER, *search_path]
@@ -212,26 +216,43 @@ class Agent:
         ends = {
             stream: self._open_stream(id, stream, terminals.get(stream)) for stream in ("stdout", "stderr")
         }
+        invocation = Invocation(command, cwd if requires_cwd or os.path.isdir(cwd) else None, environment)
+        streams = [os.open(os.devnull, os.O_RDWR) if stdin is None else os.dup(stdin), *ends.values()]
         try:
-            child = subprocess.Popen(
-                command,
-                cwd=cwd if requires_cwd or os.path.isdir(cwd) else None,
-                env=environment,
-                stdin=subprocess.DEVNULL if stdin is None else stdin,
-                stdout=ends["stdout"],
-                stderr=ends["stderr"],
-                start_new_session=True,
-                preexec_fn=partial(_prepare_child, os.getpid(), blocked_signals),
-            )
+            pid, child, channel = self._create(invocation, streams, blocked_signals, spare)
         except (OSError, ValueError) as error:
             status = 127 if isinstance(error, FileNotFoundError) else 126
             self._report("exit", id=id, returncode=status, how=f"could not be started: {error}")
         else:
-            self._children[child.pid] = (id, child)
-            self._report("started", id=id, pid=child.pid)
+            self._children[pid] = (id, child)
+            self._report("started", id=id, pid=pid)
+            if channel is not None and spare is not None:
+                self._spares[id] = SpareLink(
+                    self._selector, pid, channel, partial(self._report, "waits", id=id)
+                )
+            elif channel is not None:
+                channel.close()
+            if preloads:
+                self._fork_server.prepare_for(invocation)
         finally:
-            for end in ends.values():
-                os.close(end)
+            for stream in streams:
+                os.close(stream)
+
+    def _create(
+        self, invocation: Invocation, streams: list[int], blocked_signals: list[int], spare: str | None
+    ) -> tuple[int, subprocess.Popen[bytes] | None, socket.socket | None]:
+        if forked := self._fork_server.fork(invocation, streams, spare):
+            return forked[0], None, forked[1]
+        prepare = partial(_prepare_child, os.getpid(), blocked_signals)
+        if spare is None:
+            child, channel = invocation.spawn(streams, prepare), None
+        else:
+            child, channel = invocation.spawn_standby(spare, streams, prepare)
+        return child.pid, child, channel
+
+    def _do_place(self, id: int, environment: dict[str, str], stdin: int | None) -> None:
+        if id in self._spares:
+            self._spares[id].place(environment, stdin)
 
     def _open_stream(self, process_id: int, stream: str, terminal_size: list[int] | None) -> int:
         """Returns the child's end. Progress bars draw themselves only on a terminal."""
@@ -274,15 +295,20 @@ class Agent:
                 return False
             if pid == 0:
                 return True
+            returncode = os.waitstatus_to_exitcode(status)
             if pid in self._children:
                 process_id, child = self._children.pop(pid)
-                child.returncode = os.waitstatus_to_exitcode(status)
+                if child is not None:
+                    child.returncode = returncode
+                if process_id in self._spares:
+                    self._spares.pop(process_id).close()
                 for descriptor in [d for d, (owner, _) in self._streams.items() if owner == process_id]:
                     # Bounded, because an orphan may go on writing.
                     all(self._relay(descriptor) for _ in range(32))
-                self._report("exit", id=process_id, returncode=child.returncode, how=None)
+                self._report("exit", id=process_id, returncode=returncode, how=None)
             else:
-                self._store.note_exit(pid, os.waitstatus_to_exitcode(status))
+                self._store.note_exit(pid, returncode)
+                self._fork_server.note_exit(pid, returncode)
 
     def _kill_descendants(self) -> None:
         self._do_signal([process_id for process_id, _ in self._children.values()], signal.SIGKILL)

@@ -13,6 +13,8 @@ from collections.abc import Callable
 
 from gradwire.job.roles import main_command
 
+_EMPTYING_TIMEOUT_S = 1.0
+
 
 class TorchStore:
     """`port` is this agent's for life, so no other job can take it, even between two stores."""
@@ -34,6 +36,8 @@ class TorchStore:
 
     def open(self, address: str) -> None:
         """Offers an empty store, in the place of any earlier one."""
+        if self._server is not None and self._empty():  # an agent's address never changes
+            return
         self.close()
         self._listener = socket.create_server((address, self.port), backlog=socket.SOMAXCONN)
         self._selector.register(self._listener, selectors.EVENT_READ, self._serve)
@@ -56,15 +60,26 @@ class TorchStore:
         ending = f"the process that serves torch's store ended with status {returncode}"
         self._on_failure(": ".join([ending, *last_lines]))
 
+    def _empty(self) -> bool:
+        """A new server would keep a restarted job waiting while it imports torch."""
+        try:
+            self._line.send(b"!")
+            return bool(self._line.recv(1))
+        except OSError:
+            return False
+
     def _serve(self) -> None:
         if self._listener is None:  # closed since the selector reported it
             return
         from tempfile import TemporaryFile  # most jobs never get here
 
+        self._line, theirs = socket.socketpair()
+        self._line.settimeout(_EMPTYING_TIMEOUT_S)
         try:
             self._complaints = TemporaryFile()  # noqa: SIM115
             self._server = subprocess.Popen(
-                main_command("gradwire.launch.torchrun.store_server"),
+                [*main_command("gradwire.launch.torchrun.store_server"), str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
                 env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
                 stdin=self._listener.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -73,6 +88,7 @@ class TorchStore:
             )
         except OSError as error:
             self._on_failure(f"the process that serves torch's store could not be started: {error}")
+        theirs.close()
         self._stop_listening()
 
     def _stop_listening(self) -> None:
@@ -84,3 +100,4 @@ class TorchStore:
     def _forget_server(self) -> None:
         self._server = None
         self._complaints.close()
+        self._line.close()

@@ -14,6 +14,7 @@ from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.elastic.capacity import Capacity
 from gradwire.launch.elastic.repeated_failures import RepeatedFailures
 from gradwire.launch.elastic.sizing import Sizing
+from gradwire.launch.elastic.spares import SparePool
 from gradwire.launch.processes import Process, ProcessTable
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.coordinator.registry import GenerationPlan
@@ -67,6 +68,7 @@ class RecoveryController:
         self._coordinator, self._note = coordinator, note
         self._capacity = Capacity(spec, cluster, agents, note)
         self._sizing = Sizing(spec, cluster, self._capacity, agents)
+        self.spares = SparePool(spec.spares, table, agents, coordinator, note)
         self._failures = RepeatedFailures()
         self._restarts = 0
         self._pause: _Pause | None = None
@@ -112,6 +114,10 @@ class RecoveryController:
             self._tell(process, "its host has left the job")
             if self._restarts < self._spec.max_restarts:
                 pause.vacancies.append(process.slot)
+        elif process.was_spare and process.is_newcomer and not process.is_in_loop:
+            # It may have been dead already when it was chosen.
+            self._note(f"the spare for {process.slot.label} {process.account}; starting another worker")
+            pause.vacancies.append(process.slot)
         elif self._spend_restart(process):
             pause.vacancies.append(process.slot)
         else:
@@ -146,8 +152,11 @@ class RecoveryController:
         survivors = [worker for worker in self.members if not worker.is_dismissed]
         if any(worker.arrived_at is not None for worker in survivors):
             self._begin_pause()
-        if self._pause is None and not all(w.is_in_loop and w.ended_at is None for w in survivors):
-            return
+        if self._pause is None:
+            is_training = all(worker.is_in_loop and worker.ended_at is None for worker in survivors)
+            self._tend_spares(is_training=is_training)
+            if not is_training:
+                return
         if not survivors:
             self._restart_everything()
         elif gone := next((w for w in survivors if w.returncode is not None or w.has_finished), None):
@@ -155,6 +164,14 @@ class RecoveryController:
                 self._fail(f"{gone.slot.label} has left the elastic loop, so the job cannot recover")
         else:
             self._regroup(survivors)
+
+    def _tend_spares(self, *, is_training: bool) -> None:
+        """A spare gets its state from a survivor, so there must be one, and inside the elastic function."""
+        can_replace = self._restarts < self._spec.max_restarts and not self.is_stopping
+        if self._spec.spares and is_training and can_replace and len(self.members) > 1:
+            self.spares.replenish(self.members, self._capacity.slots())
+        else:
+            self.spares.clear()
 
     def _regroup(self, survivors: list[Process]) -> None:
         staying, newcomers = self._fill_slots(survivors)
@@ -210,7 +227,7 @@ class RecoveryController:
             if vacancy is not None:
                 vacancies.pop(0)
                 slot = vacancy if vacancy.host == host else replace(slot, rank=vacancy.rank)
-            newcomer = self._table.add(slot, is_newcomer=True)
+            newcomer = self.spares.take(slot) or self._table.add(slot, is_newcomer=True)
             newcomer.is_replacement, newcomer.is_crowding = vacancy is not None, is_crowding
             wanted = [*wanted, newcomer]
             added.append(newcomer)
@@ -258,6 +275,7 @@ class RecoveryController:
         if self.is_stopping or pause.restarts_before >= self._spec.max_restarts:
             self._fail(f"every worker is lost, and {self._no_restart_left()}")
             return
+        self.spares.clear()
         for process in self._table.all_running():
             self._discard(process)
         sizing = self._sizing

@@ -1,17 +1,19 @@
 """The process that serves torch's store, on the listening socket that is its standard input."""
 
 import os
-import signal
 import socket
+import sys
 
 from torch.distributed import TCPStore
 
 
 def main() -> None:
-    listener = socket.socket(fileno=os.dup(0))
+    """Each byte from the agent asks for an empty store. The answer comes once the old one takes no calls."""
+    listener, agent = socket.socket(fileno=os.dup(0)), socket.socket(fileno=int(sys.argv[1]))
     address, port = listener.getsockname()
-    _store = TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    while True:  # the store has a thread of its own, and the agent ends this process
-        signal.pause()
+    while True:
+        store = TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=os.dup(0))
+        if not agent.recv(1):  # the store has a thread of its own meanwhile
+            return
+        del store
+        agent.send(b"!")

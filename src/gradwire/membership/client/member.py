@@ -26,6 +26,7 @@ from gradwire.membership.records import Crash, MemberRecord, list_ranks
 from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
 from gradwire.runtime.clock import POLL_S
 from gradwire.runtime.context import context
+from gradwire.runtime.spare import ELASTIC_FUNCTION, spare
 from gradwire.runtime.stalls import EVERY_WORKER, Findings, Stalls
 from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
@@ -188,6 +189,7 @@ class Member:
 
         With `take_sigterm`, that signal sets `stop_requested`, and the caller stops at its next commit.
         """
+        spare.await_place(ELASTIC_FUNCTION)
         self._is_in_loop = True
         if take_sigterm:
             self.termination.take_over()

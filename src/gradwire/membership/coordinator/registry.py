@@ -16,7 +16,7 @@ everybody, in batches.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -172,11 +172,11 @@ class Registry:
             self.announce()
             self._broadcast({"event": "ended"})
 
-    def describe(self) -> list[Message]:
-        """The members by role and rank, and then the newcomers."""
+    def describe(self, spares: Container[int | None] = ()) -> list[Message]:
+        """The members by role and rank, and then the newcomers that are not spares."""
         members = [self.members[role][rank] for role in Role for rank in sorted(self.members[role])]
         newcomers = [c for c in self.by_process.values() if not c.is_member and c.record.departure is None]
-        return [client.describe() for client in (*members, *newcomers)]
+        return [client.describe() for client in (*members, *newcomers) if client.process_id not in spares]
 
     @property
     def is_looping(self) -> bool:

@@ -67,6 +67,8 @@ class Coordinator:
         self.ended = threading.Event()
         # For `gradwire status`. The launcher appends to it.
         self.recoveries: list[Message] = []
+        # Likewise, by process id. The launcher replaces it whole.
+        self.spares: dict[int, Message] = {}
         self._evict_after_s = evict_after_s
         self._new_registry = partial(Registry, on_news=on_news)
         self._registry = self._new_registry(counts)
@@ -260,11 +262,16 @@ class Coordinator:
     def _status(self) -> Message:
         # A worker that makes no commits still reports the optimizer steps that it has recorded.
         steps = {report.rank: report.total.step for report in map(Progress.unpack, self.peek(KEY_PREFIX))}
-        members = self._registry.describe()
+        members = self._registry.describe(self.spares)
         for member in members:
             if member["role"] == Role.WORKER and member["step"] is None and member["state"] != "joining":
                 member["step"] = steps.get(member["rank"])
-        return {"generation": self.generation, "members": members, "recoveries": self.recoveries}
+        return {
+            "generation": self.generation,
+            "members": members,
+            "spares": list(self.spares.values()),
+            "recoveries": self.recoveries,
+        }
 
     def _send(self, peer: _ClientSocket, message: Message) -> None:
         if peer.dropped:

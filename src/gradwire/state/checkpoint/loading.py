@@ -59,7 +59,7 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
         except DamagedError as error:
             damage[checkpoint.name] = str(error)
             continue
-        if world.rank() == 0:
+        if damage and world.rank() == 0:
             for reason in damage.values():
                 logger.warning("gradwire: %s. Resuming from %s instead.", reason, checkpoint.name)
         _on_rank_0(attempt.restore_shards)
@@ -85,7 +85,7 @@ def _together(action: Callable[[], Any]) -> list[Any]:
 
 
 def _on_rank_0(action: Callable[[], Any]) -> Any:
-    return _together(action if world.rank() == 0 or world.current().is_newcomer else lambda: None)[0]
+    return _together(action if world.current().is_newcomer or world.rank() == 0 else lambda: None)[0]
 
 
 def _candidates(place: Location, folder: CheckpointFolder, present: set[str]) -> Iterator[Location]:
@@ -114,7 +114,7 @@ class _Load:
     def __init__(self, live: parts.Parts, checkpoint: Location) -> None:
         self._parts = live
         self._checkpoint = checkpoint
-        self._rank = world.rank()
+        self._rank = world.current().settings.rank  # a spare's is made up, but the commit replaces all this
         self._records: dict[int, dict[str, Any]] = {}
 
     def read(self) -> None:
