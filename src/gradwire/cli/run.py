@@ -1,6 +1,7 @@
 """`gradwire run`."""
 
 import math
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -41,10 +42,23 @@ def _seconds(flag: str, help: str, *, least: float = 0, **details: Any) -> Any:
     )
 
 
+def _torchrun_option(name: str, **details: Any) -> Any:
+    """With both of torchrun's spellings, and the variable in which Kubeflow passes it."""
+    underscored = name.replace("-", "_")
+    flags = dict.fromkeys([f"--{name}", f"--{underscored}"])
+    return click.option(*flags, envvar=f"PET_{underscored.upper()}", **details)
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @_count("-n", "--workers", least=1, help="Workers. Default: 1, or all slots.")
 @click.option(
     "--nproc-per-node", "--nproc_per_node", metavar="N", help="Workers on each host; or gpu, cpu or auto."
+)
+@_torchrun_option("nnodes", type=click.IntRange(min=1), metavar="N", help="Hosts that each run this command.")
+@_torchrun_option("node-rank", type=click.IntRange(min=0), metavar="R", help="This host's number, from 0.")
+@_torchrun_option("master-addr", metavar="HOST", help="Where the others find node 0.")
+@_torchrun_option(
+    "master-port", type=click.IntRange(1, 65535), default=29500, metavar="PORT", help="Default: 29500."
 )
 @_count("--servers", least=0, help="Parameter servers.")
 @_count("--feeders", least=0, help="Data feeders.")
@@ -96,6 +110,10 @@ def run(
     command: Sequence[str],
     module: bool,
     nproc_per_node: str | None,
+    nnodes: int | None,
+    node_rank: int | None,
+    master_addr: str | None,
+    master_port: int,
     hosts: str | None,
     hostfile: str | None,
     env: Sequence[str],
@@ -117,7 +135,14 @@ def run(
     def output_file(slot: Slot, stream: str) -> Path | None:
         return output_dir and output_dir / f"{slot.role}-{slot.rank}.{stream}"
 
-    has_host_list = bool(hosts or hostfile or options["discovery_script"])
+    has_nodes = nnodes is not None and nnodes > 1  # each of which counts its own devices
+    has_host_list = bool(hosts or hostfile or options["discovery_script"]) and not has_nodes
+    if (
+        nproc_per_node is None
+        and nnodes is not None
+        and (has_nodes or not (options["workers"] or has_host_list))
+    ):
+        nproc_per_node = os.environ.get("PET_NPROC_PER_NODE") or None
     spec = JobSpec(
         command=_worker_command(command, module),
         hosts=_hosts(hosts, hostfile),
@@ -128,7 +153,11 @@ def run(
         as_torchrun=True,
         **options,
     )
-    if spec.on == "sagemaker":
+    if nnodes is not None and has_nodes:
+        from gradwire.launch.nodes import run_node
+
+        run_node(spec, node_rank, nnodes, master_addr, master_port)
+    elif spec.on == "sagemaker":
         from gradwire.launch.sagemaker.host import run_host
 
         run_host(spec)

@@ -109,7 +109,7 @@ class Agents:
         earlier = self.by_host.get(host)
         lost_at = None if earlier is None else earlier.lost_at
         is_due = lost_at is not None and time.monotonic() - lost_at > _REDIAL_AFTER_S
-        if earlier is None or (is_due and self._cluster.can_reopen):
+        if (earlier is None or (is_due and self._cluster.can_reopen)) and self._cluster.is_within_reach(host):
             self._open(host)
         return lost_at is None
 

@@ -47,6 +47,10 @@ class Cluster:
         """Whether the launcher starts this host's agent itself, as its own child."""
         return True
 
+    def is_within_reach(self, host: str) -> bool:
+        """Whether `open` is worth trying now."""
+        return True
+
     def open(self, host: str) -> AgentLink:
         """Start an agent on a host that is not here. Does not wait for it."""
         raise KeyError(host)

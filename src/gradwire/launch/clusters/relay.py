@@ -1,16 +1,20 @@
 """A link over the wire, for hosts that start by themselves and call the launcher: both of its ends."""
 
 import contextlib
+import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from gradwire.errors import Error
+from gradwire.errors import Error, PeerError
 from gradwire.launch.clusters.links import PipeLink, agent_command
+from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message
 from gradwire.runtime.threads import Background
 from gradwire.wire import Connection
 
 _CLOSE_TIMEOUT_S = 15.0
+_OUTCOME_TIMEOUT_S = 30.0
 
 
 class RelayLink:
@@ -50,8 +54,32 @@ class RelayLink:
         self._connection.close()
 
 
-def serve_launcher(connection: Connection) -> Message:
-    """The host's end. Runs an agent if asked to, and returns the first message that is not about it."""
+def announce(connections: Collection[Connection], outcome: Message) -> None:
+    """Tells each host how the job ended, and hangs up."""
+    for connection in connections:
+        with contextlib.suppress(Error):
+            connection.send({"kind": "outcome", **outcome}, timeout_s=_OUTCOME_TIMEOUT_S)
+    for connection in connections:
+        # Closing with something unread would reset the connection, and might lose the outcome.
+        with connection, contextlib.suppress(Error):
+            while True:
+                connection.receive(_OUTCOME_TIMEOUT_S)
+
+
+def follow_launcher(connection: Connection, host: str, leader: str) -> Message:
+    """The host's end, until the job's outcome comes."""
+    print(f"gradwire: the output of this host's processes is in the log of {leader}", file=sys.stderr)
+    if threading.current_thread() is threading.main_thread():
+        # Engines signal every host. The first one stops the job, perhaps after a checkpoint.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        return _serve_launcher(connection)
+    except PeerError as error:
+        raise JobError(f"{host} lost the launcher, or was refused by it: {error}") from None
+
+
+def _serve_launcher(connection: Connection) -> Message:
+    """Runs an agent if asked to, and returns the first message that is not about it."""
     agent: PipeLink | None = None
 
     def relay(link: PipeLink) -> None:

@@ -59,17 +59,6 @@ class Followers:
                         host = connection.peer = greeting["host"]
                         self.connections[host], self.facts[host] = connection, greeting
 
-    def announce(self, outcome: Message) -> None:
-        """Tells each host that has called how the job ended, and hangs up."""
-        for connection in self.connections.values():
-            with contextlib.suppress(Error):
-                connection.send({"kind": "outcome", **outcome}, timeout_s=_GREETING_TIMEOUT_S)
-        for connection in self.connections.values():
-            # Closing with something unread would reset the connection, and might lose the outcome.
-            with connection, contextlib.suppress(Error):
-                while True:
-                    connection.receive(_GREETING_TIMEOUT_S)
-
 
 class SageMakerCluster(Cluster):
     can_reopen = False

@@ -2,14 +2,11 @@
 
 import contextlib
 import os
-import signal
-import sys
-import threading
 from dataclasses import replace
 
-from gradwire.errors import Error, PeerError, UsageError
+from gradwire.errors import Error, UsageError
 from gradwire.job.sagemaker import Environment, LaunchOptions, read_environment, read_launch_options
-from gradwire.launch.clusters.relay import serve_launcher
+from gradwire.launch.clusters.relay import announce, follow_launcher
 from gradwire.launch.clusters.sagemaker import Followers, SageMakerCluster, call_leader
 from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message
@@ -58,22 +55,12 @@ def _lead(spec: JobSpec, environment: Environment, options: LaunchOptions) -> No
         _write_failure(environment, str(error))
         raise
     finally:
-        followers.announce(outcome)
+        announce(followers.connections.values(), outcome)
 
 
 def _follow(environment: Environment, options: LaunchOptions) -> None:
-    leader = environment.hosts[0]
     with call_leader(environment, options) as connection:
-        print(f"gradwire: the output of this host's processes is in the log of {leader}", file=sys.stderr)
-        if threading.current_thread() is threading.main_thread():
-            # SageMaker signals every host. The first one stops the job, perhaps after a checkpoint.
-            signal.signal(signal.SIGTERM, lambda *_: None)
-        try:
-            outcome = serve_launcher(connection)
-        except PeerError as error:
-            raise JobError(
-                f"{environment.current_host} lost the launcher, or was refused by it: {error}"
-            ) from None
+        outcome = follow_launcher(connection, environment.current_host, environment.hosts[0])
     if outcome["message"] is not None:
         _write_failure(environment, outcome["message"])
         raise JobError(_summarize(outcome["message"]), outcome["status"])
