@@ -321,6 +321,8 @@ class Job:
             self._note_exit(self.processes[report["id"]], report["returncode"], report["how"])
         elif kind == "preloading":
             agent.is_preloading = report["is_under_way"]
+            if (obstacle := report.get("obstacle")) and agent is self.workers[0].agent:
+                self._console.note(f"the script's imports {obstacle}, so each new worker will repeat them")
         elif kind == "waits":
             if self._recovery is not None and report["id"] in self._table.spares:
                 self._recovery.spares.note_wait(self.processes[report["id"]], report["needs"], report["line"])

@@ -59,6 +59,7 @@ def test_a_whole_restart_forks_workers_that_differ_as_fresh_ones_do(tmp_path, ea
     outcome = gradwire_run(*options, script, "--flag", cwd=tmp_path, env={"PYTHONPATH": installed})
     reports = [json.loads(*outcome.succeeded().lines(rank)) for rank in range(2)]
     assert [report[:4] for report in reports] == [[is_forked, rank, 2, ["--flag"]] for rank in "01"]
+    assert ("imports start a thread" in outcome.stderr) != is_forked
     assert all(ours != theirs for ours, theirs in zip(reports[0][4], reports[1][4], strict=True))
 
 

@@ -114,12 +114,12 @@ class ForkServerLink:
         if channel is not self._channel:  # closed since the selector reported it
             return
         try:
-            protocol.receive(channel)
+            obstacle = protocol.receive(channel)[0]["obstacle"]
         except OSError:
             self.close()
         else:
-            self._is_ready = True
-            self._report("preloading", is_under_way=False)
+            self._is_ready = obstacle is None
+            self._report("preloading", is_under_way=False, obstacle=obstacle)
 
 
 class SpareLink:

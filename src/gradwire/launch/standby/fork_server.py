@@ -44,28 +44,30 @@ class ForkServer:
             if not self._is_warm and "torch" in sys.modules:
                 self._is_warm = True
                 self._preloader.warm_up()  # which may come back here, and return in a child
-            if not self._is_child and self._is_warm and self._can_fork():
+            if not self._is_child and self._is_warm:
                 gc.freeze()  # otherwise a child's first collection would copy every page
-                protocol.send(self._channel, "ready")
-                while not self._is_child:
+                obstacle = self._find_obstacle()
+                protocol.send(self._channel, {"obstacle": obstacle})
+                while obstacle is None and not self._is_child:
                     self._fork()
         finally:
             if not self._is_child:
                 os._exit(0)  # an exception could be swallowed by the import that we are in
 
-    def _can_fork(self) -> bool:
-        """Not with a thread, an open file or device such as a GPU, or a generator that an import seeded."""
+    def _find_obstacle(self) -> str | None:
+        """What the imports have done that a fork would lose or share. An open file may be a GPU."""
         if (pid := os.fork()) == 0:  # which makes OpenBLAS end its threads
             os._exit(0)
         os.waitpid(pid, 0)
         names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
         numpy = sys.modules.get("numpy.random")
-        return (
-            sum(name != _HARMLESS_THREAD for name in names) == 1
-            and _open_descriptors() <= self._descriptors
-            and sys.modules["torch"].initial_seed() >= 2**32
-            and (numpy is None or numpy.get_state()[1][0] == _NUMPY_UNSEEDED)
-        )
+        if sum(name != _HARMLESS_THREAD for name in names) > 1:
+            return "start a thread"
+        if opened := _open_descriptors() - self._descriptors:
+            return f"open {min(opened)[1]}"
+        if sys.modules["torch"].initial_seed() < 2**32:  # its own has 53 random bits or more
+            return "seed torch's generator"
+        return "use NumPy's generator" if numpy and numpy.get_state()[1][0] != _NUMPY_UNSEEDED else None
 
     def _fork(self) -> None:
         """Twice, so that the agent adopts the worker, and hears of its end as of any other's."""

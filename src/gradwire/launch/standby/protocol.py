@@ -1,7 +1,7 @@
 """What an agent says to its fork server and to its spares, each over a socket pair of its own.
 
-A fork server says "ready". The agent then sends a worker's own `variables` and `spare`, with its three
-streams and a new pair's end. On that pair the child gives its `pid`, and starts when it hears "go".
+A fork server names an `obstacle`, or none. The agent then sends a worker's own `variables` and `spare`, with
+its three streams and a new pair's end. On that pair the child gives its `pid`, and starts when it hears "go".
 
 A spare says what it `needs` when it starts to wait. The agent gives it its place as `variables`, with the
 keyboard if that place has it.
