@@ -7,6 +7,7 @@ import argparse
 import os
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness import print_table
+from benchmarks.harness import duration, print_table
 
 JOB = Path(__file__).with_name("goodput_job.py")
 PEERS = Path(os.environ.get("GRADWIRE_TOOLS", ".tools"), "peers").absolute()
@@ -107,17 +108,23 @@ def running(system: str) -> Iterator[Run]:
         yield run
 
 
-def measure(run: Run, period_s: float, kills: int) -> tuple[float, float]:
-    """The rate over one calm period, and then over those that each begin with a kill."""
+def measure(run: Run, period_s: float, kills: int) -> tuple[float, float, float]:
+    """The rate over one calm period, that over those which each begin with a kill, and the median pause."""
     time.sleep(SETTLING_S)
     calm = time.monotonic()
     time.sleep(period_s)
     storm = time.monotonic()
+    pauses = []
     for _ in range(kills):
-        os.kill(run.steps(1)[-1].pid, signal.SIGKILL)
+        victim, killed_at = run.steps(1)[-1].pid, time.monotonic()
+        os.kill(victim, signal.SIGKILL)
         run.after_kill()
         time.sleep(period_s)
-    return run.rate(calm, storm), run.rate(storm, time.monotonic())
+        later = (step.ended_at for step in run.steps(1) if step.ended_at > killed_at and step.pid != victim)
+        if (back_at := next(later, None)) is None:
+            sys.exit(f"the killed worker was not back within {period_s:g} s: raise --period")
+        pauses.append(back_at - killed_at)
+    return run.rate(calm, storm), run.rate(storm, time.monotonic()), statistics.median(pauses)
 
 
 def verify(disturbed: list[Step]) -> None:
@@ -141,11 +148,14 @@ def main() -> None:
         with running(system) as run:
             rates[system], steps[system] = measure(run, args.period, args.kills), run.steps(1)
     rows = [
-        [system, f"{calm:,.0f}", f"{storm:,.0f}", f"{storm / calm:.0%}"]
+        [system, f"{calm:,.0f}", f"{storm:,.0f}", f"{storm / calm:.0%}", duration(pause_s)]
         + ([f"{storm / rates['torchft'][1]:.2f}"] if "torchft" in rates else ["-"])
-        for system, (calm, storm) in rates.items()
+        for system, (calm, storm, pause_s) in rates.items()
     ]
-    print_table(["Samples/s", "Calm", f"A kill every {args.period:g} s", "Kept", "Against torchft"], rows)
+    print_table(
+        ["Samples/s", "Calm", f"A kill every {args.period:g} s", "Kept", "Worker back in", "Against torchft"],
+        rows,
+    )
     for system in steps.keys() - {"torchft"} if args.verify else ():
         verify(steps[system])
 

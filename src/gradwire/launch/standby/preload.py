@@ -60,14 +60,14 @@ class Preloader:
         package = module.partition(".")[0]
         if (spec := find_spec(package)) is None:
             return False
-        if package in _FRAMEWORKS or _is_installed(spec.origin):
+        if package in _FRAMEWORKS or is_installed(spec.origin):
             __import__(module, fromlist=names)  # which also resolves a lazy package's names
             return True
         files = [path for name in names or ["*"] for path in _files_of(f"{module}.{name}")]
         return bool(files) and all(map(self._follow, files))
 
 
-def _is_installed(origin: str | None) -> bool:
+def is_installed(origin: str | None) -> bool:
     if origin is None or origin in ("built-in", "frozen"):
         return origin is not None
     is_standard = Path(origin).is_relative_to(sysconfig.get_path("stdlib"))
