@@ -6,7 +6,6 @@ another name or address, is the same node.
 
 import contextlib
 import threading
-import time
 from dataclasses import dataclass, replace
 
 from gradwire.errors import Error, UsageError
@@ -18,6 +17,7 @@ from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message
 from gradwire.launch.spec import JobSpec
 from gradwire.membership.network import ALL_INTERFACES, keep_trying, limit_unacknowledged_time
+from gradwire.runtime.clock import Deadline
 from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
@@ -48,7 +48,7 @@ def call_master(node: Node) -> Connection:
 
     connection = keep_trying(
         lambda: connect(node.master, node.secret, peer="node 0", timeout_s=10),
-        time.monotonic() + node.start_timeout_s,
+        Deadline(node.start_timeout_s),
         give_up,
     )
     limit_unacknowledged_time(connection)
