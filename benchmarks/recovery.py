@@ -23,6 +23,7 @@ from benchmarks.harness import duration, in_turns, print_table
 from benchmarks.workloads import WORKLOADS
 
 STEPS_BETWEEN_KILLS = 3
+FORMS = ["DistributedOptimizer", "sharded", "DDP", "FSDP2"]
 GRADWIRE = ["gradwire.cli", "run"]
 TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
@@ -61,12 +62,20 @@ def footprint() -> dict[str, float]:
     }
 
 
-def elastic_step(name: str, *, shard: bool = False) -> tuple[Any, gw.State]:
+def elastic_step(name: str, form: str = FORMS[0]) -> tuple[Any, gw.State]:
     workload = WORKLOADS[name]
     model = workload.model()
-    optimizer = gw.DistributedOptimizer(
-        workload.optimizer(model.parameters(), fused=True), model, shard=shard
-    )
+    if form == "DDP":
+        gw.init_process_group()
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif form == "FSDP2":
+        from torch.distributed.fsdp import fully_shard
+
+        gw.init_process_group()
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (gw.size(),)))
+    optimizer = workload.optimizer(model.parameters(), fused=True)
+    if form in ("DistributedOptimizer", "sharded"):
+        optimizer = gw.DistributedOptimizer(optimizer, model, shard=form == "sharded")
     return workload.step(model, optimizer), gw.State(model=model, optimizer=optimizer, step=0)
 
 
@@ -139,7 +148,7 @@ def report_pauses(names: list[str], kills: int) -> None:
     print_table(["From the kill to the end of the next step: median (longest)", *names], rows)
 
 
-def time_commits(names: list[str], turns: int) -> dict[tuple[str, bool], dict[str, float]]:
+def time_commits(names: list[str], forms: list[str], turns: int) -> dict[tuple[str, str], dict[str, float]]:
     torch.set_num_threads(1)
 
     @gw.elastic
@@ -149,20 +158,20 @@ def time_commits(names: list[str], turns: int) -> dict[tuple[str, bool], dict[st
 
     times = {}
     for name in names:
-        for shard in (False, True):
-            step, state = elastic_step(name, shard=shard)
-            times[name, shard] = measure(state, step, WORKLOADS[name].steps_per_turn)
+        for form in forms:
+            step, state = elastic_step(name, form)
+            times[name, form] = measure(state, step, WORKLOADS[name].steps_per_turn)
     return times
 
 
-def report_commits(names: list[str], turns: int) -> None:
+def report_commits(names: list[str], forms: list[str], turns: int) -> None:
     # A job that cannot recover would make no copies.
-    times = gw.run(lambda: time_commits(names, turns), workers=2, max_restarts=1)[0]
+    times = gw.run(lambda: time_commits(names, forms, turns), workers=2, max_restarts=1)[0]
     rows = [
-        [name, str(shard), duration(t["step"]), duration(t["both"]), f"{t['both'] / t['step'] - 1:+.1%}"]
-        for (name, shard), t in times.items()
+        [name, form, duration(t["step"]), duration(t["both"]), f"{t['both'] / t['step'] - 1:+.1%}"]
+        for (name, form), t in times.items()
     ]
-    print_table(["Workload", "shard", "Step", "Step and commit", "Cost"], rows)
+    print_table(["Workload", "Form", "Step", "Step and commit", "Cost"], rows)
 
 
 def report_memory(name: str, kills: int) -> None:
@@ -178,6 +187,7 @@ def main() -> None:
         "parts", nargs="*", default=["pause", "commit", "memory"], help="pause, commit, memory"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["cnn", "wide"])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS, help="of training, for commit")
     parser.add_argument("--kills", type=int, help="default: 3 for pause, 50 for memory")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--as-worker", type=Path, help=argparse.SUPPRESS)
@@ -191,7 +201,7 @@ def main() -> None:
         return
     reports = {
         "pause": lambda: report_pauses(args.workloads, args.kills or 3),
-        "commit": lambda: report_commits(args.workloads, args.turns),
+        "commit": lambda: report_commits(args.workloads, args.forms, args.turns),
         "memory": lambda: report_memory(args.workloads[0], args.kills or 50),
     }
     if unknown := set(args.parts) - set(reports):

@@ -3,6 +3,7 @@
 import re
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -225,9 +226,79 @@ def test_add_nccl_gives_both_groups_one_backend(monkeypatch):
     creation.store, creation.group_rank, creation.group_size = dist.HashStore(), 0, 1
     creation.group_id, creation.timeout = "first", timedelta(seconds=7)
     group = compat.ProcessGroup("mine", creation.store, 0, 1)
-    plain, cuda = compat.add_nccl(group, creation, None), torch.device("cuda")
+    plain, cuda = compat.add_nccl(group, creation, None, "nccl"), torch.device("cuda")
     assert plain.group_name == "first" and plain._get_backend(cuda).options._timeout.seconds == 7
     assert group._backend_id(group.BackendType.NCCL) == plain._backend_id(group.BackendType.NCCL)
+    group.nccl = compat.add_nccl(group, creation, None, "later")
+    assert group._get_backend(cuda) is group.nccl._get_backend(cuda) is not plain._get_backend(cuda)
+
+
+def test_nccl_has_failed_once_its_backend_has_an_error():
+    group, errors = mock.Mock(), torch._C._distributed_c10d.ErrorType
+    group._get_backend().get_error.side_effect = [errors.SUCCESS, errors.TIMEOUT]
+    assert [compat.has_nccl_failed(group) for _ in range(2)] == [False, True]
+    assert not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, "get_error")
+
+
+@pytest.fixture
+def lone_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_a_python_group_moves():
+    group = compat.ProcessGroup("mine", dist.HashStore(), 1, 2)
+    assert group.move(2, 5) and (group.rank(), group.size()) == (2, 5)
+
+
+def test_newer_groups_are_destroyed_and_their_names_used_again(lone_group):
+    kept, known = dist.new_group(), compat.KnownGroups()
+    name = (newer := dist.new_group()).group_name
+    known.destroy_newer()
+    assert dist.get_backend(kept) == "gloo" and dist.new_group().group_name == name
+    with pytest.raises(ValueError, match=r"[pP]rocess group"):
+        dist.get_backend(newer)
+
+
+def test_a_new_reducer_has_the_buckets_and_hooks_of_the_old(lone_group):
+    def note(seen, bucket):
+        seen.append([parameter.shape for parameter in bucket.parameters()])
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    def buckets_of_a_pass():
+        seen.clear()
+        ddp(torch.tensor([1])).sum().backward()
+        return seen.copy()
+
+    model = nn.Sequential(nn.Embedding(2, 3, sparse=True), nn.Linear(3, 40), nn.Linear(40, 5))
+    ddp, seen = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4e-4), []
+    maker = compat.ReducerMaker(ddp)
+    ddp.register_comm_hook(seen, note)
+    assert compat.rebuild_buckets(ddp) is None and compat.comm_hook_states(ddp) == [seen]
+    first, buckets, later = buckets_of_a_pass(), compat.rebuild_buckets(ddp), buckets_of_a_pass()
+    for given, expected in [(buckets, later), (None, first)]:
+        maker.renew(ddp, given)
+        assert buckets_of_a_pass() == expected
+    assert first != later
+
+
+def test_fsdp2_gives_up_and_takes_back_its_unreduced_gradients(lone_group):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(2, 1, bias=False), mesh=dist.init_device_mesh("cpu", (1,)))
+    sharded = compat.FullySharded(model)
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(2)).sum().backward()
+    held = sharded.unreduced_gradients()
+    sharded.forget_step()
+    assert sharded.unreduced_gradients() == [None, None]
+    sharded.set_unreduced_gradients(held)
+    model.set_requires_gradient_sync(True)
+    model(torch.ones(2)).sum().backward()
+    assert model.weight.grad.to_local().tolist() == [[2, 2]]
 
 
 def test_a_hook_stands_around_every_unscaling(monkeypatch):

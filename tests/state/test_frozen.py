@@ -12,6 +12,7 @@ from torch import nn
 import gradwire as gw
 from gradwire.state import copies
 from gradwire.state.elastic import contents
+from gradwire.state.elastic.implicit import ImplicitParts
 from gradwire.state.parts import Parts
 from tests.state.checkpoint.support import assert_identical
 from tests.state.elastic.test_losses import ENVIRONMENT
@@ -46,9 +47,8 @@ def test_saves_and_commits_hold_only_the_adapter(tmp_path):
     for each in (state, resumed):
         step(each)
     assert_identical(resumed.model.state_dict(), state.model.state_dict())
-    commit = contents.capture(Parts(vars(state)), copies.Buffer())
-    held = len(commit.snapshot) + sum(tensor.nbytes for tensor in commit.common.values())
-    assert held < state.model[0].weight.nbytes / 4
+    commit = contents.Contents(live := Parts(vars(state)), ImplicitParts(live))
+    assert commit.snapshot_bytes + commit.common.nbytes < state.model[0].weight.nbytes / 4
     assert gw.State(model=copy.deepcopy(build().model)).load(tmp_path), "a reader need not call skip_frozen"
 
 
@@ -91,10 +91,11 @@ def test_a_rollback_past_a_change_that_no_commit_holds_is_an_error():
     state = build()
 
     def commit():
-        made = contents.capture(Parts(vars(state)), copies.Buffer())
-        common = copies.mirror(made.common, {})
+        made = contents.Contents(live := Parts(vars(state)), implicit := ImplicitParts(live))
+        made.common.write(common := copies.Buffer().first(made.common.nbytes))
+        made.write_snapshot(snapshot := copies.Buffer().first(made.snapshot_bytes))
         options = {"resized": False, "keeps_own_random": False}
-        return lambda: contents.restore(Parts(vars(state)), common, made.snapshot, (), **options)
+        return lambda: contents.restore(live, implicit, common, snapshot, (), **options)
 
     before_thaw = commit()
     state.model[0].requires_grad_()

@@ -1,4 +1,4 @@
-"""`gw.init_process_group`."""
+"""`gw.init_process_group`, and what a recovery does to the groups that torch knows."""
 
 from datetime import timedelta
 
@@ -8,7 +8,9 @@ from gradwire.backend.group import ProcessGroup
 from gradwire.collectives import world
 from gradwire.collectives.store import CoordinatorStore
 from gradwire.errors import PeerError, UsageError
+from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
+from gradwire.runtime.participant import Participant
 
 
 class _Stores(list[CoordinatorStore]):
@@ -20,7 +22,7 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
 
     Every worker calls it, in place of `torch.distributed.init_process_group`, whose `timeout` this is.
     """
-    current = world.current()
+    rank, current = world.rank(), world.current()  # a spare waits here for its rank
     member, settings = current.member, current.settings
     if (default := dist.group.WORLD) is not None:
         if not isinstance(default, ProcessGroup):
@@ -35,11 +37,30 @@ def init_process_group(*, timeout: timedelta | None = None) -> None:
     def check() -> None:
         if disruption := member.disruption:
             raise PeerError(disruption)
+        if member.is_newcomer:
+            raise UsageError(
+                f"{settings.label} joined a running job, and the others wait for it inside gw.elastic. Only "
+                "gradwire's process groups can be made before that point: make any other inside the function"
+            )
 
     timeout = timeout or dist.default_pg_timeout
     prefix = f"torch/{current.init_count}/{current.next_serial('default process group')}/"
     store = CoordinatorStore(member, prefix, check, timeout)
     context.part(_Stores).append(store)
     dist.init_process_group(
-        world.BACKEND_NAME, timeout=timeout, world_size=settings.workers, rank=settings.rank, store=store
+        world.BACKEND_NAME, timeout=timeout, world_size=settings.workers, rank=rank, store=store
     )
+
+
+class TorchGroups(Participant):
+    """Made on entering an elastic function. The groups that a call makes end with it, as gradwire's own do.
+
+    torch names groups by counting them, so a survivor must also count on from where a new worker does.
+    """
+
+    def __init__(self) -> None:
+        self._at_entry = torch_compat.KnownGroups()
+
+    def forget_step(self) -> None:
+        if isinstance(dist.group.WORLD, ProcessGroup):
+            self._at_entry.destroy_newer()

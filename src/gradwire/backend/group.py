@@ -12,18 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.backend import arguments, patches
+from gradwire.backend import arguments, ddp, nccl, patches
 from gradwire.backend.work import Callbacks, Postponed, Work
-from gradwire.collectives import Operation, Reduction, into, operations, world
+from gradwire.collectives import Communicator, Operation, Reduction, into, operations, world
 from gradwire.collectives.mailbox import Mailbox
-from gradwire.collectives.transports.nccl import environment
 from gradwire.errors import UsageError
 from gradwire.runtime import torch_compat
 from gradwire.runtime.context import context
+from gradwire.runtime.participant import Participant
 
 _Item = TypeVar("_Item")
-# With this on, a thread of torch's polls the store for good, also while the interpreter that serves it exits.
-_NO_POLLING = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 
 
 def _by_device(method: Callable[..., Any]) -> Any:
@@ -33,6 +31,7 @@ def _by_device(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def call(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
         if self.nccl is not None and arguments.is_on_gpu(args or list(kwargs.values())):
+            self.require_usable()
             return getattr(self.nccl, name)(*args, **kwargs)
         return method(self, *args, **kwargs)
 
@@ -40,22 +39,83 @@ def _by_device(method: Callable[..., Any]) -> Any:
 
 
 class ProcessGroup(torch_compat.ProcessGroup):
-    """`ranks` are the members' ranks in the job, in torch's order. gradwire's own order is ascending."""
+    """`creation` is what torch hands to the maker of a backend.
 
-    def __init__(self, ranks: Sequence[int], store: dist.Store, timeout: timedelta) -> None:
+    `_ranks` are the members' ranks in the job, in torch's order. gradwire's own order is ascending.
+
+    A group that was made before an elastic function lasts through its recoveries, so whatever refers to it
+    stays valid. The default group takes each generation's rank and size. Any other has fixed members, and
+    ends when this worker's rank or the job's size changes.
+    """
+
+    def __init__(self, creation: Any, nccl_options: Any) -> None:
         self._world = current = world.current()
-        self._ranks, self._regroupings = tuple(ranks), current.regroupings
-        super().__init__(world.BACKEND_NAME, store, self._ranks.index(current.settings.rank), len(ranks))
-        self._group = current.new_group(ranks, "torch")
+        settings = current.settings
+        self.is_default = not creation.global_ranks_in_group
+        self._ranks = tuple(creation.global_ranks_in_group or range(settings.workers))
+        self._made_at = settings.rank, settings.workers
+        super().__init__(
+            world.BACKEND_NAME, creation.store, self._ranks.index(settings.rank), len(self._ranks)
+        )
+        if self.is_default:
+            self._group = current.new_whole_job_group(f"torch {current.next_serial('default torch group')}")
+        else:
+            self._group = current.new_group(self._ranks, "torch")
         self._is_ascending = self._ranks == self._group.ranks
-        self._timeout_s = timeout.total_seconds()
+        self._timeout_s = creation.timeout.total_seconds()
         self._callbacks = Callbacks()
-        self.nccl: dist.ProcessGroup | None = None
+        self._creation, self._nccl_options = creation, nccl_options
+        self._cuda: nccl.NcclGroup | None = None
+        self._is_closed = False
+        self._ending: str | None = None  # why it did not last into this generation
+        self._open_nccl()
+        current.follow(self)
 
     @property
     def is_current(self) -> bool:
-        """Whether it belongs to the present `gw.init` and generation. Its members cannot change."""
-        return self._world is context.world and self._world.regroupings == self._regroupings
+        """Whether it belongs to the present `gw.init` and generation."""
+        return self._world is context.world and self._ending is None
+
+    def require_usable(self) -> None:
+        if not self.is_current:
+            ending = self._ending or "with gw.shutdown(). Call gw.init_process_group() again"
+            raise UsageError(
+                f"{self._world.settings.label}: this process group ended {ending}, and make again whatever "
+                "used the group"
+            )
+        if self._cuda is not None:
+            self._cuda.check()
+
+    # Generations
+
+    def __participants__(self) -> list[Participant]:
+        return [_Follower(self)]
+
+    def leave_generation(self) -> None:
+        if self._cuda is not None:
+            self._cuda.abort()
+        self._cuda = None
+
+    def enter_generation(self) -> None:
+        settings, self._callbacks = self._world.settings, Callbacks()
+        if not self._world.holds(self._group):
+            self._ending = "with the call of the elastic function that made it. Make it anew in each call"
+        elif self.is_default:
+            self._ranks = self._group.ranks
+            if not self.move(settings.rank, settings.workers):
+                self._ending = (
+                    f"when the job changed size, which torch {torch.__version__} cannot follow. Call "
+                    "gw.init_process_group() at the top of the elastic function"
+                )
+        elif (settings.rank, settings.workers) != self._made_at:
+            self._ending = "when the job's size or ranks changed. Make it inside the elastic function"
+        if self._ending is None and not self._is_closed:
+            self._open_nccl()
+
+    def _open_nccl(self) -> None:
+        if nccl.is_available():
+            self._cuda = nccl.NcclGroup(self, self._creation, self._nccl_options, self._world.member)
+            self.nccl = self._cuda.plain
 
     # Reductions
 
@@ -222,6 +282,9 @@ class ProcessGroup(torch_compat.ProcessGroup):
     # No tensors
 
     def barrier(self, opts: Any = None, *, timeout: Any = None) -> Work:  # type: ignore[override]
+        if self._world.is_newcomer:  # the others passed it long ago
+            alone = Communicator([0], 0, None)
+            return Work(alone.submit(operations.barrier(None)), [], self._callbacks, self._ranks)
         if self.nccl is not None and torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()  # as NCCL's barrier does
         return self._start(operations.barrier(None), arguments.call(opts, timeout=timeout), [])
@@ -235,17 +298,16 @@ class ProcessGroup(torch_compat.ProcessGroup):
         super().set_timeout(timeout)
 
     def shutdown(self) -> None:
-        if self._world.regroupings != self._regroupings:
-            self.abort()  # NCCL would wait for the worker that was lost
-            return
+        self._is_closed = True
         self._world.close_group(self._group, drain=True)
-        if self.nccl is not None:
-            self.nccl.shutdown()
+        if self._cuda is not None:
+            self._cuda.shutdown()
 
     def abort(self) -> None:
+        self._is_closed = True
         self._world.close_group(self._group, drain=False)
-        if self.nccl is not None:
-            self.nccl.abort()
+        if self._cuda is not None:
+            self._cuda.abort()
 
     def split_group(self, *args: Any, **kwargs: Any) -> Any:
         raise self._lacks("split_group", "use torch.distributed.new_group")
@@ -254,7 +316,7 @@ class ProcessGroup(torch_compat.ProcessGroup):
         raise self._lacks("merge_remote_group", "start all ranks as one job")
 
     def _start(self, operation: Operation, call: arguments.Call, written: Any) -> Work:
-        self._require_current()
+        self.require_usable()
         tensors = arguments.listed(written)
         operation.name, operation.timeout_s = self._callbacks.name, call.timeout_s or self._timeout_s
         operation.in_inference_mode = operation.in_inference_mode or arguments.has_inference_tensor(tensors)
@@ -275,7 +337,7 @@ class ProcessGroup(torch_compat.ProcessGroup):
         return Work(transfer, tensors, self._callbacks, self._ranks)
 
     def _mailbox(self) -> Mailbox:
-        self._require_current()
+        self.require_usable()
         return self._world.mailbox(self._group)
 
     def _allgather_each(self, outputs: Any, source: Any) -> Operation:
@@ -314,34 +376,35 @@ class ProcessGroup(torch_compat.ProcessGroup):
     def _position(self, rank: int) -> int:
         return self._group.position(self._job_rank(rank))
 
-    def _require_current(self) -> None:
-        if not self.is_current:
-            raise UsageError(
-                f"{self._world.settings.label}: this process group ended with gw.shutdown(), or when the job "
-                "regrouped. Call gw.init_process_group(), and make again whatever used the group"
-            )
-
     def _lacks(self, operation: str, remedy: str) -> UsageError:
         return UsageError(f"{self._world.settings.label}: the gradwire backend has no {operation}; {remedy}")
 
 
+class _Follower(Participant):
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+
+    def leave_generation(self) -> None:
+        self._group.leave_generation()
+
+    def enter_generation(self) -> None:
+        self._group.enter_generation()
+
+
 def create(options: Any, nccl_options: Any) -> ProcessGroup:
     """What torch calls on each member of a new group. It waits for no other rank."""
-    settings = world.current().settings
+    rank, settings = world.rank(), world.current().settings  # in this order: a spare waits for its rank
     is_default = not options.global_ranks_in_group
     place = (
         (options.group_rank, options.group_size) if is_default else (dist.get_rank(), dist.get_world_size())
     )
-    if place != (settings.rank, settings.workers):
+    if place != (rank, settings.workers):
         raise UsageError(
             f"the gradwire backend needs the job's own ranks, but torch's rank {place[0]} of {place[1]} is "
-            f"gradwire's {settings.rank} of {settings.workers}. Use gw.init_process_group(), and start the "
+            f"gradwire's {rank} of {settings.workers}. Use gw.init_process_group(), and start the "
             "job with gradwire run, torchrun, mpirun or srun"
         )
-    ranks = range(settings.workers) if is_default else options.global_ranks_in_group
-    group = ProcessGroup(ranks, options.store, options.timeout)
-    if dist.is_nccl_available() and torch.cuda.is_available():
-        with environment(_NO_POLLING):
-            group.nccl = torch_compat.add_nccl(group, options, nccl_options)
     patches.install(ProcessGroup)
-    return group
+    if settings.elastic:
+        ddp.watch_constructor(ProcessGroup)
+    return ProcessGroup(options, nccl_options)

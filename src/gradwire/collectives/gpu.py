@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -27,8 +27,12 @@ from gradwire.runtime.torch_compat import sparse_indices, sparse_values, tree_le
 _ABORT_AFTER_S = 3.0
 
 
-class _OpenRunners(set["GpuRunner"]):
-    """Those of all the process's groups."""
+class Runner(Protocol):
+    def await_results(self) -> None: ...
+
+
+class OpenRunners(set[Runner]):
+    """Whatever queues CUDA operations for one of the process's groups."""
 
 
 class LaunchOrder:
@@ -81,7 +85,7 @@ class GpuRunner:
         self._aborted = False
         self._is_launching = False
         self._watcher = Background("nccl", self._watch)
-        context.part(_OpenRunners).add(self)
+        context.part(OpenRunners).add(self)
 
     def run(self, operation: Operation, match: Match, announce: Callable[[Transport], None]) -> Any:
         self._require_intact()
@@ -140,7 +144,7 @@ class GpuRunner:
             while self._busy() and not deadline.has_passed:
                 time.sleep(0.01)
         self._closed.set()
-        context.part(_OpenRunners).discard(self)
+        context.part(OpenRunners).discard(self)
         self._watcher.join(_ABORT_AFTER_S)
         for transport in self._transports.values():
             transport.close()
@@ -217,5 +221,5 @@ def await_gpu_results() -> None:
     A call returns when its kernels are queued, and a peer's death then leaves garbage in their output.
     Whatever keeps state for later must call this first.
     """
-    for runner in list(context.part(_OpenRunners)):
+    for runner in list(context.part(OpenRunners)):
         runner.await_results()

@@ -32,7 +32,7 @@ from gradwire.runtime.participant import Participant, participants_of
 from gradwire.runtime.spare import spare
 from gradwire.trace import recorder
 
-_NEWCOMER_REFUSAL = (
+NEWCOMER_REFUSAL = (
     "this worker joined a running job, and the others wait for it inside gw.elastic. Before that point it "
     "can make no collective call: move this one into the elastic function, or after it"
 )
@@ -71,7 +71,6 @@ class World:
         if settings.role is not Role.WORKER:
             raise UsageError(f"{settings.label} called gw.init(), which is for workers")
         self.pid = os.getpid()
-        self.regroupings = 0  # how many new generations this worker has entered
         self.announced: set[str] = set()  # the choices of transport that have been logged
         self._open_directory(init_count)
         self._callbacks: dict[Callable[[], object], Stage] = {}
@@ -81,7 +80,8 @@ class World:
         self._mailboxes: dict[Communicator, Mailbox] = {}
         self._first_use = threading.Lock()  # a second group for one list of ranks would pair with nobody
         self._serials: Counter[str] = Counter()
-        self.default_group = self._add_group(tuple(range(settings.workers)), "world", Communicator)
+        self._whole_job_groups: weakref.WeakSet[Communicator] = weakref.WeakSet()
+        self.default_group = self.new_whole_job_group("world")
         spare.on_place(self._take_place)
 
     @property
@@ -108,7 +108,6 @@ class World:
 
     def enter_generation(self, mark: Mark) -> None:
         """Reconnects the groups made before `mark`, which a new worker has made too, and forgets the rest."""
-        self.regroupings += 1
         _starts.counts = count()
         self.settings = settings = self.member.settings.with_options_of(self.settings)
         self._serials = mark.serials.copy()
@@ -118,7 +117,7 @@ class World:
         }
         self._open_directory(next(_starts.counts))
         for group, key in self._groups.items():
-            members = tuple(range(settings.workers)) if group is self.default_group else group.ranks
+            members = tuple(range(settings.workers)) if group in self._whole_job_groups else group.ranks
             if members[-1] < settings.workers:
                 group.bind(members, settings.rank, self._engine(members, key))
             elif group.engine is not None:
@@ -145,6 +144,16 @@ class World:
         digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return self._add_group(members, f"{digest}.{self.next_serial(identity)}", make)
 
+    def new_whole_job_group(self, key: str) -> Communicator:
+        """A group of all workers, however many a later generation has. Equal keys pair."""
+        group = self._add_group(tuple(range(self.settings.workers)), key, Communicator)
+        self._whole_job_groups.add(group)
+        return group
+
+    def holds(self, group: Communicator) -> bool:
+        """False for a group that `enter_generation` has forgotten."""
+        return group in self._groups
+
     def group_of(self, ranks: Iterable[int]) -> Communicator:
         """The one group that a plain list of ranks stands for."""
         members = self._checked(ranks)
@@ -165,7 +174,7 @@ class World:
                         f"{self.settings.label} has nobody in {group} to send to or receive from"
                     )
                 if self.is_newcomer:
-                    raise UsageError(_NEWCOMER_REFUSAL)
+                    raise UsageError(NEWCOMER_REFUSAL)
                 key = f"{self._groups[group]}/mail"
                 self._mailboxes[group] = Mailbox(self.settings, self._directory, key, group.ranks)
             return self._mailboxes[group]
@@ -217,7 +226,7 @@ class World:
         links = PeerLinks(self._directory, key, members, members.index(settings.rank))
         engine = GroupEngine(settings, links, self._make_routes)
         if self.is_newcomer:
-            engine.refuse(_NEWCOMER_REFUSAL)
+            engine.refuse(NEWCOMER_REFUSAL)
         return engine
 
     def _close_groups(self, drain: bool) -> None:

@@ -23,7 +23,7 @@ class _Exchange:
     """The buckets in flight for one of torch's process groups. DDP launches them in one order everywhere."""
 
     def __init__(self, group: Communicator) -> None:
-        self._group = group
+        self.group = group
         self._lock = threading.Lock()
         self._in_flight: list[tuple[Future[Tensor], torch.futures.Future[Tensor]]] = []
 
@@ -33,8 +33,8 @@ class _Exchange:
             devices=None if buffer.is_cpu else [buffer.device]
         )
         operation = operations.allreduce(buffer, "mean", f"DDP's bucket {bucket.index()}", in_place=True)
-        in_background = not is_last and overlap_pays(self._group, buffer)
-        future = self._group.submit(operation, in_background=in_background)
+        in_background = not is_last and overlap_pays(self.group, buffer)
+        future = self.group.submit(operation, in_background=in_background)
         with self._lock:
             self._in_flight.append((future, promised))
         # Waiting at an earlier bucket could deadlock with another collective, such as batch norm's.
@@ -70,7 +70,7 @@ def ddp_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.
     exchanges = context.part(_Exchanges).setdefault(current, {})
     group: Any = dist.group.WORLD if state is None else state
     ranks = tuple(dist.get_process_group_ranks(group))
-    if ranks not in exchanges:
+    if ranks not in exchanges or not ((known := exchanges[ranks]) is None or current.holds(known.group)):
         exchanges[ranks] = _connect(current, group, bucket.buffer().device)
     exchange = exchanges[ranks]
     return allreduce_hook(group, bucket) if exchange is None else exchange.launch(bucket)

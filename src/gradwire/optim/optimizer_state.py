@@ -1,6 +1,6 @@
 """An optimizer's state as pieces that do not depend on how it is sharded. Nothing here communicates."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,14 @@ def owned_ranges(optimizer: Optimizer) -> list[list[int]]:
 def state_pieces(optimizer: Optimizer) -> list[StatePiece]:
     """This rank's state, not copied."""
     return [piece for piece in _owned(optimizer) if piece.state]
+
+
+def dense_state(optimizer: Optimizer, parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The dense tensors that it keeps for these parameters."""
+    for parameter in parameters:
+        for value in optimizer.state.get(parameter, {}).values():
+            if isinstance(value, Tensor) and value.layout is torch.strided:
+                yield value
 
 
 def assemble_state(pieces: Iterable[StatePiece]) -> dict[int, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """An optimizer's part in checkpoints, commits and recoveries."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -103,12 +103,11 @@ class DistributedParticipant(OptimizerParticipant):
     def owned_ranges(self) -> list[list[int]] | None:
         return None if self._slices is None else optimizer_state.owned_ranges(self._optimizer)
 
-    def common_tensors(self) -> Iterator[tuple[Hashable, Tensor]]:
-        for index, parameter in enumerate(self._updater.parameters() if self._updater.is_whole_job else ()):
-            # A sharded optimizer keeps its state under its slices, so none is found here.
-            for key, value in {None: parameter, **self._optimizer.state.get(parameter, {})}.items():
-                if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
-                    yield (index, key), value
+    def common_tensors(self) -> Iterator[Tensor]:
+        parameters = self._updater.parameters() if self._updater.is_whole_job else ()
+        yield from parameters
+        # A sharded optimizer keeps its state under its slices, so none is found here.
+        yield from optimizer_state.dense_state(self._optimizer, parameters)
 
     def catch_up(self, schedulers: Sequence[LRScheduler]) -> None:
         """Gives them the state of the rank that has taken most steps, after an uneven `join`.

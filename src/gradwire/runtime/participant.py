@@ -17,7 +17,7 @@ keeps one longer than an operation, so they can refer to their owner without a c
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from gradwire.storage.shards import ShardFile
 
+OBJECT = "object"
 STORE = "store"
 SLICE = "optimizer_slice"
 
@@ -117,8 +118,8 @@ class Participant:
     def progress(self) -> Any:
         """What a commit holds and a checkpoint does not, such as gradients that wait for a step."""
 
-    def common_tensors(self) -> Iterable[tuple[Hashable, Tensor]]:
-        """Live tensors that are equal on all workers, so that a commit need not send them to another."""
+    def common_tensors(self) -> Iterable[Tensor]:
+        """Live tensors that are equal on all workers, so that a commit needs one copy on each host."""
         return ()
 
     def is_divided(self) -> bool:

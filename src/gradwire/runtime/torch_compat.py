@@ -3,7 +3,7 @@
 Functions on the path of every step are plain aliases, so that they cost no further call.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial, wraps
 from operator import attrgetter
@@ -224,8 +224,10 @@ class ProcessGroup(dist.ProcessGroup):
     """The base of a group that is written in Python. A subclass uses the newest names for its methods.
 
     torch keeps a group's name in its C++ backends, and such a group has none. The methods in camel case are
-    those that torch's C++ calls.
+    those that torch's C++ calls. It cannot replace a backend, so CUDA's is looked up in `nccl`.
     """
+
+    nccl: dist.ProcessGroup | None = None
 
     def __init_subclass__(cls) -> None:
         for newest, former in _FORMER_NAMES.items():
@@ -234,12 +236,25 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, backend_name: str, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._backend_name, self._store = backend_name, store
+        self._backend_name, self._store, self._place = backend_name, store, (rank, size)
         self._name = self._description = ""
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
 
     def get_group_store(self) -> dist.Store:
         return self._store
+
+    def move(self, rank: int, size: int) -> bool:
+        """Gives the default group another rank and size. False if this release of torch does not notice."""
+        self._place = rank, size
+        if self in (ranks := dist.distributed_c10d._world.pg_group_ranks):
+            ranks[self] = {each: each for each in range(size)}
+        return (self.rank(), self.size()) == self._place
+
+    def getRank(self) -> int:
+        return self._place[0]
+
+    def getSize(self) -> int:
+        return self._place[1]
 
     def getBackendName(self) -> str:
         return self._backend_name
@@ -259,6 +274,18 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_backend_name(self) -> str:
         return self._backend_name
 
+    def _get_backend(self, device: torch.device) -> Any:
+        return dist.ProcessGroup._get_backend(self._holder(device), device)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        dist.ProcessGroup._start_coalescing(self._holder(device), device)
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        return dist.ProcessGroup._end_coalescing(self._holder(device), device)
+
+    def _holder(self, device: torch.device) -> dist.ProcessGroup:
+        return self.nccl if self.nccl is not None and device.type == "cuda" else self
+
 
 class Work(dist.Work):
     """The base of a work that is written in Python. A subclass defines `source_rank`."""
@@ -267,12 +294,12 @@ class Work(dist.Work):
         return self.source_rank()
 
 
-def add_nccl(group: dist.ProcessGroup, creation: Any, options: Any) -> dist.ProcessGroup:
+def add_nccl(group: dist.ProcessGroup, creation: Any, options: Any, prefix: str) -> dist.ProcessGroup:
     """Makes NCCL the group's backend for CUDA. Gives a plain group around it, as the name "nccl" would.
 
     `creation` is what torch hands to the maker of a backend, and `options` the script's own, or None.
     """
-    store, rank, size = dist.PrefixStore("nccl", creation.store), creation.group_rank, creation.group_size
+    store, rank, size = dist.PrefixStore(prefix, creation.store), group.rank(), group.size()
     options = options or dist.ProcessGroupNCCL.Options()
     options._timeout, options.group_name = creation.timeout, creation.group_id
     options.global_ranks_in_group = creation.global_ranks_in_group
@@ -282,3 +309,132 @@ def add_nccl(group: dist.ProcessGroup, creation: Any, options: Any) -> dist.Proc
         each._set_default_backend(each.BackendType.NCCL)
     plain._set_group_name(creation.group_id)
     return plain
+
+
+def has_nccl_failed(group: dist.ProcessGroup) -> bool:
+    """Whether its watchdog has seen an error or a timeout."""
+    return bool(group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS")
+
+
+class KnownGroups:
+    """torch's process groups as they are now, and the count from which it names the next."""
+
+    def __init__(self) -> None:
+        self._world = dist.distributed_c10d._world
+        self._groups, self._count = set(self._world.pg_map), self._world.group_count
+
+    def destroy_newer(self) -> None:
+        if dist.group.WORLD not in self._groups:
+            dist.destroy_process_group()
+            return
+        for group in self._world.pg_map.keys() - self._groups:
+            dist.destroy_process_group(group)
+        self._world.group_count = self._count
+
+
+# DDP
+
+
+class ReducerMaker:
+    """Gives a DDP a new reducer. Make it straight after the DDP, before any parameter is frozen or thawed."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.parameters, self._sparse = ddp._build_params_for_reducer()
+        self._names = ddp._build_debug_param_to_name_mapping(self.parameters)
+
+    def renew(self, ddp: Any, buckets: list[list[int]] | None) -> None:
+        """As if it had made no pass, but with these buckets until it rebuilds them. None means its first."""
+        ddp.reducer._remove_autograd_hooks()
+        ddp.reducer = ddp.logger = None
+        frozen = [each.requires_grad_() for each in self.parameters if not each.requires_grad]
+        plan = dist._compute_bucket_assignment_by_size
+        if buckets is not None:  # DDP reverses what this gives
+            dist._compute_bucket_assignment_by_size = lambda *_: (
+                buckets[::-1],
+                [ddp.bucket_bytes_cap] * len(buckets),
+            )
+        try:
+            ddp._ddp_init_helper(self.parameters, self._sparse, self._names, ddp.static_graph)
+        finally:
+            dist._compute_bucket_assignment_by_size = plan
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+        if ddp.static_graph:
+            ddp.reducer._set_static_graph()
+            ddp.logger._set_static_graph()
+        for hook, state in ddp._comm_hooks:
+            dist._register_comm_hook(ddp.reducer, state, hook)
+
+
+def rebuild_buckets(ddp: Any) -> list[list[int]] | None:
+    """The numbers of the parameters in each bucket, or None while a DDP has its first buckets.
+
+    Every rank calls this. It does at once what the forward pass after the first backward would.
+    """
+    ddp._has_rebuilt_buckets = ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets()
+    if not ddp._has_rebuilt_buckets:
+        return None
+    ddp.logger.set_runtime_stats_and_log()  # the one listing that also works with sparse gradients
+    listed = ddp._get_ddp_logging_data()["rebuilt_per_bucket_param_indices"]
+    return [list(map(int, bucket.split())) for bucket in listed.split(",")]
+
+
+def comm_hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+# FSDP2
+
+
+class FullySharded:
+    """What FSDP2 keeps about a model between the calls of one step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        layers: list[Any] = [layer for layer in model.modules() if hasattr(type(layer), "_get_fsdp_state")]
+        self.states = list(dict.fromkeys(layer._get_fsdp_state() for layer in layers))
+        self._groups = [group for state in self.states for group in _parameter_groups(state)]
+
+    def unreduced_gradients(self) -> list[Tensor | None]:
+        """Those that `set_requires_gradient_sync` and `set_requires_all_reduce` have held back."""
+        gradients = [group._partial_reduce_output for group in self._groups]
+        for each in self._parameters():
+            own = each._unsharded_param.grad if hasattr(each, "_unsharded_param") else None
+            gradients.append(
+                own if each.unsharded_accumulated_grad is None else each.unsharded_accumulated_grad
+            )
+        return gradients
+
+    def set_unreduced_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for group, gradient in zip(self._groups, gradients, strict=False):
+            group._partial_reduce_output = gradient
+        for each, gradient in zip(self._parameters(), gradients[len(self._groups) :], strict=True):
+            each.unsharded_accumulated_grad = gradient
+            if hasattr(each, "_unsharded_param"):
+                each._unsharded_param.grad = None
+
+    def forget_step(self) -> None:
+        """torch's own `reset_iter_state` is recent, waits for the calls that failed, and keeps gradients."""
+        for state in self.states:
+            state._training_state = type(state._training_state).IDLE
+            state._modules_to_run_forward.clear()
+            state._state_ctx.iter_forward_root = None
+            state._state_ctx.post_backward_final_callback_queued = False
+            if state._is_root:
+                state._init_shared_state()
+        for group in self._groups:
+            group._training_state = type(group._training_state).IDLE
+            group._all_gather_result = group._all_reduce_state = None
+            group._post_reduce_event = group._reshard_after_forward_event = None
+            group._post_forward_indices.clear()
+            group._to_sharded()
+        self.set_unreduced_gradients([None] * len(self.unreduced_gradients()))
+
+    def _parameters(self) -> Iterator[Any]:
+        return (each for group in self._groups for each in group.fsdp_params)
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []

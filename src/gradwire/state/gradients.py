@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.runtime.participant import Participant, participants_of
-from gradwire.state import parts
+from gradwire.state import dtensors, parts
 
 NAME = "waiting-gradients"  # no part can be called this
 KIND = "gradients"
 
 
 class _PlainGradients(Participant):
-    """The `.grad` under an optimizer that does not say whether a step has used it."""
+    """The `.grad` under an optimizer that does not say whether a step has used it.
+
+    A stop waits until no DTensor has a gradient that is still needed, so those are left out.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._parameters: list[Tensor] = [
@@ -27,16 +30,21 @@ class _PlainGradients(Participant):
         ]
 
     def steps(self) -> tuple[int, bool]:
-        return 0, any(parameter.grad is not None for parameter in self._parameters)
+        return 0, any(gradient is not None for gradient in self.progress())
 
     def progress(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in self._parameters]
+        return [None if dtensors.is_dtensor(each) else each.grad for each in self._parameters]
 
     def load_progress(self, progress: Any, everyones: Sequence[Any]) -> None:
         held = everyones or [progress]
         for parameter, *gradients in zip(self._parameters, *held, strict=True):
-            terms = [gradient.to(parameter) / len(held) for gradient in gradients if gradient is not None]
-            parameter.grad = sum(terms[1:], terms[0]) if terms else None
+            parameter.grad = mean_gradient(parameter, gradients)
+
+
+def mean_gradient(parameter: Tensor, gradients: Sequence[Tensor | None]) -> Tensor | None:
+    """Of what each worker had accumulated. Averaging it again, over any number of them, changes nothing."""
+    terms = [gradient.to(parameter) / len(gradients) for gradient in gradients if gradient is not None]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 class Gradients:

@@ -19,12 +19,18 @@ from gradwire.errors import UsageError
 from gradwire.optim.optimizer_state import parameters_by_group
 from gradwire.optim.participant import OPTIMIZER, OptimizerParticipant
 from gradwire.runtime import torch_compat
-from gradwire.runtime.participant import SLICE, STORE, Participant, participants_of, tables_in_state_dicts
-from gradwire.state import dtensors, frozen
+from gradwire.runtime.participant import (
+    OBJECT,
+    SLICE,
+    STORE,
+    Participant,
+    participants_of,
+    tables_in_state_dicts,
+)
+from gradwire.state import accelerator, dtensors, frozen
 from gradwire.state.checkpoint.codec import key_of
 
 MODULE = "module"
-OBJECT = "object"
 GENERATOR = "generator"
 VALUE = "value"
 RANDOM = "random"
@@ -165,6 +171,8 @@ def _participant(part: Any, rereads_frozen: bool) -> Participant | None:
         return None if saving.kind == STORE else saving
     if isinstance(part, torch.optim.Optimizer):
         return OptimizerParticipant(part)
+    if accelerator.is_accelerator(part):
+        return accelerator.AcceleratorParticipant(part)
     if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
         return _Object(part)
     if isinstance(part, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):

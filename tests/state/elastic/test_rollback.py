@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -14,7 +15,7 @@ import gradwire as gw
 from gradwire.collectives.transports import gloo
 from gradwire.state import copies
 from gradwire.state.elastic import commits, recovery
-from tests.state.elastic.training import assert_identical, train
+from tests.state.elastic.training import Faults, assert_identical, train
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool
 
@@ -109,20 +110,90 @@ def test_a_snapshot_goes_to_another_host_where_there_is_one(hosts):
         assert hosts[keeper] != hosts[rank] or len(set(hosts)) == 1
 
 
-def test_copies_are_exact_and_reuse_their_memory():
-    tensors = {
-        "strided": torch.randn(4, 6)[:, ::2],
-        "conjugate": torch.randn(3, dtype=torch.complex64).conj(),
-        "scalar": torch.tensor(True),
-        "empty": torch.empty(0, 2),
-        "plain": torch.randn(5).bfloat16(),
-    }
-    buffer, first = copies.Buffer(), copies.mirror(tensors, {})
-    address = copies.pack("first", tensors, buffer).data_ptr()
-    tensors["plain"] += 1
-    snapshot, second = copies.pack("second", tensors, buffer), copies.mirror(tensors, first)
-    outline, take = copies.unpack(snapshot)
-    assert (outline, snapshot.data_ptr()) == ("second", address)
-    for key, tensor in tensors.items():
-        assert second[key] is first[key]
-        assert torch.equal(second[key], tensor) and torch.equal(take(key), tensor)
+@given(st.integers(1, 9))
+def test_any_number_of_writers_make_one_exact_copy(writers):
+    tensors = [
+        torch.randn(4, 6)[:, ::2],
+        torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.randn(3, dtype=torch.complex64).conj(),
+        torch.tensor(True),
+        torch.empty(0, 2),
+        torch.randn(500).bfloat16(),
+    ]
+    packing, buffer = copies.Packing(), copies.Buffer()
+    places = [packing.add(copies.identity(tensor), tensor) for tensor in [*tensors, tensors[-1]]]
+    block = buffer.first(packing.nbytes).fill_(255)
+    for part in range(writers):
+        packing.write(block, part, writers)
+    assert places.pop() == places[-1] and buffer.first(packing.nbytes).data_ptr() == block.data_ptr()
+    for place, tensor in zip(places, tensors, strict=True):
+        assert torch.equal(copies.view(block, place), tensor)
+
+
+def edit_after_each_commit(folder, faults, *, diverges=False, device="cpu"):
+    """Edits that torch does not count, straight after the call, while the other worker may still be in it."""
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    injected = Faults(folder, faults)
+    model = torch.nn.Linear(1500, 1500, device=device)
+    model.register_buffer("own", torch.full([400_000], float(gw.rank()), device=device))
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    starts, extra_device_bytes = [], []
+
+    def edit(tensors):
+        for tensor in tensors.values():
+            tensor.data.add_(1 + diverges * gw.rank())
+
+    @gw.elastic
+    def loop(state):
+        starts.append(state.step)
+        while state.step < 6:
+            edit(model.state_dict())
+            injected.batch = state.step
+            injected.reach("edited")
+            state.step += 1
+            state.commit()
+            extra_device_bytes.append(torch.cuda.memory_allocated() - allocated)
+
+    allocated = torch.cuda.memory_allocated()
+    with injected.armed():
+        loop(gw.State(model=model, optimizer=optimizer, step=0))
+    for _ in range(6):
+        edit(expected)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    assert max(extra_device_bytes) <= 0
+    return starts
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("diverges", [False, True])
+def test_a_commit_is_exact_whatever_the_script_edits_next(pool, tmp_path, diverges, device):
+    faults = [("error", 1, 1, "edited"), ("error", 0, 2, "keep"), ("error", 1, 4, "exchange")]
+    results = pool.run(edit_after_each_commit, tmp_path, faults, diverges=diverges, device=device)
+    assert results == [[0, 1, 3, 4]] * 2
+
+
+def commit_memory():
+    model = torch.nn.Linear(1500, 1500)
+    state = gw.State(
+        model=model, optimizer=gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    )
+
+    def loop(state):
+        state.commit()
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        spans = [line.split() for line in maps if "gradwire-commit" in line]
+        sizes = {
+            inode: int(span.split("-")[1], 16) - int(span.split("-")[0], 16)
+            for span, _, _, _, inode, *_ in spans
+        }
+        return {inode: size // model.weight.nbytes for inode, size in sizes.items() if size > 1 << 20}
+
+    gc.collect()
+    return gw.elastic(loop)(state)
+
+
+def test_the_workers_of_a_host_hold_one_copy_between_them(pool):
+    first, second = pool.run(commit_memory)
+    assert first == second and list(first.values()) == [1]

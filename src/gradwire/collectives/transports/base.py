@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Protocol
 
 from torch import Tensor
+
+from gradwire.wire import SharedMemory
 
 
 class Transport(ABC):
@@ -42,6 +45,24 @@ class Transport(ABC):
 
     def close(self) -> None:  # noqa: B027 (most transports hold nothing)
         """Frees what the transport holds, without waiting for peers."""
+
+    @property
+    def neighbours(self) -> "Neighbours | None":
+        """The ranks that share memory with this one, unless there is no other."""
+        return None
+
+
+class Neighbours(Protocol):
+    """The ranks of a group that are on one host. All of them make the same calls, as on a `Transport`."""
+
+    index: int
+    size: int
+
+    def share_memory(self, nbytes: int) -> SharedMemory:
+        """A new segment that all have mapped. It lasts for as long as any of them holds it."""
+
+    def meet(self) -> None:
+        """Returns once all have called it. What each wrote before is then visible to all."""
 
 
 class Alone(Transport):

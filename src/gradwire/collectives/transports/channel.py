@@ -91,7 +91,7 @@ class SlotChannel(Exchange):
 
     def step(self) -> list[int]:
         """Publishes our slot and waits for all the others. Gives the addresses of the slots, by rank."""
-        self._meet()
+        self.meet()
         published = self._addresses[self._parity]
         self._parity ^= 1
         self.own_slot = self._addresses[self._parity][self.index]
@@ -114,6 +114,22 @@ class SlotChannel(Exchange):
         parts[self.index] = own
         return parts
 
+    def meet(self) -> None:
+        for semaphore in self._outgoing:
+            self._post(semaphore)
+        for semaphore in self._incoming:
+            if self._try_wait(semaphore):
+                self._wait(semaphore)
+
+    def share_memory(self, nbytes: int) -> SharedMemory:
+        if self.index:
+            (offer,) = self._links.receive(self._positions[:1])
+            return SharedMemory(offer.descriptors[0])
+        segment = SharedMemory.create(nbytes, "commit")
+        for position in self._positions[1:]:
+            self._links.send(position, None, [segment.descriptor])
+        return segment
+
     def close(self) -> None:
         self._views.clear()
         self._segment.close()
@@ -123,19 +139,12 @@ class SlotChannel(Exchange):
         self._message_parity ^= 1
         at = slots[self.index]
         memory[at : at + 4 + len(piece)] = _LENGTH.pack(len(piece)) + piece
-        self._meet()
+        self.meet()
         pieces = [piece] * self.size
         for peer in self._peers:
             at = slots[peer] + 4
             pieces[peer] = memory[at : at + _LENGTH.unpack_from(memory, at - 4)[0]].tobytes()
         return pieces
-
-    def _meet(self) -> None:
-        for semaphore in self._outgoing:
-            self._post(semaphore)
-        for semaphore in self._incoming:
-            if self._try_wait(semaphore):
-                self._wait(semaphore)
 
     def _wait(self, semaphore: ctypes.c_void_p) -> None:
         """Spins for microseconds, offers the core to others for a millisecond, then sleeps."""

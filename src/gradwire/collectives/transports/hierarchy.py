@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire.collectives.transports.arithmetic import divide_, mean_by_sum
-from gradwire.collectives.transports.base import Transport, offsets, only
+from gradwire.collectives.transports.base import Neighbours, Transport, offsets, only
 
 _BLOCK_BYTES = 32 << 20
 _HALVES = (torch.float16, torch.bfloat16)
@@ -36,6 +36,10 @@ class HierarchicalTransport(Transport):
         self._in_rank_order = self._by_host == sorted(self._by_host)
         self._make_flat = flat
         self._flat: Transport | None = None
+
+    @property
+    def neighbours(self) -> Neighbours | None:
+        return self._within.neighbours
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
         count = _BLOCK_BYTES // source.itemsize

@@ -18,7 +18,7 @@ from gradwire.trace.meter import meter
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # By default torch answers a lost peer by waiting a minute for a dump, and then aborts the whole process.
 # A survivor must raise instead, so that it can name the cause or recover.
-_LEAVE_FAILURES_TO_US = {
+LEAVE_FAILURES_TO_US = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",
@@ -37,7 +37,7 @@ class NcclTransport(ProcessGroupTransport):
         super().__init__(links, range(len(links.ranks)), purpose)
         options = dist.ProcessGroupNCCL.Options()
         torch_compat.set_timeout(options, BACKEND_TIMEOUT)
-        with environment(_LEAVE_FAILURES_TO_US):
+        with environment(LEAVE_FAILURES_TO_US):
             backend = self._backend = dist.ProcessGroupNCCL(self._store, self.index, self.size, options)
         links.directory.unless_disrupted(lambda: backend.eager_connect_single_device(device))
 

@@ -6,7 +6,7 @@ from ctypes import memmove
 from torch import Tensor
 
 from gradwire.collectives.transports.arithmetic import reduce_into
-from gradwire.collectives.transports.base import Transport, even_counts, offsets
+from gradwire.collectives.transports.base import Neighbours, Transport, even_counts, offsets
 from gradwire.collectives.transports.channel import SLOT_BYTES, SlotChannel
 from gradwire.trace.meter import meter
 
@@ -93,3 +93,7 @@ class SharedMemoryTransport(Transport):
 
     def close(self) -> None:
         self._channel.close()
+
+    @property
+    def neighbours(self) -> Neighbours:
+        return self._channel

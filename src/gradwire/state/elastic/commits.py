@@ -2,14 +2,18 @@
 
 A commit has three stages on each worker:
 
-1. `_exchange`: pack what is private, and trade snapshots. These go to spare buffers, so the last commit
+1. `_exchange`: write what is private, and trade snapshots. These go to spare buffers, so the last commit
    stays whole. A worker that gets through is *ready*.
 2. `_confirm`: a barrier. Whoever passes it knows that all workers are ready.
-3. `_keep`: copy the common tensors over those of the last commit. No peer's death can interrupt this.
+3. `_keep`: copy the common tensors over those of the last commit. The workers of a host have one copy, in
+   memory that outlives any of them. Each writes a part, and waits until the others have written theirs.
 
-A worker that is ready when the barrier fails cannot tell whether others have passed. It keeps both commits.
-So if any survivor has given up commit n - 1, all survivors hold commit n; otherwise all hold n - 1. Either
-way, they all hold the lowest of their newest commits, and the common tensors need only one copy.
+A worker that is ready when stage 2 or 3 fails cannot tell how far the others have come. But its own tensors
+are untouched, since the script is still in the call. So it copies all of them, and keeps both commits.
+If anybody has passed the barrier, all survivors therefore hold commit n. If one of them does not, nobody has
+written over commit n - 1, and all hold that. Either way, the lowest of their newest commits is whole.
+
+Nothing is left to copy when the call returns, so the script may then change any tensor in any way.
 """
 
 from collections.abc import Sequence
@@ -18,12 +22,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradwire.collectives import operations, world
+from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Transport, only
+from gradwire.collectives.transports.base import Neighbours, Transport, only
 from gradwire.state import copies, parts
-from gradwire.state.elastic import contents
+from gradwire.state.elastic.contents import Contents
+from gradwire.state.elastic.implicit import ImplicitParts
 
 _NAME = "state.commit"
 # Up to this total, every worker keeps every snapshot, and one survivor is enough.
@@ -38,7 +43,7 @@ class Commit:
     rank: int | None  # ours when it was made; None in a worker that joined later
     is_divided: bool
     snapshots: dict[int, Tensor]  # by the rank that packed them
-    common: contents.Common
+    common: Tensor
 
 
 class ChangeRequests(NamedTuple):
@@ -46,12 +51,15 @@ class ChangeRequests(NamedTuple):
 
     stop: bool
     resize: bool
+    defers_stop: bool = False  # whatever the others have heard
 
 
 class _Announcement(NamedTuple):
     stop: bool
     resize: bool
+    defers_stop: bool
     nbytes: int
+    common_digest: int
     is_divided: bool
     host: str
 
@@ -59,57 +67,76 @@ class _Announcement(NamedTuple):
 class Commits:
     """`held` has the last commit, or two after a loss in the middle of one, oldest first."""
 
-    def __init__(self, first_number: int) -> None:
+    def __init__(self, first_number: int, implicit: ImplicitParts) -> None:
         self.held: list[Commit] = []
-        self.next_number = first_number
+        self.next_number, self.implicit = first_number, implicit
         self._renew_buffers()
 
     def make(self, state: parts.Parts, step: int, requests: ChangeRequests) -> ChangeRequests:
         """Every worker calls this, and gets all workers' requests. No error leaves `held` half changed."""
+        self.implicit.settle()
         await_gpu_results()
         state.settle()
         for store in state.stores:
             store.commit(self.next_number)
-        own, received = self._buffers[0]
-        live = contents.capture(state, own)
-        notes, snapshots = self._exchange(live, requests, received)
-        settings = world.current().settings
-        is_divided = any(note.is_divided for note in notes)
-        commit = Commit(self.next_number, step, settings.workers, settings.rank, is_divided, snapshots, {})
+        live = Contents(state, self.implicit)
+        notes, snapshots = self._exchange(live, requests)
+        if not snapshots:  # what should be equal is not, as under local SGD
+            live = Contents(state, self.implicit, trusts_common=False)
+            notes, snapshots = self._exchange(live, requests)
+        settings, is_divided = world.current().settings, any(note.is_divided for note in notes)
+
+        def commit(common: Tensor) -> Commit:
+            return Commit(
+                self.next_number, step, settings.workers, settings.rank, is_divided, snapshots, common
+            )
+
         try:
-            self._confirm()
+            self.held = [commit(self._confirm(live))]
         except Exception:
-            commit.common = copies.mirror(live.common, {})
-            self.held.append(commit)
+            live.common.write(own := copies.Buffer().first(live.common.nbytes))
+            self.held.append(commit(own))
             raise
-        self._keep(commit, live.common)
+        self.next_number += 1
+        self._for_snapshots.reverse()
         return _combined(notes)
 
     def settle_on(self, commit: Commit | None, next_number: int) -> None:
         """In a new generation: forgets all other commits."""
         self.held, self.next_number = [commit] if commit else [], next_number
-        self._renew_buffers()  # a transfer that was abandoned may yet write to the old ones
+        self._renew_buffers()  # an abandoned transfer, or an evicted worker, may yet write to the old ones
 
     def _renew_buffers(self) -> None:
-        self._buffers = [(copies.Buffer(), copies.Buffer()) for _ in range(2)]
+        self._for_snapshots, self._for_common = [copies.Buffer(), copies.Buffer()], copies.Buffer()
 
     def _exchange(
-        self, live: contents.Contents, requests: ChangeRequests, buffer: copies.Buffer
+        self, live: Contents, requests: ChangeRequests
     ) -> tuple[list[_Announcement], dict[int, Tensor]]:
+        """Gives no snapshots, on all workers alike, if their common tensors differ."""
+
         def run(transport: Transport, match: Match) -> tuple[list[_Announcement], dict[int, Tensor]]:
             notes = [_Announcement(*note) for note in match.notes]
-            return notes, _trade(transport, notes, live.snapshot, buffer)
+            is_alike = len({note.common_digest for note in notes}) == 1
+            return notes, _trade(transport, notes, live, self._for_snapshots[0]) if is_alike else {}
 
-        note = _Announcement(*requests, len(live.snapshot), live.is_divided, world.current().settings.host)
+        host = world.current().settings.host
+        note = _Announcement(*requests, live.snapshot_bytes, live.common.digest(), live.is_divided, host)
         return world.resolve(None).run(Operation(_NAME, {"kind": "commit"}, run, note=note))
 
-    def _confirm(self) -> None:
-        world.resolve(None).run(operations.barrier(_NAME))
+    def _confirm(self, live: Contents) -> Tensor:
+        """Pairing the operation is the barrier."""
+        operation = Operation(_NAME, {"kind": "confirm"}, lambda transport, _: self._keep(live, transport))
+        return world.resolve(None).run(operation)
 
-    def _keep(self, commit: Commit, common: contents.Common) -> None:
-        commit.common = copies.mirror(common, self.held[0].common if self.held else {})
-        self.held, self.next_number = [commit], commit.number + 1
-        self._buffers.reverse()
+    def _keep(self, live: Contents, transport: Transport) -> Tensor:
+        neighbours = transport.neighbours
+        common = _claim(self._for_common, live.common.nbytes, live, neighbours)
+        if neighbours is None:
+            live.common.write(common)
+        else:
+            live.common.write(common, neighbours.index, neighbours.size)
+            neighbours.meet()
+        return common
 
 
 def share_requests(requests: ChangeRequests) -> ChangeRequests:
@@ -132,27 +159,41 @@ def choose_keepers(hosts: Sequence[str]) -> list[int]:
 
 
 def _combined(notes: Sequence[_Announcement | ChangeRequests]) -> ChangeRequests:
-    return ChangeRequests(any(note.stop for note in notes), any(note.resize for note in notes))
+    stop = any(note.stop for note in notes) and not any(note.defers_stop for note in notes)
+    return ChangeRequests(stop, any(note.resize for note in notes))
+
+
+def _claim(
+    buffer: copies.Buffer, nbytes: int, live: Contents, shared_with: Neighbours | None = None
+) -> Tensor:
+    block = buffer.first(nbytes, shared_with)
+    if live.gpus:
+        buffer.pin(next(iter(live.gpus)))
+    return block
 
 
 def _trade(
-    transport: Transport, notes: list[_Announcement], own: Tensor, buffer: copies.Buffer
+    transport: Transport, notes: list[_Announcement], live: Contents, buffer: copies.Buffer
 ) -> dict[int, Tensor]:
     """The snapshots that this worker is to keep, its own included."""
-    rank, sizes = transport.index, [note.nbytes for note in notes]
-    if transport.size == 1:
-        return {rank: own}
+    rank, sizes, neighbours = transport.index, [note.nbytes for note in notes], transport.neighbours
+    if neighbours is not None and neighbours.size == transport.size:  # so nothing need be sent
+        snapshots = _claim(buffer, sum(sizes), live, neighbours).split_with_sizes(sizes)
+        live.write_snapshot(snapshots[rank])
+        neighbours.meet()
+        return dict(enumerate(snapshots))
     # A resize may take away a worker and its keeper together.
-    if sum(sizes) <= _EVERYWHERE_BYTES or _combined(notes).resize:
-        received = buffer.first(sum(sizes))
-        snapshots = received.split(sizes)
-        snapshots[rank].copy_(own)
-        transport.allgather(received, sizes)
+    if transport.size == 1 or sum(sizes) <= _EVERYWHERE_BYTES or _combined(notes).resize:
+        block = _claim(buffer, sum(sizes), live)
+        snapshots = block.split_with_sizes(sizes)
+        live.write_snapshot(snapshots[rank])
+        transport.allgather(block, sizes)
         return dict(enumerate(snapshots))
     keepers = choose_keepers([note.host for note in notes])
     kept = {owner: sizes[owner] for owner, keeper in enumerate(keepers) if keeper == rank}
-    received = buffer.first(sum(kept.values()))
+    block = _claim(buffer, sizes[rank] + sum(kept.values()), live)
+    own, received = block[: sizes[rank]], block[sizes[rank] :]
+    live.write_snapshot(own)
     counts = [only(keeper, size, transport.size) for keeper, size in zip(keepers, sizes, strict=True)]
     transport.alltoall(own, counts, received)
-    snapshots = received.split(list(kept.values())) if kept else ()
-    return {rank: own, **dict(zip(kept, snapshots, strict=True))}
+    return {rank: own, **dict(zip(kept, received.split_with_sizes(list(kept.values())), strict=True))}

@@ -1,10 +1,14 @@
 """What a commit holds of one worker, and putting it back. Nothing here communicates.
 
-Tensors that are equal on all workers, such as the weights of a DistributedOptimizer over the whole job, are
-*common*: any worker can supply them. Nothing is assumed of the rest, which is packed into the worker's
-*snapshot*, and kept by another worker too.
+Tensors that are equal on all workers, such as the weights under a DistributedOptimizer or DDP over the whole
+job, are *common*: any worker can supply them. Nothing is assumed of the rest, which is packed into the
+worker's *snapshot*, and kept by another worker too. Both are runs of bytes in host memory. The snapshot
+starts with an outline, which says where in the two each tensor is.
 """
 
+import ctypes
+import pickle
+import struct
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,65 +16,82 @@ import torch
 from torch import Tensor
 
 from gradwire.errors import UsageError
-from gradwire.runtime.participant import SLICE
-from gradwire.state import copies, frozen, parts
+from gradwire.runtime.participant import OBJECT, SLICE
+from gradwire.state import copies, dtensors, frozen, parts
 from gradwire.state.checkpoint import codec
+from gradwire.state.elastic.implicit import ImplicitParts
+from gradwire.storage import memory
 from gradwire.trace.meter import meter
 
-Common = dict[Hashable, Tensor]
+_LENGTH = struct.Struct("Q")
 
 
 class _Outline(NamedTuple):
     parts: dict[str, tuple[str, codec.Node, Any]]  # a `Captured`, with its state encoded
-    common_keys: dict[tuple[str, str], Hashable]  # for a part's tensors that are not in the snapshot
+    # By part and key: whether the tensor is common, and its place.
+    places: dict[tuple[str, str], tuple[bool, copies.Place]]
+    # For each that is this worker's slice of a DTensor: the name of its mesh, its placements and its shape.
+    layouts: dict[tuple[str, str], tuple[Hashable, Any, tuple[int, ...]]]
     random: dict[str, Any]
     recorded_step: int
 
 
-class Contents(NamedTuple):
-    common: Common  # the live tensors
-    snapshot: Tensor
-    is_divided: bool  # another number of workers needs the snapshots of all
+class _Encoder(codec.Encoder):
+    """A slice returns to the rank that it came from, so it needs no account of which elements it has."""
+
+    def __init__(self, part_name: str) -> None:
+        super().__init__(part_name)
+        self.layouts: dict[str, dtensors.Layout] = {}
+
+    def _slice(self, tensor: Any, path: codec.KeyPath) -> codec.Node:
+        node = self._tensor(tensor.detach().to_local(), path)
+        self.layouts[node["key"]] = dtensors.Layout.of(tensor)
+        return node
 
 
-def capture(live: parts.Parts, buffer: copies.Buffer) -> Contents:
-    captured = live.capture()
-    common: Common = {}
-    for name, participant in live.participants.items():
-        if (progress := participant.progress()) is not None:
-            captured[_progress_name(name)] = parts.Captured(parts.OBJECT, progress)
-        common.update(((name, key), tensor) for key, tensor in participant.common_tensors())
-    if frozen.is_in_use():
-        common = {key: tensor for key, tensor in common.items() if not frozen.may_be_skipped(tensor)}
+class Contents:
+    """The live state, laid out but not yet copied. Without `trusts_common`, all of it is private."""
 
-    key_by_identity = {copies.identity(tensor): key for key, tensor in common.items()}
-    outline = _Outline({}, {}, _capture_random(), meter.step)
-    private: dict[Hashable, Tensor] = {}
-    for name, (kind, state, versions) in captured.items():
-        encoder = codec.Encoder(name)
-        outline.parts[name] = (kind, encoder.encode(state, with_layout=kind != parts.MODULE), versions)
-        if encoder.sliced:
-            raise dtensor_refusal(name)
-        for key, tensor in encoder.tensors.items():
-            if (common_key := key_by_identity.get(copies.identity(tensor))) is None:
-                private[name, key] = tensor
-            else:
-                outline.common_keys[name, key] = common_key
-    is_divided = any(participant.is_divided() for participant in live.participants.values())
-    return Contents(common, copies.pack(outline, private, buffer), is_divided)
+    def __init__(self, live: parts.Parts, implicit: ImplicitParts, *, trusts_common: bool = True) -> None:
+        captured, participants = live.capture(), live.participants | implicit.participants
+        common: list[Tensor] = []
+        for name, participant in participants.items():
+            if (progress := participant.progress()) is not None:
+                captured[_progress_name(name)] = parts.Captured(OBJECT, progress)
+            common += participant.common_tensors() if trusts_common else ()
+        if frozen.is_in_use():
+            common = [tensor for tensor in common if not frozen.may_be_skipped(tensor)]
+        common_keys = set(map(copies.identity, common))
 
+        self.common, self._private = copies.Packing(), copies.Packing()
+        outline = _Outline({}, {}, {}, _capture_random(), meter.step)
+        for name, (kind, state, versions) in captured.items():
+            encoder = _Encoder(name)
+            outline.parts[name] = (kind, encoder.encode(state, with_layout=kind != parts.MODULE), versions)
+            for key, tensor in encoder.tensors.items():
+                is_common = (identity := copies.identity(tensor)) in common_keys
+                packing = self.common if is_common else self._private
+                outline.places[name, key] = is_common, packing.add(identity, tensor)
+            for key, (mesh, placements, shape) in encoder.layouts.items():
+                outline.layouts[name, key] = implicit.meshes.name_of(mesh, name), placements, shape
+        pickled = pickle.dumps(outline, pickle.HIGHEST_PROTOCOL)
+        self._header = _LENGTH.pack(len(pickled)) + pickled
+        self.snapshot_bytes = _data_offset(len(pickled)) + self._private.nbytes
+        self.gpus = self.common.gpus | self._private.gpus
+        # Another number of workers then needs the snapshots of all.
+        self.is_divided = any(participant.is_divided() for participant in participants.values())
+        for packing in (self.common, self._private):
+            packing.await_gpus()  # another thread may do the writing
 
-def dtensor_refusal(name: str) -> UsageError:
-    return UsageError(
-        f"gw.elastic cannot commit the part {name!r}, which holds DTensors: their device mesh would not "
-        "outlive a lost worker. Train outside an elastic function, with state.load() at the start and "
-        "state.save() now and then, and let `gradwire run --max-restarts R` start the whole script again"
-    )
+    def write_snapshot(self, snapshot: Tensor) -> None:
+        ctypes.memmove(snapshot.data_ptr(), self._header, len(self._header))
+        self._private.write(snapshot[self.snapshot_bytes - self._private.nbytes :])
 
 
 def restore(
     live: parts.Parts,
-    common: Common,
+    implicit: ImplicitParts,
+    common: Tensor,
     snapshot: Tensor,
     all_snapshots: Sequence[Tensor],
     *,
@@ -78,7 +99,10 @@ def restore(
     keeps_own_random: bool,
 ) -> None:
     """Takes on the worker that packed `snapshot`. `all_snapshots` are needed to resize a divided commit."""
-    own, everyone = _Opened(snapshot, common), [_Opened(other, common) for other in all_snapshots]
+    own, *everyone = (_Opened(each, common, implicit) for each in (snapshot, *all_snapshots))
+    for optimizer in live.named.values():
+        if isinstance(optimizer, torch.optim.Optimizer):
+            getattr(optimizer, "state", {}).clear()  # or its device would need room for two states
     captured = {name: own.part(name) for name in own.outline.parts}
     for name, part in captured.items():
         if part.kind == SLICE and everyone:
@@ -92,7 +116,7 @@ def restore(
             )
     live.check_fit(captured, "the last commit")
     live.restore(captured, resized=resized)
-    for name, participant in live.participants.items():
+    for name, participant in (live.participants | implicit.participants).items():
         if (key := _progress_name(name)) in captured:
             participant.load_progress(captured[key].state, [other.part(key).state for other in everyone])
     live.restore_stores(captured, resized=resized)
@@ -102,20 +126,38 @@ def restore(
 
 
 class _Opened:
-    def __init__(self, snapshot: Tensor, common: Common) -> None:
-        self.outline: _Outline
-        self.outline, self._take_private = copies.unpack(snapshot)
-        self._common = common
+    """The bytes come from the job."""
+
+    def __init__(self, snapshot: Tensor, common: Tensor, implicit: ImplicitParts) -> None:
+        (length,) = _LENGTH.unpack(ctypes.string_at(snapshot.data_ptr(), _LENGTH.size))
+        self.outline: _Outline = pickle.loads(ctypes.string_at(snapshot.data_ptr() + _LENGTH.size, length))
+        self._private, self._common, self._meshes = snapshot[_data_offset(length) :], common, implicit.meshes
 
     def part(self, name: str) -> parts.Captured:
         """With tensors of its own: a restored part may keep them, and the commit may be needed again."""
+        kind, node, versions = self.outline.parts[name]
 
         def take(key: str) -> Tensor:
-            common_key = self.outline.common_keys.get((name, key))
-            return self._take_private((name, key)) if common_key is None else self._common[common_key].clone()
+            is_common, place = self.outline.places[name, key]
+            stored = copies.view(self._common if is_common else self._private, place)
+            # What is common in a module is a parameter, and those are loaded by copying.
+            return (
+                stored
+                if is_common and kind == parts.MODULE
+                else stored.clone(memory_format=torch.contiguous_format)
+            )
 
-        kind, node, versions = self.outline.parts[name]
-        return parts.Captured(kind, codec.decode(node, take), versions)
+        def spread(key: str, local: Any) -> Tensor:
+            if (layout := self.outline.layouts.get((name, key))) is None:
+                return local
+            return dtensors.Layout(self._meshes.named(layout[0]), *layout[1:]).wrap(local)
+
+        return parts.Captured(kind, codec.decode(node, take, spread), versions)
+
+
+def _data_offset(outline_bytes: int) -> int:
+    end = _LENGTH.size + outline_bytes
+    return end + -end % memory.ALIGNMENT
 
 
 def _progress_name(name: str) -> str:

@@ -12,7 +12,8 @@ from gradwire.runtime.context import context
 from gradwire.state import parts
 from gradwire.state.checkpoint import background, saving
 from gradwire.state.checkpoint.answers import LoadAnswers
-from gradwire.state.elastic import commits, contents
+from gradwire.state.elastic import commits
+from gradwire.state.elastic.implicit import ImplicitParts
 from gradwire.state.elastic.recovery import WorkerRecovery
 from gradwire.state.state import ElasticCalls, State, history_of
 from gradwire.trace.meter import meter
@@ -56,13 +57,11 @@ class ElasticLoop:
         self._calls = context.part(ElasticCalls)
         if self._calls.running is not None:
             raise UsageError("one elastic function called another: decorate only the outer one")
-        # Also in a job that makes no copies: a stop could not see the gradients that FSDP2 accumulates.
-        if name := parts.Parts(vars(state)).first_with_dtensors:
-            raise contents.dtensor_refusal(name)
+        self._implicit = ImplicitParts(parts.Parts(vars(state)))
         self.state, self._history = state, history_of(state)
         self._member = world.current().member
         call, self._calls.count = self._calls.count, self._calls.count + 1
-        self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1)
+        self._commits = commits.Commits(call * _COMMITS_PER_CALL + 1, self._implicit)
         self._recovery = WorkerRecovery(vars(state), self._history, self._commits, call)
         self._updates = 0
         self.step = self._member.step or 0
@@ -76,7 +75,8 @@ class ElasticLoop:
         self._member.enter_elastic()
         self._calls.running = self
         try:
-            return self._repeat(function)
+            with self._implicit.watching_steps():
+                return self._repeat(function)
         finally:
             self._calls.running = None
 
@@ -84,9 +84,10 @@ class ElasticLoop:
         step, live = self.step + is_step, parts.Parts(vars(self.state))
         # A checkpoint at the end of an accumulation is smaller, so a stop waits for that.
         may_stop = not self._is_accumulating(live)
-        requests = commits.ChangeRequests(
-            self._member.stop_requested and may_stop, self._member.resize_wanted
-        )
+        stop, resize = self._member.stop_requested, self._member.resize_wanted
+        requests = commits.ChangeRequests(stop and may_stop, resize)
+        if self._implicit.meshes:  # slices cannot be dealt out again, nor their gradients saved
+            requests = commits.ChangeRequests(stop, False, not stop or self._implicit.has_sharded_gradients())
         if self._member.settings.elastic:
             requests = self._commits.make(live, step, requests)
         else:
@@ -130,6 +131,9 @@ class ElasticLoop:
 
     def _recoverable_loss(self, error: Exception) -> PeerError | None:
         loss = world.find_loss(error) if self._member.settings.elastic else None
+        # torch's C++ reports a failed call, and NCCL an aborted one, with no trace of the cause.
+        if loss is None and isinstance(error, RuntimeError) and (disruption := self._member.disruption):
+            loss = PeerError(disruption) if self._member.settings.elastic else None
         if loss is not None:
             traceback.clear_frames(error.__traceback__)  # they hold the activations of the lost step
         return loss

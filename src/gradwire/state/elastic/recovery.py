@@ -9,19 +9,19 @@ import logging
 from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import torch
+from torch import Tensor
 
 from gradwire.collectives import api, world
 from gradwire.collectives.objects import allgather_object, broadcast_object
 from gradwire.errors import Error, PeerError, UsageError
 from gradwire.job import Role
 from gradwire.membership.records import list_ranks
-from gradwire.optim import replication
-from gradwire.state import parts
+from gradwire.state import copies, parts
 from gradwire.state.checkpoint import background, loading
 from gradwire.state.checkpoint.folder import History
 from gradwire.state.elastic import contents, saves
 from gradwire.state.elastic.commits import Commit, Commits
+from gradwire.state.elastic.implicit import ImplicitParts
 from gradwire.trace.meter import meter
 
 _NAME = "gw.elastic"
@@ -110,7 +110,8 @@ class WorkerRecovery:
         except Error as error:  # `saves` deals with one that the loss cut short
             if world.find_loss(error) is None:
                 raise
-        gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
+        if not self._world.is_newcomer:
+            gc.collect()  # failed operations, and their gradients, hang in cycles with their errors
         held = [_Held.of(commit) for commit in self._commits.held]
         own = _Report(self._knows_job, self._call, self._commits.next_number, held, facts)
         generation = self._world.member.regroup(own, loss)
@@ -129,9 +130,11 @@ class WorkerRecovery:
                 f"{regrouped.cause}. A new worker reruns the script, so it can join only the first call of "
                 "an elastic function: put all training in one call",
             )
-        live = parts.Parts(self._parts)
+        live, implicit = parts.Parts(self._parts), self._commits.implicit
+        if misfit := implicit.meshes.misfit():
+            _give_up(UsageError, f"{regrouped.cause}. {misfit}")
         shards_are_intact = self._rejoin(live, reports, None if plan is None else plan.commit.number)
-        for participant in live.participants.values():
+        for participant in (implicit.participants | live.participants).values():
             participant.forget_step()
         if plan is None:
             obstacle = "No worker holds a commit"
@@ -140,7 +143,7 @@ class WorkerRecovery:
         elif lost := plan.lost():
             obstacle = f"The private state of {list_ranks(Role.WORKER, lost)} is gone, and so is its copy"
         else:
-            _restore(live, _hand_over(plan, self._commits), plan)
+            _restore(live, implicit, _hand_over(plan, self._commits), plan)
             step = plan.commit.step
             saves.make_good(self._parts, self._history, plan.commit.number, step, regrouped.cause)
             return step
@@ -195,24 +198,30 @@ def _hand_over(plan: _Plan, commits: Commits) -> Commit:
     for earlier in range(plan.commit.workers):
         holders = plan.holders_of(earlier)
         if any(earlier in plan.wanted(other) for other in everyone if other not in holders):
-            nbytes = broadcast_object(len(snapshots.get(earlier, ())), holders[0], name=_NAME)
-            snapshot = snapshots[earlier] if rank == holders[0] else torch.empty(nbytes, dtype=torch.uint8)
-            snapshots.setdefault(earlier, api.broadcast_(snapshot, holders[0], name=_NAME))
+            snapshots.setdefault(earlier, _copy_from(holders[0], snapshots.get(earlier), everyone))
     lacking = [other for other in everyone if plan.holdings[other] is None]
     source = next(other for other in everyone if other not in lacking)
     if lacking and rank in (source, *lacking):
-        common = commits.held[0].common if commits.held else None
-        common = replication.copy_nest(common, source, world.resolve([source, *lacking]))
+        common = _copy_from(source, commits.held[0].common if commits.held else None, [source, *lacking])
         if rank != source:
             number, step, workers, _, is_divided, _ = plan.commit
             commits.settle_on(Commit(number, step, workers, None, is_divided, snapshots, common), number + 1)
     return commits.held[0]
 
 
-def _restore(live: parts.Parts, commit: Commit, plan: _Plan) -> None:
+def _copy_from(source: int, block: Tensor | None, ranks: Sequence[int]) -> Tensor:
+    """The source's bytes, on each of these ranks. Another's own block may be shared, and is left alone."""
+    nbytes = broadcast_object(block is not None and len(block), source, name=_NAME, group=ranks)
+    if block is None or world.rank() != source:
+        block = copies.Buffer(0).first(nbytes)
+    return api.broadcast_(block, source, name=_NAME, group=ranks)
+
+
+def _restore(live: parts.Parts, implicit: ImplicitParts, commit: Commit, plan: _Plan) -> None:
     resized = commit.workers != world.size()
     contents.restore(
         live,
+        implicit,
         commit.common,
         commit.snapshots[plan.sources[world.rank()]],
         [commit.snapshots[earlier] for earlier in range(commit.workers)] if plan.needs_all else (),
