@@ -24,6 +24,7 @@ from gradwire.kv.table.table import GrowingTable, Table, Tally
 
 Entry = dict[str, Any]
 Marks = Mapping[Key, int]
+_Located = tuple[np.ndarray, np.ndarray]
 _CHUNK_ROWS = 1 << 18
 _CANDIDATE = "candidate_"
 _NO_IDS = np.empty(0, np.int64)
@@ -167,19 +168,21 @@ def absorb(
     skipped, and so is the state of another kernel than a table's.
     """
     labels: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
+    located: dict[int, list[_Located]] = defaultdict(list)
     for name, array in arrays:
         text, _, field = name.partition(".")
-        entry, own = entries[int(text)], labels[int(text)]
+        entry, own, known = entries[int(text)], labels[int(text)], located[int(text)]
         if (table := tables.get(entry["key"])) is None:
             continue
         if field == "weight":
             if isinstance(table, GrowingTable):
                 _arrange(table, entry, own, "")
-            _copy_rows(table, entry, own.get("ids", _NO_IDS), array, table.weight)
+            _copy_rows(table, entry, own.get("ids", _NO_IDS), known, array, table.weight)
         elif not field.startswith("state"):
             own[field] = array
         elif entry["kernel"] == table.kernel:
-            _copy_rows(table, entry, own.get("ids", _NO_IDS), array, table.state[int(field[len("state") :])])
+            state = table.state[int(field[len("state") :])]
+            _copy_rows(table, entry, own.get("ids", _NO_IDS), known, array, state)
 
 
 def apply(tables: Mapping[Key, Table], entries: list[Entry], arrays: Mapping[str, np.ndarray]) -> None:
@@ -205,8 +208,14 @@ def _arrange(table: GrowingTable, entry: Entry, labels: Mapping[str, np.ndarray]
 
 
 def _copy_rows(
-    table: Table, entry: Entry, ids: np.ndarray, array: np.ndarray, destination: np.ndarray
+    table: Table,
+    entry: Entry,
+    ids: np.ndarray,
+    known: list[_Located],
+    array: np.ndarray,
+    destination: np.ndarray,
 ) -> None:
+    """If the ids are one chunk, as a commit's mostly are, `known` keeps their slots for the next array."""
     is_short = entry["start"] is None and len(ids) != len(array)
     if is_short or (array.shape[1:], array.dtype) != (destination.shape[1:], destination.dtype):
         raise ProtocolError(f"the saved arrays of key {table.key!r} do not fit it, or each other")
@@ -220,15 +229,21 @@ def _copy_rows(
             chunk = ids[first : first + _CHUNK_ROWS]
         else:
             chunk = np.arange(len(rows)) + (entry["start"] + first)
-        if isinstance(table, GrowingTable):
-            slots = table.find(chunk)
-            own = np.flatnonzero(slots >= 0)
-            slots = slots[own]
-        else:
-            own = table.placement.positions(chunk)[table.part]
-            slots = table.slots(chunk[own])
+        if not known or len(rows) != len(ids):
+            known[:] = [_locate(table, chunk)]
+        own, slots = known[0]
         table.before_write(slots)
         copies.scatter(destination, slots, np.ascontiguousarray(rows) if len(own) == len(rows) else rows[own])
+
+
+def _locate(table: Table, ids: np.ndarray) -> _Located:
+    """Where in `ids` the table's own rows are, and their slots."""
+    if isinstance(table, GrowingTable):
+        slots = table.find(ids)
+        own = np.flatnonzero(slots >= 0)
+        return own, slots[own]
+    own = table.placement.positions(ids)[table.part]
+    return own, table.slots(ids[own])
 
 
 def dump(tables: Mapping[Key, Table], without_weights: Container[Key] = ()) -> dict[str, Any]:
