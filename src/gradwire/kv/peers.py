@@ -17,6 +17,7 @@ from gradwire.wire import Connection
 _WAIT_MS = 200
 _NEWS_TIMEOUT_S = 1.5
 _LOOPBACK_BUFFER_BYTES = 512 << 10
+_UNIX_BUFFER_BYTES = 4 << 20
 # A connection takes up to five at each end. The rest are for others that arrive at the same moment.
 _SPARE_DESCRIPTORS = 24
 FEWER_STORES = "or create fewer stores: tables need none of their own, and one store holds any number of keys"
@@ -74,3 +75,10 @@ def tune(connection: Connection) -> None:
         if sock.getsockname()[0] == sock.getpeername()[0]:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOOPBACK_BUFFER_BYTES)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def widen(connection: Connection) -> None:
+    """For a Unix socket that carries rows: with the default buffer, its ends take turns every 200 KB."""
+    if connection.is_local:
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)

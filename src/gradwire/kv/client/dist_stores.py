@@ -5,7 +5,7 @@ import threading
 import weakref
 from typing import Any
 
-from gradwire.errors import PeerError
+from gradwire.errors import PeerError, UsageError
 from gradwire.job import Role
 from gradwire.kv.client.client import Client, LinkMaker, Purpose
 from gradwire.kv.client.connections import NoLink, RemoteLink, ShardLink
@@ -45,6 +45,12 @@ class DistStores:
         A store that `shares` uses the connections of all others that do.
         """
         settings = member.settings
+        if settings.replicas > 1 and not settings.elastic:
+            raise UsageError(
+                f"{settings.label}: GRADWIRE_REPLICAS is {settings.replicas}, but this job cannot recover "
+                "from a loss, and so has no use for copies of its shards; unset it, or start the job with "
+                "`gradwire run --max-restarts R`"
+            )
         if settings.workers == 1 and not settings.servers and not settings.elastic:
             return Client.in_process(mode, settings), None
         store = None

@@ -14,6 +14,11 @@ from gradwire.kv import protocol
 from gradwire.kv.peers import FEWER_STORES, address_key, await_departure, require_descriptors
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.connection import WorkerConnection
+from gradwire.kv.server.replicas.copies import FormerShard
+from gradwire.kv.server.replicas.deltas import Place
+from gradwire.kv.server.replicas.keeper import Keeper
+from gradwire.kv.server.replicas.links import KeeperLinks
+from gradwire.kv.server.replicas.replicator import Replicator
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.server.sharing import SharedLinks
 from gradwire.kv.shared_memory import SharedWeights
@@ -61,6 +66,8 @@ class ShardService:
         self._retired: dict[StoreId, _HostedStore] = {}  # those with a commit, until their workers are back
         settings = member.settings
         self._generation: int | None = settings.generation
+        self._keeper = Keeper(member) if settings.replicas > 1 else None
+        self._keeper_links = KeeperLinks(member)
         self._listener = Listener(
             settings.secret,
             address=settings.bind_address,
@@ -83,9 +90,14 @@ class ShardService:
         for unsubscribe in self._subscriptions:
             unsubscribe()
         self._listener.close()
+        if self._keeper:
+            self._keeper.close()
 
     def retire(self) -> None:
         """Ends this generation's connections. On return, none of them can touch a table any more."""
+        self._keeper_links.close()  # a shard that waits on one holds its lock
+        if self._keeper:
+            self._keeper.retire()
         with self._changed:
             stores, self._stores, self._generation = list(self._stores.values()), {}, None
             for store in stores:
@@ -102,12 +114,35 @@ class ShardService:
         generation = self._member.generation
         if generation != self._generation:
             self.retire()
+            if self._keeper:
+                self._keeper_links = KeeperLinks(self._member)
+                self._hand_over_displaced(self._keeper)
+                self._keeper.advance(generation)
             self._generation = self._listener.generation = generation
             if self._member.settings.role is Role.WORKER:  # a server's key outlasts a generation
                 self._announce()
 
+    @property
+    def _place(self) -> Place:
+        settings = self._member.settings
+        return Place(settings.rank, settings.counts[settings.role])
+
+    def _hand_over_displaced(self, keeper: Keeper) -> None:
+        """The shards that this worker will not serve again may be the last copies of their rows.
+
+        An asynchronous one cannot return to a commit, so it is no copy of any.
+        """
+        for store in list(self._retired.values()):
+            shard = store.shard
+            place = Place(shard.index, shard.shard_count)
+            if place != self._place and shard.mode.synchronous:
+                keeper.take_over(store.id, place, FormerShard(shard.tables, shard.journal))
+                del self._retired[store.id]
+
     def _announce(self) -> None:
         settings = self._member.settings
+        if self._keeper:
+            self._keeper.announce()
         self._member.put(address_key(settings.role, settings.rank), list(self.endpoint))
 
     def _start_serving(self, connection: Connection) -> None:
@@ -218,10 +253,14 @@ class ShardService:
 
     def _open(self, store_id: StoreId, mode: Mode) -> _HostedStore:
         settings = self._member.settings
-        shard = Shard(settings.rank, settings.counts[settings.role], settings.workers, mode, settings)
+        place, keeper = self._place, self._keeper
+        replicator = Replicator(store_id, place, keeper, self._keeper_links) if keeper else None
+        shard = Shard(place.shard, place.shards, settings.workers, mode, settings, replicator)
         store = self._stores[store_id] = _HostedStore(store_id, shard)
         if store_id[0] == self._generation:
             self._retired.clear()  # workers resume old stores before they create any
+            if self._keeper:
+                self._keeper.keep_only(self._stores)
         else:
             previous = self._retired.pop(store_id, None)
             shard.succeed(previous.shard if previous else None)
@@ -250,3 +289,5 @@ class ShardService:
         is_deserted = len(workers.departures) == workers.count
         if is_deserted and not may_resume and self._stores.get(store.id) is store:
             del self._stores[store.id]
+            if self._keeper and workers.casualty is None:
+                self._keeper.forget(store.id)

@@ -18,6 +18,7 @@ from gradwire.kv import protocol
 from gradwire.kv.placement import Key, KeyPlacement, KeySpec
 from gradwire.kv.protocol import Mode, Request, typed
 from gradwire.kv.rule import Rule
+from gradwire.kv.server.replicas.replicator import Replicator
 from gradwire.kv.server.rounds import KeyRounds
 from gradwire.kv.server.rows import RowRequests
 from gradwire.kv.server.workers import StoreWorkers
@@ -38,7 +39,15 @@ _Rules = Sequence[Rule | None]  # one for each item of a push
 class Shard:
     """Thread-safe. An operation blocks its thread while it waits for other workers."""
 
-    def __init__(self, index: int, shard_count: int, workers: int, mode: Mode, settings: Settings) -> None:
+    def __init__(
+        self,
+        index: int,
+        shard_count: int,
+        workers: int,
+        mode: Mode,
+        settings: Settings,
+        replicator: Replicator | None = None,
+    ) -> None:
         self.index = index
         self.shard_count = shard_count
         self.mode = mode
@@ -55,6 +64,7 @@ class Shard:
         # Asynchronous pushes are never undone, so replays must be told apart: the last by key and sender.
         self.applied: dict[tuple[Key, int], int] = {}
         self._outlives_workers = settings.elastic and not mode.synchronous
+        self.replicator = replicator
         self._is_blank = False
         self._restored_specs: list[KeySpec] | None = None
 
@@ -69,6 +79,8 @@ class Shard:
             self.tables, self.journal = previous.tables, previous.journal
             self.applied, self.shared_rule = previous.applied, previous.shared_rule
             self._files = ShardFiles(self.tables, self._lock, self.index, self.shard_count)
+            if self.replicator and previous.replicator:
+                self.replicator.marks = previous.replicator.marks
 
     def handle(self, operation: str, request: Request, arguments: Sequence[Any]) -> Any:
         if self._is_blank and operation not in _OPERATIONS_WHILE_BLANK:
@@ -237,11 +249,13 @@ class Shard:
             if len(self._committers) == self.workers.count:
                 self._committers.clear()
                 self.journal.mark(number)
+                if self.replicator:
+                    self.replicator.commit(number, self.tables, self.applied)
 
     def roll_back(self, request: Request, number: int | None) -> list[KeySpec] | None:
-        """Every worker calls it. Gives the keys as of that commit, or None if it is not held here."""
+        """Every worker calls it. Gives the keys as of that commit, or None if it is not to be had."""
         with self._lock:
-            if self._is_blank and self.journal.return_to(number):
+            if self._is_blank and self._return_to(number):
                 self.applied = {
                     (key, sender): last for (key, sender), last in self.applied.items() if key in self.tables
                 }
@@ -267,6 +281,11 @@ class Shard:
             self.applied.clear()
         self._files.load(files, renames)
         self._is_blank = False
+
+    def _return_to(self, number: int | None) -> bool:
+        if self.replicator:
+            return self.replicator.return_to(number, self.tables, self.applied, self.journal)
+        return self.journal.return_to(number)
 
     def _new_table(self, spec: KeySpec) -> Table:
         placement = KeyPlacement(spec, self.shard_count)

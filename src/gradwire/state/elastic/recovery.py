@@ -148,7 +148,8 @@ class WorkerRecovery:
             saves.make_good(self._parts, self._history, plan.commit.number, step, regrouped.cause)
             return step
         self._commits.settle_on(None, self._commits.next_number)
-        step = self._return_to_checkpoint(live, f"{regrouped.cause}. {obstacle}")
+        remedy = "" if plan is None or shards_are_intact else ", or raise `gradwire run --replicas`"
+        step = self._return_to_checkpoint(live, f"{regrouped.cause}. {obstacle}", remedy)
         saves.make_good(self._parts, self._history, None, step, regrouped.cause)
         return step
 
@@ -163,7 +164,7 @@ class WorkerRecovery:
         # This is also the barrier that lets every worker resume a store before anybody uses it.
         return all(allgather_object(all(intact), name=_NAME))
 
-    def _return_to_checkpoint(self, live: parts.Parts, reason: str) -> int:
+    def _return_to_checkpoint(self, live: parts.Parts, reason: str, other_remedy: str) -> int:
         live.drop_values(but=self._first_names)  # the load brings back those that were saved
         for name in self._first_modes.keys() & live.participants.keys():
             live.participants[name].load_progress(self._first_modes[name], ())
@@ -173,7 +174,8 @@ class WorkerRecovery:
                     logger.warning("gradwire: %s; returning to the last checkpoint in %s.", reason, visit.url)
                 step, meter.step = visit.steps
                 return step
-        _give_up(Error, f"{reason}, and there is no checkpoint to return to. Call state.save() regularly")
+        remedy = f"Call state.save() regularly{other_remedy}"
+        _give_up(Error, f"{reason}, and there is no checkpoint to return to. {remedy}")
 
 
 def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
