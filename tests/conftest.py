@@ -12,6 +12,8 @@ from tests.support.turns import Turns
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 _runs = tempfile.TemporaryDirectory(prefix="gradwire-runs-", ignore_cleanup_errors=True)
 os.environ["GRADWIRE_RUNS_DIR"] = _runs.name
+_cache = tempfile.TemporaryDirectory(prefix="gradwire-cache-", ignore_cleanup_errors=True)
+os.environ["GRADWIRE_CACHE_DIR"] = _cache.name
 if not os.environ.get("GRADWIRE_TEST_STRICT"):  # CI's whole-job tests start and end just as a user's do
     _path = [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _path))

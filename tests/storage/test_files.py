@@ -133,7 +133,7 @@ def test_a_missing_file_is_named(place):
 
 @pytest.mark.parametrize(
     "url",
-    ["", None, "s3://", "s3:/bucket/key", "s3://id:hunter2@bucket/key", "https://127.0.0.1/key?sig=hunter2"],
+    ["", None, "s3://", "s3:/bucket/key", "s3://id:hunter2@bucket/key", "ftp://127.0.0.1/key?sig=hunter2"],
 )
 def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(gw.UsageError) as caught:

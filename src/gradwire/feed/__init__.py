@@ -11,16 +11,37 @@ if TYPE_CHECKING:
     from gradwire.feed.client.feed import Feed
     from gradwire.feed.client.service import Service
     from gradwire.feed.errors import DatasetError
+    from gradwire.feed.sources.files.json_lines import JsonLines
+    from gradwire.feed.sources.files.parquet import Parquet
+    from gradwire.feed.sources.files.tar import Tar
+    from gradwire.feed.sources.mix import Mix
+    from gradwire.feed.sources.packed import Packed
     from gradwire.feed.sources.shards import Shards
 
-__all__ = ["AwsReader", "DatasetError", "Feed", "Service", "Shards"]
+__all__ = [
+    "AwsReader",
+    "DatasetError",
+    "Feed",
+    "JsonLines",
+    "Mix",
+    "Packed",
+    "Parquet",
+    "Service",
+    "Shards",
+    "Tar",
+]
 
 _MODULE_BY_NAME = {
     "AwsReader": "aws.reader",
     "DatasetError": "errors",
     "Feed": "client.feed",
+    "JsonLines": "sources.files.json_lines",
+    "Mix": "sources.mix",
+    "Packed": "sources.packed",
+    "Parquet": "sources.files.parquet",
     "Service": "client.service",
     "Shards": "sources.shards",
+    "Tar": "sources.files.tar",
 }
 
 

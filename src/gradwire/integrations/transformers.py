@@ -44,7 +44,10 @@ class FeedTrainer(transformers.Trainer):
                 f"this feed it is at {reached:.4g}. Resume with the same data, global_batch_size and "
                 "gradient_accumulation_steps, or pass ignore_data_skip=True to start an epoch afresh"
             )
-        place = {"epoch": epoch, "position": num_batches * plan.global_batch_size, "size": plan.size}
+        # A sampler has a plan for each epoch.
+        dataloader.load_state_dict(dataloader.state_dict() | {"epoch": epoch, "position": 0})
+        plan = self._feed_loader.__plan__()
+        place = {"position": plan.position_after(num_batches), "size": plan.size, "order": plan.order}
         dataloader.load_state_dict(dataloader.state_dict() | place)
         return dataloader
 

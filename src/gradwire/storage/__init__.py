@@ -1,4 +1,4 @@
-"""Local files and S3 objects behind one interface. Needs no torch, and boto3 only for `s3://` URLs."""
+"""Local files and remote objects behind one interface. Needs no torch, and boto3 only for `s3://`."""
 
 from gradwire.storage.arrays import load, save
 from gradwire.storage.cache import cached

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from gradwire.storage.errors import MissingKeyError
 from gradwire.storage.files import copy_files
 from gradwire.storage.local import LocalPath, translated
+from gradwire.storage.location import Location
 from gradwire.storage.progress import ProgressBar
 from gradwire.storage.s3 import S3Key
 from gradwire.storage.urls import Url, locate
@@ -28,7 +30,7 @@ def cached(url: Url, *, cache_dir: Url = "~/.cache/gradwire", client: Any = None
     as it is. Treat the result as read-only; it is removed when a newer revision of `url` is fetched.
     """
     location = locate(url, client)
-    if not isinstance(location, S3Key):
+    if isinstance(location, LocalPath):
         if not os.path.exists(location.url):
             raise MissingKeyError(f"cannot read {location}: there is no such file or folder")
         return Path(location.url)
@@ -37,7 +39,7 @@ def cached(url: Url, *, cache_dir: Url = "~/.cache/gradwire", client: Any = None
     if not entries:
         raise MissingKeyError(f"cannot read {location}: there is no such key, and no key below it")
 
-    home = Path(cache_dir).expanduser() / _LAYOUT / _digest((location.endpoint, location.absolute().url))
+    home = Path(cache_dir).expanduser() / _LAYOUT / _digest(address_of(location))
     current = home / _digest(entries)
     name = "download" if location.name in (".", "..") else location.name
     with translated(f"cache {location} in", str(home)), _locked(home):
@@ -57,6 +59,19 @@ def cached(url: Url, *, cache_dir: Url = "~/.cache/gradwire", client: Any = None
     return current / name
 
 
+def address_of(location: Location) -> tuple[str, str]:
+    """Tells a file from all others that this host can reach."""
+    return location.endpoint if isinstance(location, S3Key) else "", location.absolute().url
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def _digest(identity: object) -> str:
     return hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]
 
@@ -66,7 +81,8 @@ def _locked(folder: Path) -> Iterator[None]:
     """Wait for the holder, whose requests have deadlines and whose death frees the lock."""
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        while not try_lock(file.fileno()):  # a feeder that never wakes would count as hung
+            time.sleep(0.05)
         try:
             yield
         finally:

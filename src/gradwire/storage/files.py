@@ -1,4 +1,4 @@
-"""open, list, exists, copy and delete, for local paths and `s3://` URLs alike.
+"""open, list, exists, copy and delete, for local paths and URLs alike.
 
 `client` is a boto3 S3 client to use in place of the one that the standard AWS settings give.
 """

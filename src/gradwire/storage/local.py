@@ -90,7 +90,7 @@ class LocalPath(Location):
                 status = os.stat(self.url)
             except (FileNotFoundError, NotADirectoryError):
                 return None
-        return None if stat.S_ISDIR(status.st_mode) else _entry(self.name, status)
+        return None if stat.S_ISDIR(status.st_mode) else file_entry(self.name, status)
 
     def walk(self, prefix: str = "") -> Iterator[Entry]:
         with translated("list", self.url):
@@ -142,7 +142,7 @@ class LocalPath(Location):
                 os.unlink(os.path.join(self.url, name))
 
 
-def _entry(name: str, status: os.stat_result) -> Entry:
+def file_entry(name: str, status: os.stat_result) -> Entry:
     return Entry(name, status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
 
 
@@ -165,7 +165,7 @@ def _walk(folder: str, relative: str, prefix: str, ancestors: frozenset[tuple[in
         if stat.S_ISDIR(status.st_mode):
             yield from _walk(path, f"{relative}{name}/", "", ancestors | {(here.st_dev, here.st_ino)})
         else:
-            yield _entry(relative + name, status)
+            yield file_entry(relative + name, status)
 
 
 class _LocalReader(io.FileIO):

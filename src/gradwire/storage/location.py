@@ -1,4 +1,4 @@
-"""The contract that local paths and S3 keys both fulfil."""
+"""The contract that local paths, S3 keys and other URLs all fulfil."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from gradwire.errors import ProtocolError
+from gradwire.feed.batch.collate import Stack
 from gradwire.storage.memory import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
@@ -28,8 +29,27 @@ _MINOR_FRACTION = 16
 
 class EncodedBatch(NamedTuple):
     outline: bytes
-    buffers: list[Bytes]  # views of the batch, and the padding between them
+    parts: list[Bytes | Stack]  # views of the batch, and the padding between them
     nbytes: int
+
+    @property
+    def buffers(self) -> list[Bytes]:
+        """The parts, for a socket."""
+        return [_stacked(part) if isinstance(part, Stack) else part for part in self.parts]
+
+    def write(self, block: memoryview) -> None:
+        offset = 0
+        for part in self.parts:
+            if isinstance(part, Stack):
+                part.write(np.frombuffer(block, np.uint8, len(part), offset))
+            else:
+                block[offset : offset + len(part)] = part.data
+            offset += len(part)
+
+
+def _stacked(stack: Stack) -> Bytes:
+    stack.write(block := np.empty(len(stack), np.uint8))
+    return block
 
 
 def encode(batch: Any, classes: Classes) -> EncodedBatch:
@@ -69,7 +89,7 @@ def tensor_bytes(tensor: torch.Tensor) -> Bytes:
 
 class _Encoder:
     def __init__(self, classes: Classes) -> None:
-        self.buffers: list[Bytes] = []
+        self.buffers: list[Bytes | Stack] = []
         self.nbytes = 0
         self._classes = classes
 
@@ -79,6 +99,9 @@ class _Encoder:
     def _extend(self, value: Any) -> Any:
         if is_dense(value):
             return self._extension(_TENSOR, self._tensor(value))
+        if type(value) is Stack:
+            fields = [_dtype_name(value.dtype), list(value.shape), None, *self._place(value)]
+            return self._extension(_TENSOR, fields)
         if _is_raw(value):
             flat = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return self._extension(_ARRAY, [value.dtype.str, list(value.shape), *self._place(flat)])
@@ -120,7 +143,7 @@ class _Encoder:
             tensor = tensor.permute(axes)
         return [_dtype_name(tensor.dtype), list(tensor.shape), axes, *self._place(tensor_bytes(tensor))]
 
-    def _place(self, data: Bytes) -> tuple[int, int]:
+    def _place(self, data: Bytes | Stack) -> tuple[int, int]:
         if gap := -self.nbytes % ALIGNMENT:
             self.buffers.append(_PADDING[:gap])
         start = self.nbytes + gap

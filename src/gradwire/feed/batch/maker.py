@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ from numpy.typing import NDArray
 from torch.utils.data import StackDataset, Subset, TensorDataset, default_collate
 
 from gradwire.errors import UsageError
+from gradwire.feed.batch.collate import collate
 from gradwire.feed.batch.current_sample import NO_SAMPLE, SAMPLE, CurrentSample
 from gradwire.feed.batch.empty import empty_batch
-from gradwire.feed.errors import FAILURES, blame
-from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed, shuffled
+from gradwire.feed.errors import FAILURES, DatasetError, blame
+from gradwire.feed.sampling.order import MAX_SIZE, derive, hashed
 from gradwire.feed.sampling.plan import Task
 from gradwire.feed.sampling.seeding import SampleSeeder, seed_generators
-from gradwire.feed.sources.dataset import build_dataset, epoch_setters
-from gradwire.feed.sources.shards import ShardedDataset
+from gradwire.feed.sources.base import OrderedDataset, indices_of
+from gradwire.feed.sources.dataset import build_dataset, epoch_setters, fingerprint_of
 
 Collate = Callable[[Any], Any]
 
@@ -39,11 +41,13 @@ class BatchMaker:
         try:
             self._dataset = build_dataset(source)
             self.size = len(self._dataset)
+            self.fingerprint = fingerprint_of(self._dataset)
             self._epoch_setters = epoch_setters(self._dataset)
             if self.size > MAX_SIZE:
                 raise UsageError(f"{self.size} samples are over the limit of 2**62")
         except FAILURES as error:
             raise blame("building the source", error) from None
+        self._ordered = self._dataset if isinstance(self._dataset, OrderedDataset) else None
         self._loads_in_bulk = _loads_in_bulk(self._dataset)
         self._columns = _columns(self._dataset) if self._collate is default_collate else None
 
@@ -67,8 +71,11 @@ class BatchMaker:
             raise blame(f"set_epoch({epoch})", error) from None
         self._told = seed, epoch
 
-    def make(self, task: Task, *, suspect: bool = False) -> Any:
-        """`suspect` says that the task may have killed a feeder, so that each sample should be reported."""
+    def make(self, task: Task, *, suspect: bool = False, defer: bool = False) -> Any:
+        """`suspect` says that the task may have killed a feeder, so that each sample should be reported.
+
+        With `defer`, the batch is fit only for `codec.encode`.
+        """
         # A feeder's copy serves many feeds, and one that sets no epoch must not get another's.
         wanted = (task.seed, task.epoch if task.tells_epoch else 0)
         if (task.tells_epoch or self._told) and self._epoch_setters and self._told != wanted:
@@ -82,7 +89,11 @@ class BatchMaker:
         if suspect and self._loads_in_bulk:
             self._load_singly(indices)
         key = derive(task.seed, task.epoch, _BATCHES, task.start)
-        return self._collated(self._load(task, indices, key), indices, key)
+        samples = None
+        if self._ordered is not None and not self._ordered.is_random and not suspect:
+            with suppress(*FAILURES):  # loading them one by one will tell which is to blame
+                samples = self._ordered.load(indices.tolist())
+        return self._collated(samples or self._load(task, indices, key), indices, key, defer)
 
     def _make_empty(self, task: Task) -> Any:
         index = self._indices(task._replace(stop=task.start + 1))
@@ -100,11 +111,11 @@ class BatchMaker:
             raise blame("making an empty share (drop_last=True avoids them)", error) from None
 
     def _indices(self, task: Task) -> NDArray[np.int64]:
-        if not task.shuffle:
-            return np.arange(task.start, task.stop)
-        if isinstance(self._dataset, ShardedDataset):
-            return self._dataset.shuffled_indices(task)
-        return shuffled(self.size, task.seed, task.epoch, task.start, task.stop)
+        if task.indices is None:
+            return indices_of(self._dataset, task)
+        if self._ordered is not None and not self._ordered.takes_samplers:
+            raise DatasetError("Shards and a Mix choose their own order, and so take no sampler")
+        return np.frombuffer(task.indices, "<i8").astype(np.int64)
 
     def _load(self, task: Task, indices: NDArray[np.int64], batch_key: int) -> Any:
         dataset, current = self._dataset, self._current
@@ -115,7 +126,10 @@ class BatchMaker:
             except FAILURES as error:
                 self._load_singly(indices)
                 raise blame(f"__getitems__ of {_listed(indices)}", error) from None
-        keys = hashed(indices, derive(task.seed, task.epoch, _SAMPLES))
+        # A sample that comes twice in an epoch is to be augmented in two ways.
+        repeats = task.indices is not None or (self._ordered is not None and self._ordered.repeats)
+        names = np.arange(task.start, task.start + len(indices)) if repeats else indices
+        keys = hashed(names, derive(task.seed, task.epoch, _SAMPLES))
 
         def get(index: int) -> Any:
             current[SAMPLE] = index
@@ -125,7 +139,7 @@ class BatchMaker:
             return self._seeder.load(get, indices.tolist(), keys.tolist())
         except FAILURES as error:
             index = current[SAMPLE]
-            place = f" ({dataset.describe(index)})" if isinstance(dataset, ShardedDataset) else ""
+            place = f" ({dataset.describe(index)})" if self._ordered is not None else ""
             raise blame(f"loading sample {index}{place}", error, index) from None
         finally:
             current[SAMPLE] = NO_SAMPLE
@@ -141,12 +155,14 @@ class BatchMaker:
         finally:
             self._current[SAMPLE] = NO_SAMPLE
 
-    def _collated(self, samples: Any, indices: NDArray[np.int64], key: int) -> Any:
+    def _collated(self, samples: Any, indices: NDArray[np.int64], key: int, defer: bool = False) -> Any:
         # After __getitems__, the generators are already in a state that depends on the batch alone.
         if self._collate is not default_collate and not self._loads_in_bulk:
             seed_generators(key)
         try:
-            return self._collate(samples)
+            return (
+                collate(samples, defer=defer) if self._collate is default_collate else self._collate(samples)
+            )
         except FAILURES as error:
             raise blame(f"collating {_listed(indices)}", error) from None
 

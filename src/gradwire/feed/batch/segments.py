@@ -52,10 +52,13 @@ class SegmentWriter:
             # Pages that are never touched cost nothing, and the room lets batches vary in size.
             segment = SharedMemory.create(encoded.nbytes * 3 // 2, "batch")
             number, descriptors = next(self._numbers), [segment.descriptor]
-        offset = 0
-        for buffer in encoded.buffers:
-            segment.view[offset : offset + len(buffer)] = buffer.data
-            offset += len(buffer)
+        try:
+            encoded.write(segment.view)
+        except BaseException:
+            segment.close()
+            if not descriptors:
+                self._dropped.append(number)
+            raise
         self._sent[number] = segment
         return number, descriptors
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradwire.feed.sampling.cursor import UNKNOWN_SIZE
+from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.runtime.participant import Participant
 
 
@@ -12,19 +12,24 @@ class Bookmark(Participant):
 
     epoch: int = 0
     position: int = 0
-    saved_size: int = UNKNOWN_SIZE  # of the source, in the state that was loaded
+    # What the position points into, as of the last batch or state. So all workers know the same of it.
+    size: int = UNKNOWN_SIZE
+    order: int = 0
+    fingerprint: int = 0
     last_share: tuple[int, int] | None = None
     is_restored: bool = False  # a state put it here, and no loop has run since
     is_for_training: bool = False
     is_lost: bool = False
 
-    def restore(self, epoch: int, position: int, saved_size: int) -> None:
-        self.start(epoch)
-        self.position, self.saved_size, self.is_restored = position, saved_size, True
+    def restore(self, cursor: Cursor) -> None:
+        self.start(cursor.epoch)
+        if cursor.position:  # between epochs nothing points into the order, so the source is free to change
+            self.position, self.size, self.order = cursor.position, cursor.size, cursor.order
+        self.fingerprint, self.is_restored = cursor.fingerprint, True
         self.last_share, self.is_lost = None, False
 
     def start(self, epoch: int) -> None:
-        self.epoch, self.position, self.saved_size, self.is_restored = epoch, 0, UNKNOWN_SIZE, False
+        self.epoch, self.position, self.size, self.order, self.is_restored = epoch, 0, UNKNOWN_SIZE, 0, False
 
     def enter_generation(self) -> None:
         """Returns to where a newcomer's copy is. The State's feeds then move on to the last commit.
@@ -32,4 +37,4 @@ class Bookmark(Participant):
         Any other, such as one for validation, was stopped at different steps on different workers.
         """
         self.start(0)
-        self.last_share, self.is_lost = None, self.is_for_training
+        self.last_share, self.is_lost, self.fingerprint = None, self.is_for_training, 0

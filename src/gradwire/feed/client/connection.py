@@ -11,7 +11,7 @@ from gradwire.feed.client.directory import FeederDirectory
 from gradwire.feed.errors import DatasetError
 from gradwire.feed.protocol import messages
 from gradwire.feed.sampling.plan import Task
-from gradwire.runtime.threads import Background
+from gradwire.runtime.threads import Background, SerialExecutor
 from gradwire.storage.memory import aligned_block
 from gradwire.wire import Connection, Endpoint
 
@@ -29,8 +29,9 @@ class Reader(Protocol):
 
     identity: int
     loans: Loans
+    sends_indices: bool
 
-    def on_open(self, connection: "FeederConnection", size: int) -> None: ...
+    def on_open(self, connection: "FeederConnection", size: int, fingerprint: int) -> None: ...
 
     def on_replies(self, connection: "FeederConnection", replies: list[Reply]) -> None: ...
 
@@ -53,20 +54,25 @@ class FeederConnection:
         self.trouble: str | None = None
         self._directory = directory
         self._reader = reader
-        self._classes = directory.pickled.classes if directory.pickled else None
+        self._classes = directory.classes
         self._connection: Connection | None = None
         self._segments = SegmentReader(reader.loans)
-        self._takes_epoch = False
+        self._task_fields = 0  # that the feeder understands
+        # A sampler's indices may be more than the socket takes while the feeder is busy.
+        self._sender = SerialExecutor("feed-requests") if reader.sends_indices else None
         self._closed = threading.Event()
         self._thread = Background("feed-connection", self._run)
 
     def ask(self, requests: list[tuple[int, Task, bool]], spares: int) -> None:
-        """Requests are tiny and few, so this does not block. A failure shows as the connection's loss."""
+        """Does not block. A failure shows as the connection's loss."""
         if (connection := self._connection) is not None:
-            end = None if self._takes_epoch else -1
-            sent = [(ticket, task[:end], suspect) for ticket, task, suspect in requests]
+            sent = [(ticket, task[: self._task_fields], suspect) for ticket, task, suspect in requests]
+            header = [messages.MAKE, sent, self._segments.returned(), spares]
+            if self._sender is not None:
+                self._sender.submit(connection.send, header)  # at most MAX_UNANSWERED, until the loss
+                return
             with contextlib.suppress(Error):
-                connection.send([messages.MAKE, sent, self._segments.returned(), spares], timeout_s=1.0)
+                connection.send(header, timeout_s=1.0)
 
     def close(self) -> None:
         self._closed.set()
@@ -100,16 +106,15 @@ class FeederConnection:
             pause_s = min(2 * pause_s, _LAST_RETRY_S)
 
     def _receive(self, connection: Connection) -> None:
-        self._reader.on_open(self, self._open(connection))
+        self._reader.on_open(self, *self._open(connection))
         self.trouble = None
         while True:
             self._reader.on_replies(self, self._read_replies(connection))
 
-    def _open(self, connection: Connection) -> int:
+    def _open(self, connection: Connection) -> tuple[int, int]:
         directory, identity = self._directory, self._reader.identity
-        connection.send(
-            [messages.OPEN, messages.VERSION, directory.source, identity, not directory.force_tcp]
-        )
+        version = messages.VERSION_WITH_INDICES if self._reader.sends_indices else messages.VERSION
+        connection.send([messages.OPEN, version, directory.source, identity, not directory.force_tcp])
         kind, *fields = connection.receive().header
         if kind == messages.WANTED and directory.pickled is not None:
             connection.send([messages.SOURCE], [directory.pickled.data])
@@ -118,8 +123,10 @@ class FeederConnection:
             raise DatasetError(f"in {self.name}, {fields[1]}")
         if kind != messages.OPENED:
             raise ProtocolError(f"{self.name} answered {kind!r} to the opening of a source")
-        self._takes_epoch = messages.SET_EPOCH in fields[1:]
-        return int(fields[0])
+        size, *offers = fields
+        self._task_fields = 7 if self._reader.sends_indices else 6 if messages.SET_EPOCH in offers else 5
+        facts = next((offer for offer in offers if isinstance(offer, dict)), {})
+        return int(size), int(facts.get(messages.FINGERPRINT, 0))
 
     def _read_replies(self, connection: Connection) -> list[Reply]:
         head = connection.receive_head()

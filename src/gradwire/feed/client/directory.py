@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from gradwire.feed.batch.codec import Classes
 from gradwire.feed.protocol.messages import READER_LIMITS, FeederInfo
 from gradwire.feed.protocol.pickled_source import PickledSource
 from gradwire.job import Role
@@ -16,9 +17,8 @@ Notice = Callable[[str, FeederInfo | None], None]
 class FeederDirectory(ABC):
     """One set of feeders, and the source to read from them: `source` is its name, or its digest."""
 
-    pickled: PickledSource | None = (
-        None  # None: the feeders have their own, and no pickle may pass either way
-    )
+    pickled: PickledSource | None = None  # None: the feeders have their own
+    classes: Classes = None  # None: no pickle may come from them
 
     def __init__(self, source: str, secret: bytes, force_tcp: bool = False) -> None:
         self.source = source
@@ -52,7 +52,7 @@ class JobDirectory(FeederDirectory):
 
     def __init__(self, member: Member, pickled: PickledSource, force_tcp: bool) -> None:
         super().__init__(pickled.digest, member.settings.secret, force_tcp)
-        self.pickled = pickled
+        self.pickled, self.classes = pickled, pickled.classes
         self._member = member
         self._ranks = set(range(member.settings.feeders))
         self._unsubscribe: Callable[[], None] = lambda: None

@@ -5,8 +5,8 @@ import numbers
 import time
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,22 +18,29 @@ from gradwire.feed.batch.maker import BatchMaker, Collate
 from gradwire.feed.batch.placement import BatchPlacer, PlacedBatch
 from gradwire.feed.client.agreement import Agreement
 from gradwire.feed.client.bookmark import Bookmark
-from gradwire.feed.client.directory import JobDirectory
+from gradwire.feed.client.directory import FeederDirectory, JobDirectory
 from gradwire.feed.client.loader import FeedLoader
+from gradwire.feed.client.own_feeders import OwnDirectory
 from gradwire.feed.client.prefetcher import FeedersGoneError, Prefetcher
+from gradwire.feed.client.sampling import Sampling
 from gradwire.feed.client.service import Service
 from gradwire.feed.client.training_watch import TrainingWatch
 from gradwire.feed.client.weights import ShareLog, ShareWeights
 from gradwire.feed.client.worker import FeedWorker
 from gradwire.feed.errors import DatasetError
+from gradwire.feed.protocol.messages import MAX_SAMPLED_SHARE
 from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.feed.sampling.cursor import UNKNOWN_SIZE, Cursor
 from gradwire.feed.sampling.plan import EpochPlan
 from gradwire.feed.sampling.seeding import generators_preserved
-from gradwire.feed.sources.dataset import check_source, epoch_setters, is_map_style
+from gradwire.feed.sources.dataset import check_source, epoch_setters, fingerprint_of, is_map_style
 from gradwire.runtime.participant import Participant
 from gradwire.runtime.spare import spare
 from gradwire.trace.meter import meter
+
+# From this many steps before the end of an epoch, feeders may go on with the next.
+_LOOKAHEAD_STEPS = 256
+_MAX_FEEDERS = 1024
 
 _log = logging.getLogger("gradwire.feed")
 
@@ -41,14 +48,17 @@ _log = logging.getLogger("gradwire.feed")
 class Feed:
     """This worker's share of each batch of `source`, in place of a DataLoader and a DistributedSampler.
 
-    `source` is a map-style dataset, `Shards`, a function that returns either, or a `Service`. Every worker
-    builds the feed with the same arguments; doing so waits for no other process. One iteration gives the rest
-    of the current epoch. Use a feed from one thread.
+    `source` is a map-style dataset, one of the sources in `gw.feed`, a function that returns either, or a
+    `Service`. Every worker builds the feed with the same arguments; doing so waits for no other worker. One
+    iteration gives the rest of the current epoch. Use a feed from one thread.
 
     `batch_size` is per worker that the job starts with, and `global_batch_size` for all together: give one.
     The global batch stays the same when an elastic job changes size. A share of a short global batch may be
     empty; with `empty_share="pad"` it then holds one real sample, which `last_share` does not count.
     `prefetch_bytes` bounds the batches fetched ahead from feeders, and `timeout_s` the wait for one.
+
+    `sampler` and `batch_sampler` are as in a DataLoader, but describe the global batches. `feeders` is the
+    number of processes that this worker forks to make its batches, beside any that the job has.
     """
 
     def __init__(
@@ -66,8 +76,17 @@ class Feed:
         prefetch_bytes: int = 256 << 20,
         timeout_s: float | None = 1800.0,
         empty_share: Literal["empty", "pad"] = "empty",
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        feeders: int = 0,
     ) -> None:
-        _check_source(source, collate_fn)
+        feeders = _count("feeders", feeders, least=0, most=_MAX_FEEDERS)
+        _check_source(source, collate_fn, feeders)
+        self._sampling = _sampling(sampler, batch_sampler, shuffle)
+        if batch_sampler is not None:
+            if batch_size is not None or global_batch_size is not None or drop_last:
+                raise UsageError("a batch_sampler gives the global batches: pass no batch size or drop_last")
+            global_batch_size = 1  # has no effect
         if (batch_size is None) == (global_batch_size is None):
             raise UsageError("gw.Feed takes either batch_size (per worker) or global_batch_size: give one")
         per_worker = batch_size is not None
@@ -94,11 +113,13 @@ class Feed:
             seed=seed,
             pads=empty_share == "pad",
         )
+        self._fingerprint = fingerprint_of(source) if is_map_style(source) else 0
+        self._sampled: tuple[EpochPlan, EpochPlan] | None = None  # the latest plan, without and with its draw
         self._samples_per_worker = samples if per_worker else None
         self._at = Bookmark()
         self._shares = ShareLog(self._worker)
         self._watch: TrainingWatch | None = None
-        self._has_warned_of_nothing = False
+        self._has_warned_of_nothing = self._has_warned_of_change = False
         self._waiting_s = 0.0
         self._closed = False
 
@@ -108,20 +129,26 @@ class Feed:
         self._prefetcher: Prefetcher | None = None
         # The (plan, epoch, position) of the batch that the prefetcher would give next.
         self._prefetching: tuple[EpochPlan, int, int] | None = None
-        self._origin = (
-            "service" if isinstance(source, Service) else "feeders" if settings.feeders else "local"
-        )
-        if self._origin != "local":
+        self._following: EpochPlan | None = None  # of the next epoch, once the prefetcher has its tasks
+        directories: list[FeederDirectory] = []
+        if isinstance(source, Service):
+            directories += source.__directories__(settings.force_tcp)
+        elif settings.feeders:
+            directories.append(JobDirectory(member, pickle_source(source, collate_fn), settings.force_tcp))
+        if feeders:
+            directories.append(OwnDirectory(feeders, source, collate_fn, settings))
+        self._origin = "service" if isinstance(source, Service) else "feeders" if directories else "local"
+        if directories:
             self._prefetcher = Prefetcher(
-                source.__directories__(settings.force_tcp)
-                if isinstance(source, Service)
-                else [JobDirectory(member, pickle_source(source, collate_fn), settings.force_tcp)],
+                directories,
                 prefetch_bytes,
                 warning_s=settings.stall_warning_s,
                 timeout_s=timeout_s,
                 worker=self._worker,
                 prepare=self._placer.prepare,
                 size=None if self._plan.size == UNKNOWN_SIZE else self._plan.size,
+                fingerprint=self._fingerprint,
+                sends_indices=self._sampling is not None,
             )
             weakref.finalize(self, self._prefetcher.close_soon).atexit = False
         current.follow(self)
@@ -143,6 +170,8 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         spare.await_place("a loop over a feed")
+        if self._sampling is not None and not self._at.position:
+            self._sampling.forget(self._plan.seed, self._at.epoch)
         self._check_agreement()
         if self._at.is_lost:
             self._at.is_lost = False
@@ -184,12 +213,9 @@ class Feed:
 
     def state_dict(self) -> dict[str, int]:
         """A few integers, equal on all workers, that count the batches handed over. Never communicates."""
-        plan = self._plan
-        size = self._at.saved_size if plan.size == UNKNOWN_SIZE else plan.size
-        # Before an epoch's first batch, only the workers that have asked for it know the size.
-        size = size if self._at.position else UNKNOWN_SIZE
-        place = self._at.epoch, self._at.position
-        return Cursor(*place, plan.seed, int(plan.shuffle), size, int(plan.tells_epoch)).to_dict()
+        plan, at = self._plan, self._at
+        options = plan.seed, int(plan.shuffle), at.size, int(plan.tells_epoch)
+        return Cursor(at.epoch, at.position, *options, at.fingerprint, at.order).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, and takes its seed. The batch size and the cluster may have changed."""
@@ -199,12 +225,12 @@ class Feed:
                 f"the feed's state was saved in mid-epoch with shuffle={bool(cursor.shuffle)}; "
                 "build this feed the same way"
             )
-        # Between epochs nothing points into the order, so the source is free to change.
-        saved_size = cursor.size if cursor.position else UNKNOWN_SIZE
-        _check_size(saved_size, self._plan.size)
         tells_epoch = self._plan.tells_epoch or bool(cursor.tells_epoch)
-        self._plan = replace(self._plan, seed=cursor.seed, tells_epoch=tells_epoch)
-        self._at.restore(cursor.epoch, cursor.position, saved_size)
+        plan = replace(self._plan, seed=cursor.seed, tells_epoch=tells_epoch)
+        if cursor.position and plan.size != UNKNOWN_SIZE:
+            _check_place(cursor, self._with_draw(plan, cursor.epoch), self._fingerprint)
+        self._plan = plan
+        self._at.restore(cursor)
 
     def status(self) -> dict[str, Any]:
         """`waiting_s` so far, `prefetched_bytes`, and the `state` and `batches` of each of the `feeders`."""
@@ -212,7 +238,7 @@ class Feed:
         return {"waiting_s": self._waiting_s, **remote}
 
     def close(self) -> None:
-        """Frees the prefetched batches and the feeders' copies of the source. Dropping the feed does too."""
+        """Frees prefetched batches, own feeders and others' copies of the source. Dropping it does too."""
         self._closed = True
         if self._prefetcher is not None:
             self._prefetcher.close()
@@ -233,6 +259,7 @@ class Feed:
         with meter.span("data"):
             batch = self._placer.hand_over(self._next_batch(plan, total))
         at.position, at.last_share, at.is_restored = at.position + total, (samples, total), False
+        at.size, at.order, at.fingerprint = plan.size, plan.order, self._fingerprint
         self._shares.add(batch, samples, total, pads=plan.pads)
         self._worker.note_empty_share(not samples and not plan.pads)
         if torch.is_grad_enabled():  # an evaluation's samples are no part of the throughput
@@ -259,7 +286,7 @@ class Feed:
                 f"{plan.global_batch_size}. Use a smaller batch, or drop_last=False"
             )
         else:
-            reason = "its source has no samples"
+            reason = "its source has no samples" if plan.draw is None else "its sampler gives no samples"
         self._has_warned_of_nothing = True
         _log.warning("%s gets no batch from this loop over its feed: %s", self._worker.label, reason)
 
@@ -273,41 +300,77 @@ class Feed:
                 samples = self._samples_per_worker * self._worker.initial_workers
                 self._plan = replace(self._plan, global_batch_size=samples)
         if self._plan.size == UNKNOWN_SIZE:
-            size = self._find_size()
-            _check_size(self._at.saved_size, size)
+            size, self._fingerprint = self._measure()
             self._plan = replace(self._plan, size=size)
-        return self._plan
+        plan, at = self._with_draw(self._plan, self._at.epoch), self._at
+        if at.position and at.is_restored:
+            _check_place(at, plan, self._fingerprint)
+        elif at.fingerprint not in (0, self._fingerprint) and not self._has_warned_of_change:
+            self._has_warned_of_change = True
+            _log.warning(
+                "%s starts epoch %d on other data than the feed's state was saved with",
+                self._worker.label,
+                at.epoch,
+            )
+        return plan
 
-    def _find_size(self) -> int:
+    def _with_draw(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        if self._sampling is None:
+            return plan
+        draw = self._sampling.draw(plan.seed, epoch, plan.size)
+        if self._sampled is None or self._sampled[0] is not plan or self._sampled[1].draw is not draw:
+            self._sampled = plan, replace(plan, size=len(draw.indices), draw=draw)
+        return self._sampled[1]
+
+    def _measure(self) -> tuple[int, int]:
+        """The source's size and fingerprint."""
         if self._prefetcher is not None:
             try:
-                return self._prefetcher.size()
-            except FeedersGoneError as error:
-                self._fall_back(error)
-        with self._as_in_a_feeder():
-            return self._local_maker().size
-
-    def _next_batch(self, plan: EpochPlan, count: int) -> PlacedBatch:
-        epoch, position = self._at.epoch, self._at.position
-        if self._prefetcher is not None:
-            prefetching, self._prefetching = self._prefetching, None
-            if prefetching != (plan, epoch, position):
-                self._prefetcher.restart(plan.tasks_from(epoch, position))
-            try:
-                placed: PlacedBatch = self._prefetcher.take()
-                self._prefetching = plan, epoch, position + count
-                return placed
-            except DeadlineError:
-                self._prefetching = plan, epoch, position  # a retry waits for the same work
-                raise
+                return self._prefetcher.size(), self._prefetcher.fingerprint
             except FeedersGoneError as error:
                 self._fall_back(error)
         with self._as_in_a_feeder():
             maker = self._local_maker()
-            if maker.size != plan.size:
-                raise DatasetError(f"the source has {maker.size} samples, but had {plan.size} before")
-            batch = maker.make(plan.task_at(epoch, position))
+        return maker.size, maker.fingerprint
+
+    def _next_batch(self, plan: EpochPlan, count: int) -> PlacedBatch:
+        if self._prefetcher is not None:
+            try:
+                return self._prefetched(self._prefetcher, plan, count)
+            except FeedersGoneError as error:
+                self._fall_back(error)
+        with self._as_in_a_feeder():
+            maker = self._local_maker()
+            if maker.size != self._plan.size:
+                raise DatasetError(f"the source has {maker.size} samples, but had {self._plan.size} before")
+            if maker.fingerprint != self._fingerprint:
+                raise DatasetError("the source's files hold other data than they did in the feeders")
+            batch = maker.make(plan.task_at(self._at.epoch, self._at.position))
         return self._placer.prepare(batch)
+
+    def _prefetched(self, prefetcher: Prefetcher, plan: EpochPlan, count: int) -> PlacedBatch:
+        epoch, position = self._at.epoch, self._at.position
+        if plan.draw is not None and count > MAX_SAMPLED_SHARE * plan.workers:
+            raise UsageError(f"with a sampler and feeders, a share is limited to {MAX_SAMPLED_SHARE} samples")
+        prefetching, self._prefetching = self._prefetching, None
+        if prefetching != (plan, epoch, position):
+            prefetcher.restart(plan.tasks_from(epoch, position))
+            self._following = None
+        if self._following is None and plan.size - position <= _LOOKAHEAD_STEPS * count:
+            self._following = replace(self._plan, size=0)
+            with suppress(Exception):  # the sampler will fail again, if the script ever wants that epoch
+                self._following = self._with_draw(self._plan, epoch + 1)
+            prefetcher.extend(self._following.tasks_from(epoch + 1, 0))
+        try:
+            placed: PlacedBatch = prefetcher.take()
+        except DeadlineError:
+            self._prefetching = plan, epoch, position  # a retry waits for the same work
+            raise
+        if self._following is None or plan.samples_at(position + count):
+            self._prefetching = plan, epoch, position + count
+        else:
+            self._prefetching, self._following = (self._following, epoch + 1, 0), None
+        return placed
 
     def _fall_back(self, error: FeedersGoneError) -> None:
         if isinstance(self._source, Service):
@@ -341,18 +404,30 @@ class Feed:
                 "seed": plan.seed if plan.shuffle else 0,
                 "epoch": self._at.epoch,
                 "position": self._at.position,
+                "a source with the fingerprint": self._fingerprint,
+                "a sampler with the order": plan.order,
             }
             self._agreement.check(terms)
             self._agreement = None
 
 
-def _check_source(source: Any, collate_fn: Collate | None) -> None:
+def _check_source(source: Any, collate_fn: Collate | None, feeders: int) -> None:
     if not isinstance(source, Service):
         check_source(source)
+    elif feeders:
+        raise UsageError("a service has its own feeders: start it with --feeders, and pass no feeders=")
     elif collate_fn is not None:
         raise UsageError("a service runs only its own code: start it with --collate, and pass no collate_fn")
     if collate_fn is not None and not callable(collate_fn):
         raise UsageError(f"gw.Feed needs a function as collate_fn, not {collate_fn!r}")
+
+
+def _sampling(sampler: Any, batch_sampler: Any, shuffle: bool) -> Sampling | None:
+    if (sampler is not None) + (batch_sampler is not None) + bool(shuffle) > 1:
+        raise UsageError("shuffle=True, sampler and batch_sampler each decide the order: give gw.Feed one")
+    if sampler is None and batch_sampler is None:
+        return None
+    return Sampling(batch_sampler if sampler is None else sampler, gives_batches=sampler is None)
 
 
 def _count(name: str, value: Any, least: int = 1, most: int = 1 << 62) -> int:
@@ -371,9 +446,19 @@ def _device(device: torch.device | str | None) -> torch.device | None:
     return found
 
 
-def _check_size(saved: int, actual: int) -> None:
-    if UNKNOWN_SIZE not in (saved, actual) and saved != actual:
-        raise UsageError(
-            f"the feed's state was saved within an epoch of {saved} samples, but this source has {actual}; "
-            "resume with the same data, or from a state saved between epochs"
+def _check_place(saved: Cursor | Bookmark, plan: EpochPlan, fingerprint: int) -> None:
+    """A position within an epoch means nothing in another order."""
+    if saved.size != plan.size:
+        difference = f"of {saved.size} samples, but this source has {plan.size}"
+    elif saved.fingerprint not in (0, fingerprint):
+        difference = "of other data: a file has changed since, or the list of files, or how they are combined"
+    elif saved.order != plan.order:
+        difference = (
+            "in another order: the sampler has changed, or depends on more than the seed and the epoch"
         )
+    else:
+        return
+    raise UsageError(
+        f"the feed's state was saved within an epoch {difference}; resume with the same data, or from a "
+        "state saved between epochs"
+    )

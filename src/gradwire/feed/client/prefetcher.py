@@ -36,9 +36,9 @@ class FeedersGoneError(PeerError):
 
 
 class Prefetcher:
-    """One thread at a time calls `size`, `restart` and `take`. The `on_` methods are for its connections.
+    """One thread at a time calls `size`, `restart`, `extend` and `take`. Its connections call the `on_`s.
 
-    Give `size` if the source's length is known already. A feeder whose copy has another is then an error.
+    Give `size` and `fingerprint` if they are known already. A feeder whose copy differs is then an error.
     `worker` is None in a service, which reads from its own feeders.
     """
 
@@ -52,7 +52,11 @@ class Prefetcher:
         worker: FeedWorker | None = None,
         prepare: Callable[[Any], Any] = lambda batch: batch,
         size: int | None = None,
+        fingerprint: int = 0,
+        sends_indices: bool = False,
     ) -> None:
+        self.fingerprint = fingerprint  # of the source, once its size is known
+        self.sends_indices = sends_indices
         self.identity = 1 + secrets.randbits(62)
         self.loans = Loans()
         self._directories = directories
@@ -83,6 +87,12 @@ class Prefetcher:
     def restart(self, tasks: Iterator[Task]) -> None:
         with self._changed:
             self._schedule.restart(tasks)
+            self._dispatch()
+
+    def extend(self, tasks: Iterator[Task]) -> None:
+        """Tasks to follow those given before."""
+        with self._changed:
+            self._schedule.extend(tasks)
             self._dispatch()
 
     def take(self) -> Any:
@@ -128,14 +138,19 @@ class Prefetcher:
         if self._pid == os.getpid() and not self._closed:
             Background("feed-close", self.close, outlasts_script=True)
 
-    def on_open(self, connection: FeederConnection, size: int) -> None:
+    def on_open(self, connection: FeederConnection, size: int, fingerprint: int) -> None:
         with self._changed:
             if self._size is None:
-                self._size, self._sized_by = size, connection.name
+                self._size, self.fingerprint, self._sized_by = size, fingerprint, connection.name
             elif self._size != size:
                 raise MismatchError(
                     f"the source has {size} samples in {connection.name}, but {self._size} in "
                     f"{self._sized_by}; every feeder needs the same data"
+                )
+            elif self.fingerprint != fingerprint:
+                raise MismatchError(
+                    f"the source's files hold other data in {connection.name} than in {self._sized_by}; "
+                    "every feeder needs the same files, and they must not change during a job"
                 )
             self._feeders[connection] = self._schedule.add_feeder(time.monotonic())
             self._dispatch()

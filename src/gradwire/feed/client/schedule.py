@@ -59,7 +59,7 @@ class PrefetchSchedule:
         self.window: deque[Ticket] = deque()
         self.feeders: list[FeederState] = []
         self._prefetch_bytes = prefetch_bytes
-        self._tasks: Iterator[Task] = iter(())
+        self._tasks: deque[Iterator[Task]] = deque()  # at most two epochs
         self._numbers = itertools.count()
         self._largest_bytes = 0
         self._typical_s: float | None = None
@@ -69,7 +69,10 @@ class PrefetchSchedule:
         for ticket in self.window:
             ticket.done, ticket.outcome = True, None
         self.window.clear()
-        self._tasks = tasks
+        self._tasks = deque([tasks])
+
+    def extend(self, tasks: Iterator[Task]) -> None:
+        self._tasks.append(tasks)
 
     def add_feeder(self, now: float) -> FeederState:
         self.feeders.append(FeederState(now))
@@ -83,8 +86,12 @@ class PrefetchSchedule:
 
     def assign(self, now: float) -> dict[FeederState, list[Ticket]]:
         """Fills the window, and returns the requests that the caller must now send."""
-        for task in itertools.islice(self._tasks, max(0, self._capacity() - len(self.window))):
-            self.window.append(Ticket(next(self._numbers), task))
+        capacity = self._capacity()
+        while self._tasks and len(self.window) < capacity:
+            if (task := next(self._tasks[0], None)) is None:
+                self._tasks.popleft()
+            else:
+                self.window.append(Ticket(next(self._numbers), task))
         requests: dict[FeederState, list[Ticket]] = {}
         depths = self._hungry(now)
         for ticket in self.window:

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradwire.errors import UsageError
 from gradwire.feed.batch.codec import Classes
-from gradwire.feed.batch.maker import BatchMaker
+from gradwire.feed.batch.maker import BatchMaker, Collate
 from gradwire.feed.errors import FAILURES, blame
 from gradwire.feed.protocol.messages import JOB_FEEDER_LIMITS, SERVICE_FEEDER_LIMITS
 from gradwire.feed.protocol.pickled_source import unpickle_source
@@ -45,6 +45,21 @@ class ServiceCatalog(SourceCatalog):
         if name not in self._makers:
             raise UsageError(f"this service has no source {name!r}, only {', '.join(self._makers)}")
         return BuiltSource(self._makers[name], None)
+
+
+class InheritedCatalog(SourceCatalog):
+    """The one source of the worker that this feeder was forked from."""
+
+    limits = SERVICE_FEEDER_LIMITS
+
+    def __init__(self, source: Any, collate_fn: Collate | None, classes: Classes) -> None:
+        self._source, self._collate_fn, self._classes = source, collate_fn, classes
+        self._built: BuiltSource | None = None
+
+    def open(self, name: str) -> BuiltSource:
+        if self._built is None:
+            self._built = BuiltSource(BatchMaker(self._source, self._collate_fn), self._classes)
+        return self._built
 
 
 @dataclass

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gradwire.errors import Error, PeerError, ProtocolError
 from gradwire.feed.batch.codec import EncodedBatch, encode
 from gradwire.feed.batch.current_sample import IDLE, OPENING, CurrentSample
@@ -77,9 +79,11 @@ class ReaderConnection:
         self._current.mark(self._reader, OPENING)
         try:
             self._built = self._catalog.open(self._source)
-            self._built.maker.report_to(self._current)
-            offers = [messages.SET_EPOCH] if self._built.maker.takes_epoch else []
-            self._reply([messages.OPENED, self._built.maker.size, *offers])
+            maker = self._built.maker
+            maker.report_to(self._current)
+            offers: list[Any] = [messages.SET_EPOCH] if maker.takes_epoch else []
+            offers += [{messages.FINGERPRINT: maker.fingerprint}] if maker.fingerprint else []
+            self._reply([messages.OPENED, maker.size, *offers])
         except Error as error:
             self._reply([messages.FAILED, OPENING, str(error), None])
         self._current.mark(IDLE, OPENING)
@@ -102,7 +106,8 @@ class ReaderConnection:
             self._current.mark(self._reader, ticket)
             try:
                 self._add(group, ticket, self._make(task, suspect))
-            except DatasetError as error:
+            except (DatasetError, RuntimeError) as failure:  # the latter from stacking what was deferred
+                error = failure if isinstance(failure, DatasetError) else blame("collating a batch", failure)
                 group.answers.append([messages.FAILED, ticket, str(error), error.index])
                 group.nbytes += 4 * len(str(error))
             finally:
@@ -128,10 +133,13 @@ class ReaderConnection:
         size = self._built.maker.size
         for ticket, fields, suspect in requests:
             task = Task(*fields)
-            if not all(isinstance(number, int) for number in (ticket, *task)) or not 0 <= ticket < 1 << 63:
+            if (
+                not all(isinstance(number, int) for number in (ticket, *task[:-1]))
+                or not 0 <= ticket < 1 << 63
+            ):
                 raise ValueError(f"{task} holds more than counts")
-            if not (0 <= task.start < size and task.start <= task.stop <= size):
-                raise ValueError(f"{task} is not within the source's {size} samples")
+            if not _is_within(task, size):
+                raise ValueError(f"{task!r:.200} is not within the source's {size} samples")
             self._requests.append((ticket, task, bool(suspect)))
         if self._segments is not None:
             self._segments.take_back(returned, spares)
@@ -139,7 +147,8 @@ class ReaderConnection:
     def _make(self, task: Task, suspect: bool) -> EncodedBatch:
         assert self._built is not None
         try:
-            encoded = encode(self._built.maker.make(task, suspect=suspect), self._built.classes)
+            batch = self._built.maker.make(task, suspect=suspect, defer=self._segments is not None)
+            encoded = encode(batch, self._built.classes)
         except DatasetError:
             raise
         except FAILURES as error:
@@ -147,7 +156,7 @@ class ReaderConnection:
         if (
             encoded.nbytes > messages.MAX_BATCH_BYTES
             or len(encoded.outline) > messages.MAX_OUTLINE_BYTES
-            or len(encoded.buffers) > messages.MAX_BUFFERS
+            or len(encoded.parts) > messages.MAX_BUFFERS
         ):
             raise DatasetError(
                 "a batch is over the limit of 16 GiB in 500,000 tensors and 1 GiB of other values; "
@@ -163,7 +172,7 @@ class ReaderConnection:
                 group.descriptors += descriptors
         if segment is None:
             group.buffers += encoded.buffers
-            group.nbytes += encoded.nbytes + 8 * len(encoded.buffers)
+            group.nbytes += encoded.nbytes + 8 * len(encoded.parts)
         group.nbytes += len(encoded.outline)
         group.answers.append([messages.BATCH, ticket, encoded.outline, encoded.nbytes, segment])
 
@@ -214,7 +223,7 @@ class ReaderConnection:
 
     def _greet(self) -> None:
         kind, version, *fields = self.connection.receive(_GREETING_TIMEOUT_S).header
-        if (kind, version) != (messages.OPEN, messages.VERSION):
+        if kind != messages.OPEN or version not in (messages.VERSION, messages.VERSION_WITH_INDICES):
             refusal = f"the feeder speaks version {messages.VERSION}, not {version!r}: install one gradwire"
             self.connection.send([messages.FAILED, OPENING, refusal, None], timeout_s=1.0)
             raise ProtocolError(refusal)
@@ -230,3 +239,11 @@ class ReaderConnection:
     def _download(self) -> memoryview:
         self.connection.send([messages.WANTED], timeout_s=_GREETING_TIMEOUT_S)
         return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]
+
+
+def _is_within(task: Task, size: int) -> bool:
+    if task.indices is None:
+        return 0 <= task.start < size and task.start <= task.stop <= size
+    indices = np.frombuffer(task.indices, "<i8")
+    fits = 0 <= task.start <= task.stop < 1 << 62 and len(indices) == max(task.stop - task.start, 1)
+    return fits and indices.min() >= 0 and indices.max() < size

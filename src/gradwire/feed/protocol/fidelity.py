@@ -12,7 +12,7 @@ import torch
 from gradwire.feed.errors import FAILURES
 from gradwire.feed.sampling.seeding import generators_preserved, seed_generators
 
-_TRUSTED_PACKAGES = frozenset({"torch", "numpy", "pandas", "pyarrow", "datasets", *sys.stdlib_module_names})
+_TRUSTED_PACKAGES = {"gradwire", "torch", "numpy", "pandas", "pyarrow", "datasets", *sys.stdlib_module_names}
 _TRIES = 8
 
 

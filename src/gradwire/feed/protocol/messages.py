@@ -4,15 +4,16 @@
     OPEN, source, reader id, shared memory?  ->
                                              <-   WANTED             (a job's feeder that lacks the source)
     SOURCE + the pickle                      ->
-                                             <-   OPENED, size, SET_EPOCH?  |  FAILED
+                                             <-   OPENED, size, offers  |  FAILED
     MAKE, [(ticket, task, suspect)],
           segments returned, spares to keep  ->
                                              <-   [answers], segments dropped + buffers + new descriptors
 
 An answer is (BATCH, ticket, outline, bytes, segment or None) or (FAILED, ticket, message, sample).
 
-A feeder adds SET_EPOCH if its dataset has that method. Only then does a task carry its last field,
-`tells_epoch`, which a service of the first release would not understand.
+The offers are SET_EPOCH if the dataset has that method, and {FINGERPRINT: number} if it has one. Only after
+SET_EPOCH does a task carry `tells_epoch`, which a service of the first release would not understand. A reader
+whose tasks carry a sampler's indices opens with VERSION_WITH_INDICES, which such a service refuses.
 
 A feeder answers in the order asked. It remembers nothing about an epoch, and a task names its batch
 completely, so a reader may ask any feeder for any batch, as often as it likes.
@@ -22,11 +23,11 @@ from typing import NamedTuple
 
 from gradwire.wire import Endpoint, Limits
 
-VERSION = 1
+VERSION, VERSION_WITH_INDICES = 1, 2
 
 OPEN, WANTED, SOURCE, OPENED = "open", "wanted", "source", "opened"
 MAKE, BATCH, FAILED = "make", "batch", "failed"
-SET_EPOCH = "set_epoch"
+SET_EPOCH, FINGERPRINT = "set_epoch", "fingerprint"
 
 MAX_UNANSWERED = 16
 # A frame takes no further answer once it has this many, or this many bytes.
@@ -35,12 +36,14 @@ GROUP_BYTES = 768 << 10
 MAX_BATCH_BYTES = 16 << 30
 MAX_OUTLINE_BYTES = 1 << 30
 MAX_BUFFERS = 1 << 20
+MAX_SAMPLED_SHARE = 1 << 20  # samples whose indices one task may carry
 
 READER_LIMITS = Limits(
     *(limit + 2 * GROUP_BYTES for limit in (MAX_OUTLINE_BYTES, MAX_BUFFERS, MAX_BATCH_BYTES))
 )
-JOB_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=1, payload_bytes=1 << 40)
-SERVICE_FEEDER_LIMITS = Limits(header_bytes=1 << 16, payload_count=0, payload_bytes=0)
+_REQUEST_BYTES = (1 << 16) + MAX_UNANSWERED * 8 * MAX_SAMPLED_SHARE
+JOB_FEEDER_LIMITS = Limits(header_bytes=_REQUEST_BYTES, payload_count=1, payload_bytes=1 << 40)
+SERVICE_FEEDER_LIMITS = Limits(header_bytes=_REQUEST_BYTES, payload_count=0, payload_bytes=0)
 
 
 class FeederCrash(NamedTuple):

@@ -19,6 +19,7 @@ _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 _SORTED_UP_TO = 1 << 16
 _BLOCK = 1 << 13
 _ROUNDS = 6
+_ORDERS_KEPT = 64  # a mixture reads from one for each of its sources
 
 
 def derive(*numbers: int) -> int:
@@ -62,14 +63,14 @@ def shuffled(size: int, seed: int, epoch: int, start: int, stop: int) -> NDArray
     return covering[start - first * _BLOCK : stop - first * _BLOCK]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=_ORDERS_KEPT)
 def _sorted_by_hash(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
     order = np.argsort(hashed(np.arange(size), derive(seed, epoch))).astype(np.int64, copy=False)
     order.flags.writeable = False
     return order
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=_ORDERS_KEPT)
 def _block(size: int, seed: int, epoch: int, number: int) -> NDArray[np.int64]:
     side = math.isqrt(size - 1) + 1
     keys = [derive(seed, epoch, round_) for round_ in range(_ROUNDS)]

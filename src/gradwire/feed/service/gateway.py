@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import grpc
 
+from gradwire.feed.client.feeder_pool import FeederPool
 from gradwire.feed.proto.feed_pb2 import ChallengeRequest, Chunk, Crash, Feeder, Nonce, Roster, WatchRequest
 from gradwire.feed.protocol.credentials import NONCE_KEY, PROOF_KEY, proof
 from gradwire.feed.protocol.rpc import CHALLENGE, TUNNEL, WATCH, chunks_from, pour_into
-from gradwire.feed.service.feeder_pool import FeederPool
 from gradwire.runtime.threads import Background
 
 _NONCES_KEPT = 4096

@@ -21,6 +21,7 @@ from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
 from gradwire.feed.aws.stop_port import stop_port
 from gradwire.feed.batch.maker import BatchMaker, Collate
+from gradwire.feed.client.feeder_pool import FeederPool, PoolDirectory
 from gradwire.feed.client.prefetcher import Prefetcher
 from gradwire.feed.feeder.catalog import ServiceCatalog
 from gradwire.feed.feeder.server import FeederOptions
@@ -28,7 +29,6 @@ from gradwire.feed.protocol import rpc
 from gradwire.feed.protocol.addresses import AWS_STOP_PORT
 from gradwire.feed.protocol.credentials import read_file
 from gradwire.feed.sampling.plan import EpochPlan
-from gradwire.feed.service.feeder_pool import FeederPool, PoolDirectory
 from gradwire.feed.service.gateway import Gateway
 from gradwire.job.settings import LOOPBACK
 from gradwire.wire import Endpoint

@@ -15,6 +15,7 @@ from gradwire.errors import UsageError
 from gradwire.feed.sampling.order import derive, shuffled
 from gradwire.feed.sampling.plan import Task
 from gradwire.feed.sampling.seeding import generators_preserved, seed_generators
+from gradwire.feed.sources.base import OrderedDataset, Source
 
 Read = Callable[[Any], Iterable[Any]]
 Transform = Callable[[Any], Any]
@@ -23,7 +24,7 @@ Transform = Callable[[Any], Any]
 _SHARDS_KEPT = 3
 
 
-class Shards:
+class Shards(Source):
     """A source for `gw.Feed`: `read(shard)` yields a shard's records, and `transform(record)` makes a sample.
 
     `read` must yield the same records each time. Every feeder runs it on every shard, whereas `transform`
@@ -59,11 +60,13 @@ class Shards:
         return ShardedDataset(self._shards, self._read, self._transform, self._lengths)
 
 
-class ShardedDataset:
+class ShardedDataset(OrderedDataset):
     """Shards as a map-style dataset, in an order that visits one shard after the other.
 
     A sample's index counts records through the shards as they were listed.
     """
+
+    takes_samplers = False
 
     def __init__(
         self, shards: list[Any], read: Read, transform: Transform | None, lengths: list[int] | None
@@ -73,6 +76,10 @@ class ShardedDataset:
         self._firsts = [0, *itertools.accumulate(self._lengths)]
         self._kept: OrderedDict[int, list[Any]] = OrderedDict()
         self._tour: tuple[tuple[int, int], list[int], list[int]] | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return self._lengths
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -86,8 +93,10 @@ class ShardedDataset:
         number, offset = self._locate(index)
         return f"record {offset} of shard {self._shards[number]!r}"
 
-    def shuffled_indices(self, task: Task) -> NDArray[np.int64]:
+    def indices(self, task: Task) -> NDArray[np.int64]:
         """Shuffles the shards, and the records within each."""
+        if not task.shuffle:
+            return np.arange(task.start, task.stop)
         numbers, starts = self._tour_of(task.seed, task.epoch)
         parts = []
         position = task.start

@@ -1,4 +1,4 @@
-"""A service's own feeders."""
+"""Feeders that this process starts for itself: a service's, or those of a feed with `feeders=N`."""
 
 import threading
 from functools import partial
@@ -9,22 +9,28 @@ from gradwire.feed.client.directory import FeederDirectory, Notice
 from gradwire.feed.feeder.server import FeederOptions
 from gradwire.feed.feeder.supervisor import fork, supervise
 from gradwire.feed.protocol.messages import FeederInfo
+from gradwire.job import Settings
 from gradwire.runtime.threads import Background
 
 
 class FeederPool:
     """Starts `count` feeders, and follows where they listen. Returns once all do.
 
-    Build it on the main thread, before anything starts gRPC: that does not survive a fork, so the feeders and
-    their replacements are forked by a child that never uses it.
+    They end with the thread that builds it. Do that before anything starts gRPC, which does not survive a
+    fork. The feeders and their replacements are forked by a child, and so all start from the same state.
     """
 
-    def __init__(self, count: int, options: FeederOptions) -> None:
+    def __init__(
+        self, count: int, options: FeederOptions, label: str = "feeder", settings: Settings | None = None
+    ) -> None:
+        self._names = [f"{label} {number}" for number in range(count)]
         self.feeders: dict[int, FeederInfo] = {}
         self.failure: str | None = None
         self._lock = threading.Lock()
         self._watchers: set[Notice] = set()
-        self._supervisor, self._news = fork("feed supervisor", partial(_supervise, count, options))
+        self._supervisor, self._news = fork(
+            "feed supervisor", partial(_supervise, self._names, options, settings)
+        )
         try:
             while len(self.feeders) < count and self.failure is None:
                 self._receive()
@@ -40,7 +46,7 @@ class FeederPool:
         with self._lock:
             self._watchers.add(notice)
             for number, info in self.feeders.items():
-                notice(_name(number), info)
+                notice(self._names[number], info)
 
     def unwatch(self, notice: Notice) -> None:
         with self._lock:
@@ -66,11 +72,11 @@ class FeederPool:
         with self._lock:
             self.feeders = {**self.feeders, number: info}
             for notice in self._watchers:
-                notice(_name(number), info)
+                notice(self._names[number], info)
 
 
 class PoolDirectory(FeederDirectory):
-    """Lets the service read from its own feeders."""
+    """Lets a process read from its own feeders."""
 
     def __init__(self, pool: FeederPool, source: str, secret: bytes) -> None:
         super().__init__(source, secret)
@@ -87,13 +93,11 @@ class PoolDirectory(FeederDirectory):
         self._pool.unwatch(self._notice)
 
 
-def _name(number: int) -> str:
-    return f"feeder {number}"
-
-
-def _supervise(count: int, options: FeederOptions, sender: Connection) -> None:
-    names = [_name(number) for number in range(count)]
+def _supervise(
+    names: list[str], options: FeederOptions, settings: Settings | None, sender: Connection
+) -> None:
+    patience = () if settings is None else (settings.evict_after_s,)
     try:
-        supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False)
+        supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False, *patience)
     except Error as error:
         sender.send(str(error))

@@ -1,0 +1,1 @@
+"""Sources that are files: finding, indexing and caching them, and one module for each format."""
