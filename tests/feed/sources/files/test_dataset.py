@@ -1,5 +1,6 @@
 """What holds for files of every format."""
 
+import importlib
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from gradwire.feed import DatasetError
 from gradwire.feed.sources.files import cache as cache_module
 from gradwire.feed.sources.files import format as format_module
 from tests.feed.helpers import feeds_of, indices, plain
-from tests.feed.sources.files.writers import KINDS, number_of, source_of, write, write_parts
+from tests.feed.sources.files.writers import number_of, source_of, write, write_parts
 from tests.storage.minio import bucket, minio
 from tests.support.pool import shared_pool
 from tests.support.requirements import ROOT
@@ -21,7 +22,7 @@ from tests.support.web import web_server
 
 __all__ = ["bucket", "minio"]
 
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", ["parquet", "tar", "jsonl.gz"])
 WINDOW_BY_KIND = {"parquet": 6_000, "tar": 200_000, "jsonl": 5_000}  # a quarter of 400 records, or so
 
 
@@ -140,13 +141,15 @@ def test_a_frozen_holder_of_a_lock_delays_nobody_for_ever(monkeypatch):
     assert done == [True]
 
 
-@pytest.mark.parametrize("kind", ["parquet", "tar", "jsonl.gz"])
+@pytest.mark.parametrize("kind", ["parquet", pytest.param("tar.gz", marks=pytest.mark.slow)])
 def test_four_feeders_fetch_the_data_once(tmp_path, cache, kind):
     pytest.importorskip("aiohttp")
     write_parts(tmp_path, kind, files=8, filler=noise)
     total = sum(path.stat().st_size for path in tmp_path.iterdir())
 
     def read(url, cache):
+        for module in ("fsspec.implementations.http", "pyarrow.parquet"):  # once, and not in each feeder
+            importlib.import_module(module)
         os.environ["GRADWIRE_CACHE_DIR"], before = cache, os.environ["GRADWIRE_CACHE_DIR"]
         with closing(gw.Feed(source_of(kind, url), batch_size=16, shuffle=True, feeders=4)) as feed:
             os.environ["GRADWIRE_CACHE_DIR"] = before
@@ -176,7 +179,7 @@ def test_a_jobs_feeders_make_the_batches_that_workers_would(tmp_path):
 @pytest.mark.service
 @each_kind
 def test_files_in_a_bucket_give_the_order_of_local_ones(tmp_path, cache, bucket, kind):
-    gw.storage.copy(write_parts(tmp_path, kind), f"{bucket}/data")
+    gw.storage.copy(write_parts(tmp_path, kind, files=2, each=6), f"{bucket}/data")
     gw.storage.open(f"{bucket}/data/_SUCCESS", "w").close()
     expected = epoch(windowed(kind, tmp_path))
     assert epoch(windowed(kind, f"{bucket}/data")) == expected

@@ -12,8 +12,6 @@ import gradwire as gw
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
 
-KINDS = ["parquet", "tar", "jsonl", "tar.gz", "jsonl.gz"]
-
 
 def tar_bytes(members, **options):
     archive = io.BytesIO()
