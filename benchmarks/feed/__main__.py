@@ -1,4 +1,4 @@
-"""The feed beside its peers: `python -m benchmarks.feed [host] [tcp] [scaling] [shuffle]`."""
+"""The feed beside its peers: `python -m benchmarks.feed [host] [collate] [tcp] [scaling] [shuffle]`."""
 
 import itertools
 import multiprocessing
@@ -59,15 +59,11 @@ def race(label: str, batch_size: int, contenders: dict[str, Contender]) -> None:
         print(f"{label:32}{name:14}{rate * batch_size * SAMPLE_BYTES / 1e9:6.2f} GB/s{ratio}", flush=True)
 
 
-def on_one_host() -> None:
-    for kind, collate_fn, how in [(BulkImages, as_is, "whole batches"), (Images, None, "by sample")]:
-        for size, batch_size in BATCH_SIZES.items():
-            loading = kind(batch_size), batch_size, collate_fn
-            contenders = {
-                "gradwire": partial(feed, *loading),
-                "DataLoader": partial(peers.data_loader, *loading),
-            }
-            race(f"one host, {size}, {how}", batch_size, dict(contenders))
+def on_one_host(kind: type, collate_fn: Any, how: str) -> None:
+    for size, batch_size in BATCH_SIZES.items():
+        loading = kind(batch_size), batch_size, collate_fn
+        contenders = {"gradwire": partial(feed, *loading), "DataLoader": partial(peers.data_loader, *loading)}
+        race(f"one host, {size}, {how}", batch_size, dict(contenders))
 
 
 def over_tcp() -> None:
@@ -134,7 +130,8 @@ def launch(function: Callable[[], Any], feeders: int = 1, **variables: str) -> A
 
 
 PARTS: dict[str, Callable[[], Any]] = {
-    "host": partial(launch, on_one_host),
+    "host": partial(launch, partial(on_one_host, BulkImages, as_is, "whole batches")),
+    "collate": partial(launch, partial(on_one_host, Images, None, "by sample")),
     "tcp": partial(launch, over_tcp, GRADWIRE_FORCE_TCP="1"),
     "scaling": partial(launch, scaling, FEEDER_COUNTS[0]),
     "shuffle": shuffle,

@@ -96,7 +96,7 @@ class PoolDirectory(FeederDirectory):
 def _supervise(
     names: list[str], options: FeederOptions, settings: Settings | None, sender: Connection
 ) -> None:
-    patience = () if settings is None else (settings.evict_after_s,)
+    patience = () if settings is None else (settings.evict_after_s, settings.stall_timeout_s)
     try:
         supervise(names, options, lambda number, info: sender.send((number, info)), lambda: False, *patience)
     except Error as error:

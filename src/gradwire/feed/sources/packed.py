@@ -51,7 +51,8 @@ class Packed(Source):
             raise UsageError(_PACK_EACH)
         if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 1:
             raise UsageError(f"gw.feed.Packed needs a positive integer as length, not {length!r}")
-        self._source, self._length = source, int(length)
+        self._source: Any = source
+        self._length: int = int(length)
 
     def __dataset__(self) -> "PackedDataset":
         documents = build_dataset(self._source)

@@ -49,7 +49,7 @@ class FileSource(Source):
     def __init__(self, files: Files, form: Format, transform: Transform | None, window_bytes: int) -> None:
         name = f"gw.feed.{type(self).__name__}"
         if isinstance(files, (str, bytes, os.PathLike)) or not isinstance(files, Iterable):
-            files = [files]  # type: ignore[list-item]
+            files = [files]
         # A set, or what Path.glob gives, has an order that differs between hosts.
         urls = list(files) if isinstance(files, Sequence) else sorted(files, key=str)
         for url in urls:
@@ -118,7 +118,7 @@ class FileDataset(OrderedDataset):
 
     def samples(self, number: int, offset: int, count: int) -> list[Any]:
         """Consecutive ones, of one block."""
-        samples = []
+        samples: list[Any] = []
         for data in self.reader.read(number, offset, count):
             try:
                 record = self._decoders[number](data)
