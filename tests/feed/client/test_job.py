@@ -42,7 +42,8 @@ def test_feeders_make_the_batches_that_workers_would(job, source):
         return two_epochs(feed), sum(feeder["batches"] for feeder in feed.status()["feeders"].values())
 
     for (batches, fed), local in zip(job.run(read), feeds_of(3, source, **options), strict=True):
-        assert batches == two_epochs(local) and fed == 2 * len(local)
+        assert batches == two_epochs(local)
+        assert 2 * len(local) <= fed <= 3 * len(local)  # the next epoch is prefetched
 
 
 def test_each_feeder_builds_the_source_once_and_no_worker_does(job, tmp_path):
@@ -116,9 +117,14 @@ def test_a_state_from_four_workers_resumes_on_two_without_loading_again(tmp_path
     def read(feed, steps=None):
         return [batch.tolist() for batch in itertools.islice(feed, steps)], feed.state_dict()
 
+    class LoggedByEpoch(Logged):
+        def set_epoch(self, epoch):
+            self.log = tmp_path / f"epoch-{epoch}"
+
     def resume(state):
-        feed = gw.Feed(Logged(96, tmp_path / "late"), **options)
+        feed = gw.Feed(LoggedByEpoch(96, tmp_path / "epoch-0"), **options)
         feed.load_state_dict(state)
+        feed.set_epoch(0)
         return read(feed)
 
     def joined(results):
@@ -127,7 +133,7 @@ def test_a_state_from_four_workers_resumes_on_two_without_loading_again(tmp_path
     early = [read(feed, 3) for feed in feeds_of(4, Numbers(96), **options)]
     late = shared_pool(workers=2, feeders=1, env=TCP).run(resume, early[0][1])
     assert joined(early) == whole[:3] and joined(late) == whole[3:]
-    assert sorted(map(int, (tmp_path / "late").read_text().split())) == sorted(itertools.chain(*whole[3:]))
+    assert sorted(map(int, (tmp_path / "epoch-0").read_text().split())) == sorted(itertools.chain(*whole[3:]))
 
 
 @pytest.mark.parametrize("over_tcp", [False, True])

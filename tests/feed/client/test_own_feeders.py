@@ -77,6 +77,7 @@ def test_the_next_epoch_is_ready_when_it_starts_and_is_not_made_again(options):
     assert shared_pool(workers=1).run(read) == [(12, [*epochs, epochs[0]])]
 
 
+@pytest.mark.slow
 def test_a_plain_script_keeps_its_classes_and_exits_with_the_feed_open(tmp_path):
     program = """
         import dataclasses
