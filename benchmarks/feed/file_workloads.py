@@ -26,7 +26,7 @@ import gradwire as gw
 
 PROCESSES = 2
 FILES = 8
-IMAGES, ROWS, DOCUMENTS = 2048, 1 << 17, 1 << 15
+IMAGES, ROWS, DOCUMENTS = 1024, 1 << 16, 1 << 15
 CROP, LENGTH = 224, 1024
 
 Loader = Callable[[str, Path, int], Iterable[Any]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import queue
@@ -10,7 +11,7 @@ import sys
 import termios
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,7 +106,8 @@ class ReaderConnection:
             ticket, task, suspect = self._requests.popleft()
             self._current.mark(self._reader, ticket)
             try:
-                self._add(group, ticket, self._make(task, suspect))
+                with _collections_paused():
+                    self._add(group, ticket, self._make(task, suspect))
             except (DatasetError, RuntimeError) as failure:  # the latter from stacking what was deferred
                 error = failure if isinstance(failure, DatasetError) else blame("collating a batch", failure)
                 group.answers.append([messages.FAILED, ticket, str(error), error.index])
@@ -239,6 +241,18 @@ class ReaderConnection:
     def _download(self) -> memoryview:
         self.connection.send([messages.WANTED], timeout_s=_GREETING_TIMEOUT_S)
         return self.connection.receive(_GREETING_TIMEOUT_S).payloads[0]
+
+
+@contextlib.contextmanager
+def _collections_paused() -> Iterator[None]:
+    """A batch's samples all live until it is made, so the garbage collector would walk them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_within(task: Task, size: int) -> bool:

@@ -8,7 +8,7 @@ import itertools
 import numbers
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,8 @@ class PackedDataset(OrderedDataset, ABC):
         self.parts = [documents]
 
     @abstractmethod
-    def _cut(self, segment: int, row: int) -> Sequence[int]:
-        """Where a row comes from in its segment.
+    def _cuts(self, segments: list[int], rows: list[int]) -> Iterable[Sequence[int]]:
+        """Where each row comes from in its segment.
 
         That is its first document, the number of its documents, the tokens of the first that earlier rows
         hold, and the tokens of all of them together, by which a change in them is noticed.
@@ -100,29 +100,26 @@ class PackedDataset(OrderedDataset, ABC):
         return f"a packed row of {self._length} tokens"
 
     def load(self, indices: list[int]) -> list[Any]:
-        segments = self._firsts.searchsorted(indices, "right") - 1
-        rows = indices - self._firsts[segments]
-        pieces = [
-            piece
-            for place in zip(segments.tolist(), rows.tolist(), strict=True)
-            for piece in self._pieces(*place)
-        ]
-        tokens = np.concatenate([ids for ids, _ in pieces], dtype=np.int64, casting="unsafe")
-        lengths = np.array([len(ids) for ids, _ in pieces])
-        starts = lengths.cumsum() - lengths
-        positions = np.arange(len(tokens))
-        positions -= starts.repeat(lengths)
+        found = self._firsts.searchsorted(indices, "right") - 1
+        segments = found.tolist()
+        cuts = self._cuts(segments, (indices - self._firsts[found]).tolist())
+        ids, given = zip(*itertools.chain.from_iterable(map(self._pieces, segments, cuts)), strict=True)
+        lengths = list(map(len, ids))
+        starts = [0, *itertools.accumulate(lengths[:-1])]
+        tokens = np.concatenate(ids, dtype=np.int64, casting="unsafe")
+        ramp = np.arange(self._length)
+        positions = np.concatenate([ramp[:length] for length in lengths])
         labels = tokens.copy()
-        for start, (_, own) in zip(starts.tolist(), pieces, strict=True):
+        for start, own in zip(starts, given, strict=True):
             if own is not None:
                 labels[start : start + len(own)] = own
         labels[starts] = IGNORED_LABEL  # nothing in the row comes before it to predict it from
         columns = (each.reshape(-1, self._length) for each in (tokens, positions, labels))
         return [{"input_ids": a, "position_ids": b, "labels": c} for a, b, c in zip(*columns, strict=True)]
 
-    def _pieces(self, segment: int, row: int) -> list[tuple[Any, Any]]:
+    def _pieces(self, segment: int, cut: Sequence[int]) -> list[tuple[Any, Any]]:
         """The ids and the labels of the parts of documents that fill a row, none empty."""
-        first, count, skipped, expected = self._cut(segment, row)
+        first, count, skipped, expected = cut
         pieces, room, found = [], self._length, 0
         for document in self._read(segment, first, count):
             ids, labels = _tokens(document)
@@ -137,7 +134,7 @@ class PackedDataset(OrderedDataset, ABC):
         return pieces
 
     def _count(self, segment: int, beat: Beat = lambda _: None) -> NDArray[np.int64]:
-        """Reads all of a segment's documents, and returns the `_cut` of each of its rows."""
+        """Reads all of a segment's documents, and returns the `_cuts` of its rows."""
         seed_generators(derive(_COUNTING, segment))
         size = self._segment_firsts[segment + 1] - self._segment_firsts[segment]
         lengths = np.zeros(size + 1, np.int64)
@@ -176,11 +173,11 @@ class _PackedInMemory(PackedDataset):
     def __init__(self, documents: Any, length: int) -> None:
         sizes = documents.lengths if isinstance(documents, ShardedDataset) else [len(documents)]
         super().__init__(documents, length, [0, *itertools.accumulate(sizes)])
-        self._cuts = [self._count(segment) for segment in range(len(sizes))]
-        self._lay_out(list(map(_summary, self._cuts)), [1] * len(sizes), 1)  # one shard after the other
+        self._tables = [self._count(segment) for segment in range(len(sizes))]
+        self._lay_out(list(map(_summary, self._tables)), [1] * len(sizes), 1)  # one shard after the other
 
-    def _cut(self, segment: int, row: int) -> Sequence[int]:
-        return self._cuts[segment][row].tolist()
+    def _cuts(self, segments: list[int], rows: list[int]) -> Iterable[Sequence[int]]:
+        return [self._tables[segment][row].tolist() for segment, row in zip(segments, rows, strict=True)]
 
 
 class _PackedFiles(PackedDataset):
@@ -217,8 +214,8 @@ class _PackedFiles(PackedDataset):
         if self._count_and_keep(number, beat) != list(self._summaries[number]):
             raise self._changed(number, f"documents from {self._place(number, 0)} on")
 
-    def _cut(self, segment: int, row: int) -> Sequence[int]:
-        return _CUT.unpack(self._reader.gather([segment], [row])[0])
+    def _cuts(self, segments: list[int], rows: list[int]) -> Iterable[Sequence[int]]:
+        return map(_CUT.unpack, self._reader.gather(segments, rows))
 
     def _read(self, segment: int, first: int, count: int) -> list[Any]:
         return self._documents.samples(segment, first, count)
