@@ -1,5 +1,6 @@
 """`gradwire feed serve`, and feeds that read from it."""
 
+import contextlib
 import itertools
 import json
 import runpy
@@ -69,7 +70,11 @@ def first_feeder(stub):
 
 def listening(process):
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-    return [c.laddr for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
+    sockets = []
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):  # a feeder that an earlier test's sample has killed
+            sockets += member.net_connections()
+    return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
 @pytest.mark.parametrize("grpc_only", [False, True])

@@ -366,6 +366,9 @@ class Feed:
         except DeadlineError:
             self._prefetching = plan, epoch, position  # a retry waits for the same work
             raise
+        except DatasetError:
+            prefetcher.restart(iter(()))  # or a deadly sample would go on to kill feeders in the next epoch
+            raise
         if self._following is None or plan.samples_at(position + count):
             self._prefetching = plan, epoch, position + count
         else:
