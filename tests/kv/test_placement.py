@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gradwire.kv.client.values import Rows, divide_rows
 from gradwire.kv.kernels import copies, rows, two_bit
 from gradwire.kv.placement import KeyPlacement, KeySpec
 from gradwire.kv.shared_memory import Arena
@@ -75,3 +76,19 @@ def test_rows_are_copied_as_indexing_would(slots, width, dtype):
     copies.scatter(scattered, slots, gathered)
     expected[slots] = gathered
     assert np.array_equal(scattered, expected)
+
+
+@pytest.mark.parametrize("parts", [2, 3, 4, 7])
+def test_rows_go_to_the_parts_that_checkpoints_expect(parts):
+    def owner(row_id):
+        x, rest = divmod(row_id % 2**64, parts)
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return (rest + (x ^ x >> 31)) % parts
+
+    ids = np.array([*range(-20, 20), 2**63 - 1, -(2**63)])
+    placement = KeyPlacement(KeySpec("table", (0, 1), "float32", True, 1 << 20, (0, 1.0)), parts)
+    for part, (own, share) in enumerate(divide_rows(placement, Rows(ids, ids.reshape(-1, 1)))):
+        assert (
+            own.tolist() == share.gather().ravel().tolist() == [i for i in ids.tolist() if owner(i) == part]
+        )

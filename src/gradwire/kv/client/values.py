@@ -1,5 +1,6 @@
 """The forms of a value that a worker sends, and each shard's share of it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.kv import protocol
+from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.kernels import two_bit
 from gradwire.kv.placement import KeyPlacement, Payload, Payloads, Selection
 
@@ -62,6 +64,11 @@ def first_values(
 def divide_rows(placement: KeyPlacement, value: Rows) -> Iterator[tuple[np.ndarray, Payload]]:
     if placement.parts == 1:
         yield value
+    elif placement.is_dealt:
+        owners = row_kernels.owners(value.ids, placement.parts)
+        starts, positions, ids = row_kernels.group(value.ids, owners, placement.parts)
+        for start, stop in itertools.pairwise(starts.tolist()):
+            yield ids[start:stop], Selection(value.rows, positions[start:stop])
     else:
         for positions in placement.positions(value.ids):
             yield value.ids[positions], Selection(value.rows, positions)

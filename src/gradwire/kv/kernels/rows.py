@@ -153,6 +153,22 @@ def sum_duplicates(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
     return merged_ids, total
 
 
+@kernel
+def group(ids: Array, groups: Array, count: int) -> tuple[Array, Array, Array]:
+    """A stable sort by group: where each group starts, the positions in `ids`, and the ids there."""
+    starts = np.zeros(count + 2, np.int64)
+    for number in groups:
+        starts[np.uint64(number + 2)] += 1
+    for number in range(2, count + 2):
+        starts[number] += starts[number - 1]
+    positions, grouped = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    for i, number in enumerate(groups):
+        place = np.uint64(starts[np.uint64(number + 1)])
+        positions[place], grouped[place] = i, ids[i]
+        starts[np.uint64(number + 1)] += 1
+    return starts[:-1], positions, grouped
+
+
 # Rows are dealt out in blocks of `parts` consecutive ids, one to each part, starting at a part that is a hash
 # of the block. So a row's slot is simply its block, parts differ by at most one row, and neither hot low ids
 # nor strided ids favour any part.
@@ -162,9 +178,15 @@ def sum_duplicates(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
 def owners(ids: Array, parts: int) -> Array:
     result = np.empty(len(ids), np.int64)
     n = np.uint64(parts)
+    if parts & (parts - 1) == 0:  # the same without divisions, which take ten times as long as the rest
+        mask, shift = np.uint64(parts - 1), _trailing_zeros(n)
+        for i, row_id in enumerate(ids):
+            result[i] = (np.uint64(row_id) + _mix(np.uint64(row_id) >> shift)) & mask
+        return result
     for i, row_id in enumerate(ids):
-        unsigned = np.uint64(row_id)
-        result[i] = (unsigned % n + _mix(unsigned // n) % n) % n
+        block = np.uint64(row_id) // n
+        owner = np.uint64(row_id) - block * n + _mix(block) % n
+        result[i] = owner - n if owner >= n else owner
     return result
 
 
