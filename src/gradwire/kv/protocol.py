@@ -40,6 +40,7 @@ LIMITS = Limits()
 # Keys travel together until a frame holds this much. The shard then sums it while the worker sends the next.
 BATCH_BYTES = 16 << 20
 BATCH_ITEMS = 4096
+MAX_LISTED_IDS = LIMITS.header_bytes // 16  # in the result of one request
 # How many pushes of a key a worker may send before it must learn that they were applied.
 MAX_UNSETTLED_PUSHES = 8
 

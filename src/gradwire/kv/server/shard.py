@@ -29,7 +29,7 @@ from gradwire.kv.table.undo import Journal
 
 _OPERATIONS = (
     {"init", "match", "join", "set_rule", "barrier"}
-    | {"stage", "push", "settle", "pull", "pull_rows", "push_small", "pull_small"}
+    | {"stage", "push", "settle", "pull", "pull_rows", "changed_ids", "push_small", "pull_small"}
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
@@ -231,6 +231,17 @@ class Shard:
                 if worker == 0 and table.placement.spec.max_bytes:
                     counts.append((key, table.count, table.tally.admitted, table.tally.evicted))
         return counts
+
+    def changed_ids(self, request: Request, key: Key, mark: int | None) -> tuple[int, bytes | None]:
+        """Waits as `pull` does. Gives a new mark, and the ids changed since `mark`, or None for all."""
+        with self._reading(request.worker, key):
+            pass
+        with self._lock:
+            table = self.tables[key]
+            changes = table.changed_since(mark)
+            if changes is None or len(changes.slots) > min(table.count // 2, protocol.MAX_LISTED_IDS):
+                return table.mark(), None
+            return table.mark(), table.ids_at(changes.slots).tobytes()
 
     def barrier(self, request: Request) -> None:
         def level_clocks() -> None:  # or a worker with fewer steps per epoch would hold back the next one

@@ -22,6 +22,7 @@ from gradwire.kv.store import tensors
 from gradwire.kv.store.horovod import HorovodStore
 from gradwire.kv.store.interface import BaseStore, StoreCall
 from gradwire.kv.store.sharded import ShardedStore
+from gradwire.kv.trainer.changed_rows import ChangedRows
 from gradwire.kv.trainer.early_pushes import EarlyPushes
 from gradwire.kv.trainer.gradient_watch import GradientWatch
 from gradwire.kv.trainer.local_update import LocalUpdate
@@ -58,6 +59,7 @@ class TrainedParameters(Participant):
         self._is_set_up = self._has_stepped = False
         self._local_update: LocalUpdate | None = None
         self._early_pushes: EarlyPushes | None = None
+        self._changed_rows = ChangedRows()
         self._versions: dict[int, int] = {}  # of the parameters, when they last equalled the store's
         # After `allreduce_grads`, the keys to whose sum this worker added.
         self._reduced: set[int] | None = None
@@ -163,6 +165,7 @@ class TrainedParameters(Participant):
             if self._local_update:
                 self._local_update.restore(state["replica"])
             self._has_stepped = state["has_stepped"]
+            self._changed_rows.forget(self._params)
             # Loading the model is no edit, but one that had yet to reach the store still is.
             self._versions = dict.fromkeys(state["touched"], _UNKNOWN_VERSION)
 
@@ -256,7 +259,8 @@ class TrainedParameters(Participant):
             store.send(self._gradients(group, fresh, staged), rule)
         # The first pull covers frozen parameters too: rank 0 may have loaded them after the broadcast.
         pulled = {*keys, *edited} if self._has_stepped else self._params
-        store.pull_into({key: [param] for key, param in self._params.items() if key in pulled})
+        self._changed_rows.forget(self._touched_keys())
+        self._changed_rows.pull(store, {key: param for key, param in self._params.items() if key in pulled})
         self._versions = self._present_versions()
 
     def _reduce(self, keys: list[int], fresh: set[int], staged: set[int]) -> None:
