@@ -91,7 +91,10 @@ def main():
 
     train(state)
     probe.reach("end")
-    tables = {"fixed": model.fixed.to_embedding().weight, "growing": model.growing.to_embedding().weight}
+    tables = {
+        "fixed": model.fixed.to_embedding().weight,
+        "growing": model.growing.to_embedding(model.growing.ids()).weight,
+    }
     final = {**model.state_dict(), **tables, "ids": model.growing.ids(), "random": torch.get_rng_state()}
     save_file({name: tensor.detach() for name, tensor in final.items()}, args.folder / f"final-{gw.rank()}")
 

@@ -1,5 +1,6 @@
 import os
 import re
+import warnings
 from pathlib import Path
 
 import onnxruntime
@@ -11,6 +12,7 @@ import gradwire as gw
 from gradwire.export import ExportError, formats
 from gradwire.export import repository as versions
 from gradwire.export.config import Config
+from gradwire.export.precision import full_precision
 from gradwire.export.signature import Port
 from gradwire.storage import local
 from tests.export.models import Function, Ranker
@@ -215,11 +217,70 @@ def test_bad_arguments_are_refused(tmp_path, change):
     assert os.listdir(tmp_path) == []
 
 
-def test_a_table_in_a_store_is_refused_until_it_is_converted(tmp_path):
-    table, ids = gw.kv.Embedding(10, 4, gw.kv.create("local")), torch.arange(3)
-    with pytest.raises(gw.UsageError, match=r"table of 0 .* to_embedding\(\)"):
-        script(nn.Sequential(table), ids, tmp_path)
-    assert script(nn.Sequential(table.to_embedding()), ids, tmp_path) == 1
+def precision_switches():
+    backends = torch.backends
+    newer = [
+        backends,
+        backends.cudnn,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.cuda.matmul,
+        backends.mkldnn.matmul,
+    ]
+    values = [switch.fp32_precision for switch in newer]
+    for older in (lambda: backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+        try:
+            values.append(older())
+        except RuntimeError:
+            values.append("contradicted")
+    return values
+
+
+@pytest.mark.parametrize(
+    ("setting", "file_format"),
+    [
+        ("backends.fp32_precision = 'tf32'", "onnx"),
+        ("backends.fp32_precision = 'ieee'", "torchscript"),
+        ("backends.cudnn.fp32_precision = 'ieee'", "torchscript"),
+        ("backends.cudnn.conv.fp32_precision = 'ieee'", "torchscript"),
+        ("backends.cuda.matmul.fp32_precision = 'tf32'", "torchscript"),
+        ("backends.cudnn.allow_tf32 = False", "torchscript"),
+        ("set_float32_matmul_precision('medium')", "torchscript"),
+    ],
+)
+def test_any_precision_setting_works_and_stays(tmp_path, setting, file_format):
+    at_first = precision_switches()
+    with full_precision():  # which undoes the setting
+        torch.backends.cudnn.allow_tf32 = True
+        exec(f"torch.{setting}")
+        before = precision_switches()
+        assert gw.export.triton(nn.Linear(3, 2), BATCH, tmp_path, "m", format=file_format) == 1
+        assert precision_switches() == before
+    assert precision_switches() == at_first
+
+
+def test_torchscript_warns_of_nothing_and_is_pinned_only_to_a_device_that_it_names(tmp_path, caplog):
+    config, creating = tmp_path / "m/config.pbtxt", Function(lambda x: x + torch.arange(3, device=x.device))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        script(nn.ReLU(), BATCH, tmp_path, input_names=["x"])
+    assert not caught and "instance_group" not in config.read_text()
+    script(creating, BATCH, tmp_path)
+    assert "needs `instance_group { kind: KIND_CPU }`" in caplog.text
+    config.unlink()
+    caplog.clear()
+    for _ in range(2):
+        script(creating, BATCH, tmp_path)
+    assert config.read_text().endswith("instance_group { kind: KIND_CPU }\n") and not caplog.text
+
+
+def test_a_model_that_names_a_gpu_needs_a_config_for_that_one():
+    ports = [Port("x__0", "TYPE_FP32", (4,))]
+    config = Config("m", formats.TorchScript(), None, ports, ports, device=torch.device("cuda", 1))
+    config.check_fit(config.text().encode(), "config.pbtxt")
+    for other in ("KIND_CPU", "KIND_GPU gpus: [0, 1]"):
+        with pytest.raises(ExportError, match="creates tensors on cuda:1"):
+            config.check_fit(config.text().replace("KIND_GPU gpus: [1]", other).encode(), "config.pbtxt")
 
 
 def test_a_job_writes_one_version_whether_or_not_all_ranks_call(tmp_path):
@@ -240,6 +301,12 @@ def test_a_model_on_the_gpu_stays_there(tmp_path, file_format):
     model = Ranker().cuda()
     assert gw.export.triton(model, Ranker.batch(4), tmp_path, "m", format=file_format) == 1
     assert model.table.weight.is_cuda
+
+
+@pytest.mark.gpu
+def test_torchscript_that_creates_tensors_on_the_gpu_is_pinned_to_it(tmp_path):
+    script(Function(lambda x: x + torch.arange(3, device=x.device)), BATCH.to("cuda:0"), tmp_path)
+    assert "kind: KIND_GPU gpus: [0]" in (tmp_path / "m/config.pbtxt").read_text()
 
 
 EDITED = Path(__file__).with_name("edited_config.pbtxt").read_text()

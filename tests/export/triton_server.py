@@ -38,7 +38,7 @@ def serving(repository, scratch):
     ]
     environment = os.environ | {
         "PATH": f"{TOOLS.resolve() / 'triton/venv/bin'}:{os.environ['PATH']}",
-        "STAND_IN_PACKAGES": sysconfig.get_path("purelib"),
+        "STAND_IN_PACKAGES": str(Path(torch.__file__).parents[1]),
         "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
         "TMPDIR": str(scratch),
     }

@@ -16,11 +16,13 @@ from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.export import repository as versions
 from gradwire.export import signature
+from gradwire.export.batches import Batches
 from gradwire.export.config import Config
 from gradwire.export.errors import ExportError
 from gradwire.export.formats import FORMATS, Format, Tensors
+from gradwire.export.precision import full_precision
+from gradwire.export.tables import StandIns
 from gradwire.job import Settings
-from gradwire.runtime.participant import participants_of
 from gradwire.state.parts import unwrapped
 from gradwire.storage.urls import Url, locate
 
@@ -44,10 +46,12 @@ def triton(
 ) -> int | None:
     """Add `model`, in eval mode, as the next version of `name` in a Triton repository, and return its number.
 
-    `example` is a batch: a tensor, a tuple of arguments, or a dict of them by name. `format` is "onnx" or
-    "torchscript". Nothing is published unless the converted model gives the eager model's results, within
-    `tolerance`, and fits the `config.pbtxt` that is there. Only rank 0 exports. Other ranks return None at
-    once, so it makes no difference whether they call.
+    `example` is a batch: a tensor, a tuple of arguments, or a dict of them by name, nested as the model
+    takes them. `format` is "onnx" or "torchscript". Tables are copied in, and take raw ids.
+
+    Nothing is published unless the converted model gives the eager model's results, within `tolerance`, and
+    fits the `config.pbtxt` that is there. Only rank 0 exports. Other ranks return None at once, so it makes
+    no difference whether they call.
     """
     if format not in FORMATS:
         raise UsageError(f"format {format!r} is not one of {', '.join(map(repr, FORMATS))}")
@@ -63,21 +67,24 @@ def triton(
         return None
 
     file_format = FORMATS[format]()
-    wrapper = signature.Positional(unwrapped(model), example)
-    samples = _samples(wrapper, example)
-    with _evaluating(wrapper, samples[0].device), tempfile.TemporaryDirectory(prefix="gradwire-") as scratch:
-        result_names, results = _run_eagerly(wrapper, samples, _TRACED_ROWS)
-        result_names = result_names or signature.numbered("output", len(results))
-        inputs = _ports(file_format, "input", input_names or wrapper.input_names(len(samples)), samples)
-        outputs = _ports(file_format, "output", output_names or result_names, results)
-        names = [port.name for port in inputs + outputs]
-        if len(set(names)) < len(names):
-            raise UsageError(f"the names {names} are not distinct: pass input_names= or output_names=")
-        config = Config(name, file_format, max_batch_size, inputs, outputs)
-        versions.check_config(folder, config)  # fail before the slow part
+    model = unwrapped(model)
+    wrapper = signature.Positional(model, signature.Example(model, example))
+    device = next(wrapper.parameters(), wrapper.example.tensors[0]).device
+    with tempfile.TemporaryDirectory(prefix="gradwire-") as scratch:
+        with _evaluating(wrapper, device):
+            stand_ins = StandIns(model, device)
+            batches = _batches(wrapper, stand_ins, device)
+            if batches.has_offsets and max_batch_size is not None:
+                raise UsageError(
+                    "Triton cannot batch ids that are divided by offsets: leave out max_batch_size, or pass "
+                    "bags as the rows of a matrix, filled up with the table's padding_idx"
+                )
+            inputs, outputs = _signature(wrapper, batches, file_format, input_names, output_names)
+            config = Config(name, file_format, max_batch_size, inputs, outputs, not batches.has_offsets)
+            versions.check_config(folder, config)  # fail before the slow part
 
-        path = Path(scratch, file_format.file_name)
-        _convert_and_compare(wrapper, samples, config, path, tolerance)
+            path = Path(scratch, file_format.file_name)
+            config = _convert_and_compare(wrapper, stand_ins, batches, config, path, tolerance)
         return versions.publish(folder, config, path)
 
 
@@ -96,23 +103,18 @@ def _check_name(name: object) -> None:
         raise UsageError(f"the name {name!r} may hold only letters, digits, '_', and inner '.' or '-'")
 
 
-def _samples(wrapper: signature.Positional, example: Any) -> Tensors:
-    for path, module in wrapper.model.named_modules():
-        if participants_of(module):
-            raise UsageError(
-                f"the table of {path or 'the model'} lives in a KVStore, which Triton cannot reach: "
-                "replace it with the result of its to_embedding() or to_embedding_bag()"
-            )
-    tensors = signature.named_tensors(example, "the example")[1]
-    if {tuple(tensor.shape[:1]) for tensor in tensors} - {tuple(tensors[0].shape[:1])} or not all(
-        tensor.ndim and len(tensor) for tensor in tensors
-    ):
-        shapes = [tuple(tensor.shape) for tensor in tensors]
-        raise UsageError(
-            f"the example's tensors must share a first axis, the batch; their shapes are {shapes}"
-        )
-    device = next(wrapper.parameters(), tensors[0]).device
-    return [tensor.detach()[:_MAX_COMPARED_ROWS].to(device) for tensor in tensors]
+def _batches(wrapper: signature.Positional, stand_ins: StandIns, device: torch.device) -> Batches:
+    tensors = [tensor.detach().to(device) for tensor in wrapper.example.tensors]
+    batches = Batches(tensors, stand_ins.bag_calls(lambda: _call(wrapper, tensors, "the example")))
+    if batches.free_widths:
+        results = _run_eagerly(wrapper, batches, _TRACED_ROWS)[1]
+        try:
+            wider = _run_eagerly(wrapper, batches, _TRACED_ROWS, extra_width=1)[1]
+        except ExportError:
+            wider = []
+        if [each.shape for each in wider] != [each.shape for each in results]:
+            batches.free_widths.clear()  # something beside the bags needs that very width
+    return batches
 
 
 @contextmanager
@@ -121,7 +123,7 @@ def _evaluating(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     with (
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False),
+        full_precision(),
         torch.autocast(device.type, enabled=False),
     ):
         try:
@@ -132,14 +134,18 @@ def _evaluating(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
                 module.training = mode
 
 
-def _run_eagerly(
-    wrapper: signature.Positional, samples: Tensors, rows: int
-) -> tuple[list[str] | None, Tensors]:
+def _call(wrapper: signature.Positional, batch: Tensors, label: str) -> Any:
     try:
         with torch.no_grad():
-            result = wrapper.call(signature.resized(samples, rows))
+            return wrapper.example.call(wrapper.model, batch)
     except Exception as error:
-        raise ExportError(f"the model fails on the example at batch size {rows}: {error!r}") from error
+        raise ExportError(f"the model fails on {label}: {error!r}") from error
+
+
+def _run_eagerly(
+    wrapper: signature.Positional, batches: Batches, rows: int, extra_width: int = 0
+) -> tuple[list[str] | None, Tensors]:
+    result = _call(wrapper, batches.resized(rows, extra_width), f"the example at batch size {rows}")
     names, tensors = signature.named_tensors(result, "the model's result")
     for index, tensor in enumerate(tensors):
         if tensor.shape[:1] != (rows,):
@@ -148,6 +154,26 @@ def _run_eagerly(
                 "Triton needs the batch axis first in every output"
             )
     return names, tensors
+
+
+def _signature(
+    wrapper: signature.Positional,
+    batches: Batches,
+    file_format: Format,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+) -> tuple[list[signature.Port], list[signature.Port]]:
+    result_names, results = _run_eagerly(wrapper, batches, _TRACED_ROWS)
+    result_names = result_names or signature.numbered("output", len(results))
+    example = wrapper.example
+    inputs = _ports(file_format, "input", input_names or example.input_names(), example.tensors)
+    outputs = _ports(file_format, "output", output_names or result_names, results)
+    for position in batches.free_widths:
+        inputs[position] = inputs[position]._replace(shape=(signature.FREE,))
+    names = [port.name for port in inputs + outputs]
+    if len(set(names)) < len(names):
+        raise UsageError(f"the names {names} are not distinct: pass input_names= or output_names=")
+    return inputs, outputs
 
 
 def _ports(file_format: Format, kind: str, names: Sequence[str], tensors: Tensors) -> list[signature.Port]:
@@ -159,17 +185,26 @@ def _ports(file_format: Format, kind: str, names: Sequence[str], tensors: Tensor
 
 
 def _convert_and_compare(
-    wrapper: signature.Positional, samples: Tensors, config: Config, path: Path, tolerance: float | None
-) -> None:
-    inputs, outputs = ([port.name for port in ports] for ports in (config.inputs, config.outputs))
-    # Neither size is the traced one, so a batch size that was baked in shows.
-    sizes = (1, max(len(samples[0]), _TRACED_ROWS + 1))
-    references = [_run_eagerly(wrapper, samples, rows)[1] for rows in sizes]
+    wrapper: signature.Positional,
+    stand_ins: StandIns,
+    batches: Batches,
+    config: Config,
+    path: Path,
+    tolerance: float | None,
+) -> Config:
+    """The references come from the tables themselves. Gives the config that the converted model needs."""
+    # Twice the whole example has at least two ids in any input that has one.
+    traced_rows = _TRACED_ROWS * (batches.size if batches.has_offsets else 1)
+    # Neither size is the traced one, nor is the width of a bag, so one that was baked in shows.
+    sizes = (1, max(min(batches.size, _MAX_COMPARED_ROWS), _TRACED_ROWS + 1))
+    references = [_run_eagerly(wrapper, batches, rows)[1] for rows in sizes]
     try:
-        config.format.write(wrapper, signature.resized(samples, _TRACED_ROWS), inputs, outputs, path)
-        run = config.format.read(path, inputs, outputs)
+        with stand_ins.in_place():
+            batch = batches.resized(traced_rows, extra_width=1)
+            device = config.format.write(wrapper, batch, config.inputs, config.outputs, path)
+        run = config.format.read(path, config.inputs, config.outputs)
         with torch.no_grad():
-            converted = [run(signature.resized(samples, rows)) for rows in sizes]
+            converted = [run(batches.resized(rows)) for rows in sizes]
     except Exception as error:
         raise ExportError(
             f"the model cannot be made into a {path.name} that takes any batch size; "
@@ -178,6 +213,7 @@ def _convert_and_compare(
     for rows, expected, actual in zip(sizes, references, converted, strict=True):
         for port, eager, reloaded in zip(config.outputs, expected, actual, strict=True):
             _compare(f"at batch size {rows}, {port.name!r}", port, eager.cpu(), reloaded.cpu(), tolerance)
+    return config._replace(device=device)
 
 
 def _compare(

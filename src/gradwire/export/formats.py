@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib.util
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from gradwire.errors import UsageError
+from gradwire.export.signature import FREE, Port
 
 Tensors = Sequence[torch.Tensor]
 Runner = Callable[[Tensors], Tensors]
@@ -29,11 +31,14 @@ class Format(Protocol):
         """The names under which the backend finds these inputs, or these outputs."""
 
     def write(
-        self, model: torch.nn.Module, batch: Tensors, inputs: list[str], outputs: list[str], path: Path
-    ) -> None:
-        """Convert a model of positional tensors into the file or folder `path`."""
+        self, model: torch.nn.Module, batch: Tensors, inputs: list[Port], outputs: list[Port], path: Path
+    ) -> torch.device | None:
+        """Convert a model of positional tensors into the file or folder `path`.
 
-    def read(self, path: Path, inputs: list[str], outputs: list[str]) -> Runner:
+        Gives the device that the converted model must run on, if it cannot run on any.
+        """
+
+    def read(self, path: Path, inputs: list[Port], outputs: list[Port]) -> Runner:
         """Load what `write` wrote, as the server would."""
 
 
@@ -56,8 +61,8 @@ class Onnx:
         return list(names)
 
     def write(
-        self, model: torch.nn.Module, batch: Tensors, inputs: list[str], outputs: list[str], path: Path
-    ) -> None:
+        self, model: torch.nn.Module, batch: Tensors, inputs: list[Port], outputs: list[Port], path: Path
+    ) -> torch.device | None:
         weights = [*model.parameters(), *model.buffers()]
         split = sum(tensor.numel() * tensor.element_size() for tensor in weights) > ONNX_SINGLE_FILE_BYTES
         if split:
@@ -68,14 +73,15 @@ class Onnx:
                 model,
                 tuple(batch),
                 path / self.file_name if split else path,
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in batch),),
+                input_names=[port.name for port in inputs],
+                output_names=[port.name for port in outputs],
+                dynamic_shapes=(tuple(map(_free_axes, inputs)),),
                 external_data=split,
                 verbose=False,
             )
+        return None
 
-    def read(self, path: Path, inputs: list[str], outputs: list[str]) -> Runner:
+    def read(self, path: Path, inputs: list[Port], outputs: list[Port]) -> Runner:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -87,10 +93,14 @@ class Onnx:
                 raise ValueError(f"the graph gives {tensor.name!r} the fixed shape {tensor.shape}")
 
         def run(batch: Tensors) -> Tensors:
-            arrays = {name: tensor.numpy(force=True) for name, tensor in zip(inputs, batch, strict=True)}
-            return [torch.from_numpy(array) for array in session.run(outputs, arrays)]
+            arrays = {port.name: tensor.numpy(force=True) for port, tensor in zip(inputs, batch, strict=True)}
+            return list(map(torch.from_numpy, session.run([port.name for port in outputs], arrays)))
 
         return run
+
+
+def _free_axes(port: Port) -> dict[int, Any]:
+    return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate((FREE, *port.shape)) if size == FREE}
 
 
 class TorchScript:
@@ -104,15 +114,19 @@ class TorchScript:
         return [f"{stem}__{index}" for index, stem in enumerate(stems)]
 
     def write(
-        self, model: torch.nn.Module, batch: Tensors, inputs: list[str], outputs: list[str], path: Path
-    ) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            torch.jit.trace(model, tuple(batch), check_trace=False).save(str(path))
+        self, model: torch.nn.Module, batch: Tensors, inputs: list[Port], outputs: list[Port], path: Path
+    ) -> torch.device | None:
+        with _without_deprecations():
+            traced = torch.jit.trace(model, tuple(batch), check_trace=False)
+            traced.save(str(path))
+        # Loading moves the weights, but a tensor that `forward` creates stays where it was traced.
+        graph = traced.inlined_graph  # a copy, whose nodes die with it
+        constants = (node.output() for node in graph.findAllNodes("prim::Constant"))
+        devices = [value.toIValue() for value in constants if value.type().kind() == "DeviceObjType"]
+        return max(devices, key=lambda device: device.type != "cpu", default=None)
 
-    def read(self, path: Path, inputs: list[str], outputs: list[str]) -> Runner:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
+    def read(self, path: Path, inputs: list[Port], outputs: list[Port]) -> Runner:
+        with _without_deprecations():
             module = torch.jit.load(path)
 
         def run(batch: Tensors) -> Tensors:
@@ -120,6 +134,15 @@ class TorchScript:
             return result if isinstance(result, tuple) else (result,)
 
         return run
+
+
+@contextmanager
+def _without_deprecations() -> Iterator[None]:
+    """Triton's backend needs TorchScript, so the user can do nothing about them. Their class varies."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", r"`?torch\.jit\.\w+`? is (deprecated|not supported)")
+        yield
 
 
 FORMATS: dict[str, Callable[[], Format]] = {"onnx": Onnx, "torchscript": TorchScript}

@@ -9,7 +9,7 @@ import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from gradwire.collectives import eager
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import RowQuery
-from gradwire.kv.embedding import loading, lookups, pooling
+from gradwire.kv.embedding import loading, lookups, pooling, stand_ins
 from gradwire.kv.embedding.ddp import DDPWatch
 from gradwire.kv.embedding.lookups import Feature, TableLookups
 from gradwire.kv.embedding.torch_hooks import TorchHooks
@@ -92,6 +92,7 @@ class _EmbeddingBase(nn.Module):
         self.store, self.num_embeddings, self.embedding_dim = store, rows, dim
         self.name = f"embedding{len(store.tables)}" if name is None else tensors.checked_key(name)
         self._is_named = name is not None
+        self._stand_in: nn.Module | None = None  # during an export
         is_default = name is None and seed is _DEFAULT_SEED
         text = context.part(_DefaultTables).claim(self.name, self) if is_default else str(self.name)
         normal = ((seed << 32 ^ zlib.crc32(text.encode())) % 2**63, float(std))
@@ -152,7 +153,8 @@ class _EmbeddingBase(nn.Module):
 
         Between a forward and its backward, the fetch starts once that step's gradient has been pushed.
         """
-        lookups.prefetch([(self._lookups, ids)], "Embedding.prefetch")
+        if self._stand_in is None:
+            lookups.prefetch([(self._lookups, ids)], "Embedding.prefetch")
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -178,10 +180,11 @@ class _EmbeddingBase(nn.Module):
             return torch.from_numpy(state_file.read_rows(self.store.client, self.name, None)[0])
 
     def to_embedding(self, ids: Tensor | None = None) -> nn.Embedding:
-        """A copy for export, whose row `i` is that of `ids[i]`; by default, of `self.ids()[i]`.
+        """A copy whose row `i` is that of `ids[i]`; by default, of `self.ids()[i]`.
 
-        One worker may call it alone.
+        So a growing table's copy does not take its ids. One worker may call this alone.
         """
+        may_renumber = ids is None and self.num_embeddings is None
         ids = self.ids() if ids is None else ids
         with StoreCall(self.store, "Embedding.to_embedding"):
             wanted = self._lookups.checked_ids(ids)
@@ -193,7 +196,15 @@ class _EmbeddingBase(nn.Module):
         padding = np.flatnonzero(self.padding_idx is not None and wanted == self.padding_idx)
         weight[padding] = 0
         place = int(padding[0]) if len(padding) else None
-        return nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False, padding_idx=place)
+        copy = nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False, padding_idx=place)
+        if may_renumber and not np.array_equal(wanted, np.arange(len(wanted))):
+            vars(copy)["renumbers_ids"] = True  # which an export refuses
+            self._lookups.warn_once(
+                "grows, so its to_embedding() is numbered from 0 and gives wrong rows for raw ids. To serve "
+                "it, pass the model as it is to gw.export.triton. If you translate the ids yourself, call "
+                "to_embedding(table.ids())"
+            )
+        return copy
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, store={self.store.type!r}, name={self.name!r}"
@@ -207,7 +218,27 @@ class _EmbeddingBase(nn.Module):
     def __is_fusible__(self) -> bool:
         """Whether a collection may look up this table's `__feature__` in place of calling it."""
         is_plain = getattr(self.forward, "__func__", None) in (Embedding.forward, EmbeddingBag.forward)
-        return is_plain and not torch_compat.has_hooks(self)
+        return is_plain and self._stand_in is None and not torch_compat.has_hooks(self)
+
+    def __stand_in__(self) -> nn.Module:
+        """A copy in plain torch, which gives what this table gives in evaluation."""
+        if self.num_embeddings is not None:
+            return stand_ins.Lookup(stand_ins.FixedRows(self.to_embedding().weight.data), self.padding_idx)
+        ids = self.ids()
+        weight = self.to_embedding(nn.functional.pad(ids, (0, 1))).weight.data
+        with StoreCall(self.store, "export"):  # a load brings the saved seed, which only the shards know
+            seed, std = self.store.client.ask(0, "seed_of", self.name)
+        return stand_ins.Lookup(stand_ins.GrownRows(ids, weight, seed, std), self.padding_idx)
+
+    @contextlib.contextmanager
+    def __replaced_by__(self, stand_in: nn.Module) -> Iterator[None]:
+        """The table stays in its place, so that subclasses, hooks and other references to it still work."""
+        self._stand_in = stand_in
+        try:
+            yield
+        finally:
+            del self._stand_in  # from among the children
+            self._stand_in = None
 
     def _after_state_dict(self, destination: dict[str, Any], prefix: str, metadata: Any) -> None:
         how = context.part(StateDicts).tables
@@ -219,7 +250,7 @@ class _EmbeddingBase(nn.Module):
         elif how == "warn":
             self._lookups.warn_once(
                 "is left out of state_dict(), because its rows are in the store. Save the model with "
-                "gw.State, or export the table with to_embedding()"
+                "gw.State, or export it with gw.export.triton"
             )
 
     def _before_load(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -277,6 +308,8 @@ class Embedding(_EmbeddingBase):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._stand_in is not None:
+            return cast(Tensor, self._stand_in(input))
         return lookups.look_up([self.__feature__(input)], "Embedding.forward")[0]
 
     def __feature__(self, input: Tensor) -> Feature:
@@ -304,6 +337,8 @@ class EmbeddingBag(_EmbeddingBase):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if self._stand_in is not None:
+            return cast(Tensor, self._stand_in(input, offsets, per_sample_weights))
         return lookups.look_up([self.__feature__(input, offsets, per_sample_weights)], "Embedding.forward")[0]
 
     @eager
@@ -324,13 +359,20 @@ class EmbeddingBag(_EmbeddingBase):
     def to_embedding_bag(self, ids: Tensor | None = None) -> nn.EmbeddingBag:
         """`to_embedding`, with this bag's pooling."""
         rows = self.to_embedding(ids)
-        return nn.EmbeddingBag.from_pretrained(
+        bag = nn.EmbeddingBag.from_pretrained(
             rows.weight.data,
             freeze=False,
             mode=self.mode,
             include_last_offset=self.include_last_offset,
             padding_idx=rows.padding_idx,
         )
+        if hasattr(rows, "renumbers_ids"):
+            vars(bag)["renumbers_ids"] = True
+        return bag
+
+    def __stand_in__(self) -> nn.Module:
+        lookup = cast(stand_ins.Lookup, super().__stand_in__())
+        return stand_ins.BagLookup(lookup, self.mode, self.include_last_offset)
 
 
 def _padding_id(padding_idx: Any, rows: int | None) -> int | None:

@@ -16,7 +16,16 @@ class RowRequests:
     what it writes always falls between the same two updates."""
 
     OPERATIONS = frozenset(
-        {"describe", "read_states", "reset_states", "write_states", "write_rows", "delete_rows", "has_rows"}
+        {
+            "describe",
+            "seed_of",
+            "read_states",
+            "reset_states",
+            "write_states",
+            "write_rows",
+            "delete_rows",
+            "has_rows",
+        }
     )
 
     def __init__(self, lock: threading.Condition, rounds_of: Callable[[Key], KeyRounds]) -> None:
@@ -28,6 +37,11 @@ class RowRequests:
         with self._lock:
             table = self._settled(request, key)
             return table.count, table.kernel, table.steps
+
+    def seed_of(self, request: Request, key: Key) -> tuple[float, ...] | None:
+        """The seed and deviation of a table's first values. A growing table has those that it last loaded."""
+        table = self._rounds_of(key).table
+        return table.normal if isinstance(table, GrowingTable) else table.placement.spec.normal
 
     def read_states(self, request: Request, key: Key, first: int) -> None:
         """Fills the first output with ids from slot `first` on, and any others with their state."""
