@@ -9,6 +9,7 @@ keeps one longer than an operation, so they can refer to their owner without a c
 
     save        settle, worker_state, save_shards
     load        settle, misfit, match_saved, check_shards, load_shards, load_worker_state
+    warm start  as a load, with verify_shards and salvage in place of match_saved
     commit      settle, commit, worker_state, progress, common_tensors
     recovery    suspend, leave_generation, enter_generation, roll_back, forget_step,
                 and then load_worker_state and load_progress, or else a load
@@ -83,16 +84,31 @@ class Participant:
     def match_saved(self, state: Any) -> None:
         """Shows the saved `worker_state` before a load, so that tables can be paired by their places."""
 
+    def salvage(self, state: Any, keys: Any) -> tuple[Any, list[str]]:
+        """What a warm start can load of the saved `worker_state`, or None, and a phrase for each omission.
+
+        `keys` is rank 0's result of `verify_shards`. The calls that follow leave the omitted keys alone.
+        """
+        return state, []
+
     def settle(self) -> None:
         """Returns once everything that this worker has sent is applied."""
 
-    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
+    def save_shards(
+        self, prefix: str, *, background: bool, base: Sequence[ShardFile] = ()
+    ) -> Callable[[], list[ShardFile]]:
         """Has shard i write `{prefix}.shard-{i}.safetensors`, from a copy if `background`.
+
+        `base` is the result of an earlier save. A shard that can may write only what has changed since, and
+        its files of `base` then follow the new ones in the result. So a shard's files go from new to old.
 
         The result is called once, perhaps from another thread while training goes on. It waits until every
         shard has finished or failed.
         """
         return list
+
+    def verify_shards(self, files: list[ShardFile]) -> Any:
+        """Describes the saved keys in JSON's types, or raises `DamagedError`."""
 
     def check_shards(self, files: list[ShardFile]) -> None:
         """Changes nothing. Raises `DamagedError` for a damaged file, `UsageError` if the keys do not fit."""

@@ -110,10 +110,10 @@ class Parts:
     def check_fit(self, captured: Mapping[str, Captured], origin: str) -> None:
         """Raise if `restore` would fail half way or leave a part as it is."""
         for name, participant in self.participants.items():
-            if problem := _misfit(participant, captured.get(name)):
+            if problem := misfit(participant, captured.get(name)):
                 raise UsageError(
                     f"the part {name!r} does not fit {origin}: {problem}. "
-                    "Build it as it was when saved, or leave it out of the State while loading"
+                    "Build it as it was, leave it out of the State while loading, or pass strict=False"
                 )
 
     def restore(self, captured: Mapping[str, Captured], *, resized: bool) -> None:
@@ -140,7 +140,8 @@ class Parts:
     def restore_stores(self, captured: Mapping[str, Captured], *, resized: bool) -> None:
         """After all else, so that a store can tell the restored weights from an edit."""
         for name, store in self._named_stores().items():
-            store.load_worker_state(captured[name].state, resized=resized)
+            if name in captured:  # a warm start may leave one out
+                store.load_worker_state(captured[name].state, resized=resized)
 
     def drop_values(self, *, but: Container[str]) -> None:
         for name, participant in list(self.participants.items()):
@@ -180,7 +181,7 @@ def _participant(part: Any, rereads_frozen: bool) -> Participant | None:
     return None if own else _PlainValue(part)
 
 
-def _misfit(participant: Participant, saved: Captured | None) -> str | None:
+def misfit(participant: Participant, saved: Captured | None) -> str | None:
     if saved is None:
         return "nothing was saved under that name"
     kind, saved_kind = (OPTIMIZER if each == SLICE else each for each in (participant.kind, saved.kind))

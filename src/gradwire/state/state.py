@@ -73,13 +73,22 @@ class State:
 
     @timed("checkpoint")
     def save(
-        self, url: Url, *, keep: int | None = None, background: bool = False, client: Any = None
+        self,
+        url: Url,
+        *,
+        keep: int | None = None,
+        background: bool = False,
+        incremental: bool = False,
+        client: Any = None,
     ) -> None:
         """Add a checkpoint to the folder `url`, then delete all but the newest `keep`.
 
         Every worker calls this, between the same two steps. With `background`, it returns once the state is
         copied; a failure is then raised by the next `save`, `load` or `wait`, or else fails the process at
         exit. Whatever fails, earlier checkpoints stay whole.
+
+        With `incremental`, tables write only the rows that were changed or deleted since the folder's last
+        checkpoint. `keep` spares the checkpoints that such a one builds on.
         """
         if world.current().is_newcomer:  # the job's first workers made this save long ago
             self._history.visit(
@@ -88,26 +97,30 @@ class State:
             return
         running = context.part(ElasticCalls).running
         commit = None if running is None else running.next_commit
-        request = background_saves.Request(url, client, keep, self._steps, commit, self._loop is not None)
+        request = background_saves.Request(
+            url, client, keep, self._steps, commit, self._loop is not None, bool(incremental)
+        )
         saving.save(vars(self), self._history, request, in_background=background)
         if self._loop is not None:  # afterwards, so that a save which a loss cuts short is made again
             self._loop.commit(saved_to=self._history.visits[-1].url)
 
     @timed("checkpoint")
-    def load(self, url: Url, *, client: Any = None) -> bool:
+    def load(self, url: Url, *, strict: bool = True, client: Any = None) -> bool:
         """Restore the newest intact checkpoint in `url`, or the one that `url` is. False if there is none.
 
         Every worker calls this. Objects and tensors are restored in place; other values are replaced, so
         read them from the State afterwards. If all checkpoints are damaged, a part was not saved, or a
         parameter has another shape, it raises and changes nothing. A worker that joins a running job gets the
         answer that the others got.
+
+        With `strict=False`, whatever was not saved or no longer fits stays as it is, and a warning lists it.
         """
         answers = context.part(LoadAnswers)
         if (found := answers.recall()) is None:
-            found = loading.load(vars(self), self._history, url, client)
+            found = loading.load(vars(self), self._history, url, client, strict=strict)
         elif found:
             with suppress(DamagedError):  # it may be pruned by now, and the others will hand their state over
-                loading.load(vars(self), self._history, url, client)
+                loading.load(vars(self), self._history, url, client, strict=strict)
         answers.note(found)
         place = locate(url, client).absolute()
         self._history.visit(Visit(place.url, client, False, found, None, self._steps))

@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 import gradwire as gw
-from tests.state.checkpoint import sample, sample_gradients, sample_slices
+from tests.state.checkpoint import sample, sample_gradients, sample_increments, sample_slices
 from tests.state.checkpoint.support import assert_identical
 from tests.support.pool import shared_pool
 
@@ -56,6 +56,21 @@ def check_gradients():
 def test_waiting_gradients_of_version_2_make_their_step_at_their_own_size_and_another():
     shared_pool(workers=2).run(check_gradients)
     check_gradients()
+
+
+def check_increments():
+    state = sample_increments.build()
+    assert state.load(FIXTURES / "v3-increments")
+    fixed, bounded = state.tables
+    assert bounded.ids().tolist() == [1, 3]
+    sample_increments.step(state, 1, 4)
+    assert fixed.to_embedding(torch.arange(5)).weight[:, 0].tolist() == [0, -4.25, -2.5, -2.5, -2.5]
+    assert bounded.to_embedding(torch.arange(5)).weight[:, 0].tolist() == [0, -2.5, 0, -1, -1]
+
+
+def test_an_increment_of_version_3_loads_at_its_own_size_and_another():
+    shared_pool(workers=2).run(check_increments)
+    check_increments()
 
 
 def test_a_checkpoint_that_needs_nothing_newer_has_version_1(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,12 @@ import numpy as np
 from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.kv.client.dist_stores import DistStores
-from gradwire.kv.optimizers import Optimizer
-from gradwire.kv.placement import Key
+from gradwire.kv.optimizers import Optimizer, UpdateSchedule
+from gradwire.kv.placement import Key, KeySpec
+from gradwire.kv.store import warm_start
 from gradwire.kv.store.interface import StoreCall, StoreParticipant
 from gradwire.kv.table import contents
+from gradwire.kv.table.files import Renames, shard_suffix
 from gradwire.runtime.context import context
 from gradwire.runtime.participant import STORE, Participant
 from gradwire.storage.shards import ShardFile
@@ -24,6 +26,14 @@ if TYPE_CHECKING:
     from gradwire.kv.store.sharded import ShardedStore
 
 _log = logging.getLogger("gradwire")
+
+
+@dataclass
+class _Match:
+    """How the keys of the checkpoint that is being loaded pair with the store's."""
+
+    renames: Renames = field(default_factory=dict)
+    is_warm: bool = False  # and so the files are verified, and need not have every key
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class ShardsParticipant(StoreParticipant):
     store: "ShardedStore"
     unnamed: Key | None = field(default=None, compare=False)  # the owner's key, if that is an unnamed table
     _places: dict[str, Key] = field(default_factory=dict, compare=False)
-    _renames: dict[Key, Key] = field(default_factory=dict, compare=False)
+    _match: _Match = field(default_factory=_Match, compare=False)
     kind = STORE
 
     def add_owner(self, path: str, theirs: Participant) -> None:
@@ -45,8 +55,44 @@ class ShardsParticipant(StoreParticipant):
             self._places[path] = theirs.unnamed
 
     def match_saved(self, state: Any) -> None:
-        self._renames.clear()
-        self._renames.update(_renames(state.get("places", {}), self._places))
+        self._match.renames = _renames(state.get("places", {}), self._places)
+        saved = self._saved_schedules(state)
+        for name, schedule in self.store.schedules().items():
+            if name in saved:
+                schedule.check(saved[name])
+        self._warn_if_without_places(state)
+
+    def salvage(self, state: Any, keys: Any) -> tuple[Any, list[str]]:
+        store = self.store
+        if store.is_distributed == bool(state["contents"]):
+            raise _other_kind(store.type)
+        self._warn_if_without_places(state)
+        entries = keys if store.is_distributed else state["contents"]["entries"]
+        pairing = warm_start.Pairing(
+            entries, self._specs(), state.get("places", {}), self._places, store.trainer_keys
+        )
+        targets = pairing.targets
+        self._match.renames = {saved: present for saved, present in targets.items() if saved != present}
+        self._match.is_warm, store.restarts_trainers = True, pairing.restarts_trainers
+        # A table drops the state of another kernel by itself, at its next update.
+        labels = {
+            schedule_name(key): f" of {warm_start.label(key, self._places)}" for key in store.own_schedules
+        }
+        saved, omissions = self._saved_schedules(state), pairing.omissions
+        for name, schedule in store.schedules().items():
+            if name in saved and (change := other_optimizer(schedule, saved[name])):
+                omissions.append(f"the optimizer state{labels.get(name, ' of the store')}: {change}")
+                state["optimizers"] = {
+                    n: own for n, own in state["optimizers"].items() if self._present_name(n) != name
+                }
+        residuals = {
+            key: own
+            for key, own in state["residuals"].items()
+            if targets.get(key) == key and key not in pairing.changed
+        }
+        return state | {"residuals": residuals}, omissions
+
+    def _warn_if_without_places(self, state: Any) -> None:
         if "places" not in state and len(set(self._places.values())) > 1 and self.store.rank == 0:
             _log.warning(
                 "gradwire: this checkpoint is too old to say which unnamed table was where, so the tables "
@@ -108,9 +154,12 @@ class ShardsParticipant(StoreParticipant):
                 raise _other_kind(store.type)
             self._load_schedules(state, resized=resized)
             if (dumped := state["contents"]) and client.local_shard:
-                entries = contents.renamed(dumped["entries"], self._renames)
+                entries, tables = (
+                    contents.renamed(dumped["entries"], self._match.renames),
+                    client.local_tables,
+                )
                 with client.local_shard.workers.changed:  # a prefetch may be adding rows
-                    contents.restore(client.local_tables, dumped | {"entries": entries})
+                    contents.restore(tables, dumped | {"entries": entries}, strict=not self._match.is_warm)
             # With other workers, some residuals would be lost and rank 0's would be sent several times.
             residuals = {} if resized and store.is_distributed else state["residuals"]
             store.compressor.residuals = {key: list(map(np.asarray, own)) for key, own in residuals.items()}
@@ -121,49 +170,70 @@ class ShardsParticipant(StoreParticipant):
             for key in client.versions:
                 client.versions[key] += 1
 
-    def save_shards(self, prefix: str, *, background: bool) -> Callable[[], list[ShardFile]]:
+    def save_shards(
+        self, prefix: str, *, background: bool, base: Sequence[ShardFile] = ()
+    ) -> Callable[[], list[ShardFile]]:
         if not self.store.is_distributed:
             return list
         client = self.store.client
         with StoreCall(self.store, "checkpoint"):
-            client.ask_all("start_save", prefix, background)
+            are_deltas = client.ask_all("start_save", prefix, background, [file.url for file in base])
             links = client.open_side_links()
+        suffixes = tuple(shard_suffix(index) for index, is_delta in enumerate(are_deltas) if is_delta)
 
         def finish() -> list[ShardFile]:
             try:
-                return [ShardFile(*fields) for fields in client.ask_all("finish_save", prefix, links=links)]
+                files = [ShardFile(*fields) for fields in client.ask_all("finish_save", prefix, links=links)]
             finally:
                 for link in links:
                     link.close()
+            return files + [file for file in base if file.url.endswith(suffixes)]
 
         return finish
 
-    def check_shards(self, files: list[ShardFile]) -> None:
-        client = self.store.client
+    def verify_shards(self, files: list[ShardFile]) -> list[contents.Entry]:
         with StoreCall(self.store, "checkpoint"):
             if self.store.is_distributed != bool(files):
                 raise _other_kind(self.store.type)
+            shares = self.store.client.ask_all("verify", files) if files else []
+        return list({entry["key"]: entry for share in shares for entry in share}.values())
+
+    def check_shards(self, files: list[ShardFile]) -> None:
+        entries = None if self._match.is_warm else self.verify_shards(files)
+        with StoreCall(self.store, "checkpoint"):
+            if files and entries is not None:
+                contents.require_same_keys(contents.renamed(entries, self._match.renames), self._specs())
             if files:
-                shares = client.ask_all("verify", files, self._renames)
-                entries = [entry for share in shares for entry in share]
-                contents.require_same_keys(entries, {key: own.spec for key, own in client.placements.items()})
-                client.ask_all("check_room", files, self._renames)
+                self.store.client.ask_all("check_room", files, self._match.renames)
 
     def load_shards(self, files: list[ShardFile]) -> None:
         if files:
             with StoreCall(self.store, "checkpoint"):
-                self.store.client.ask_all("load", files, self._renames)
+                self.store.client.ask_all("load", files, self._match.renames)
+
+    def _specs(self) -> dict[Key, KeySpec]:
+        return {key: placement.spec for key, placement in self.store.client.placements.items()}
+
+    def _present_name(self, saved_name: str) -> str | None:
+        """Of a saved optimizer. None if its table is not loaded."""
+        for saved, present in self._match.renames.items():
+            if schedule_name(saved) == saved_name:
+                return None if present is None else schedule_name(present)
+        return saved_name
+
+    def _saved_schedules(self, state: Any) -> dict[str | None, Any]:
+        return {self._present_name(name): saved for name, saved in state["optimizers"].items()}
 
     def _load_schedules(self, state: Any, *, resized: bool) -> None:
-        store, renames = self.store, self._renames
+        store, renames = self.store, self._match.renames
+        saved = self._saved_schedules(state)
+        loaded = {schedule: saved[name] for name, schedule in store.schedules().items() if name in saved}
         schedules = {key: store.own_schedules.get(key, store.schedule) for key in store.tables}
-        tables = {own.optimizer: key for key, own in schedules.items() if own is not None}
+        tables = {own.optimizer: key for key, own in schedules.items() if own is not None and own in loaded}
         scripts = {optimizer: optimizer.rescale_grad for optimizer in tables}
-        saved_names = {schedule_name(present): schedule_name(saved) for saved, present in renames.items()}
-        for name, schedule in store.schedules().items():
-            if (saved := state["optimizers"].get(saved_names.get(name, name))) is not None:
-                counts = [[renames.get(key, key), count] for key, count in saved["counts"]]
-                schedule.load(saved | {"counts": counts})
+        for schedule, own in loaded.items():
+            counts = [[renames.get(key, key), count] for key, count in own["counts"]]
+            schedule.load(own | {"counts": [pair for pair in counts if pair[0] is not None]})
         saved_means = {renames.get(key, key) for key in state.get("means", ())}
         for optimizer, key in tables.items():
             if (key in saved_means) != (
@@ -203,12 +273,17 @@ def schedule_name(key: Key) -> str:
     return f"key {key!r}"
 
 
+def other_optimizer(schedule: UpdateSchedule, saved: Any) -> str | None:
+    """Says so if the saved state of a schedule is that of another update rule."""
+    before = UpdateSchedule(Optimizer(saved["name"], **saved["options"])).kernel
+    if (saved["name"], before) == (schedule.optimizer.name, schedule.kernel):
+        return None
+    return f"it was saved for {before}, not {schedule.kernel}"
+
+
 def _renames(saved: Mapping[str, Key], present: Mapping[str, Key]) -> dict[Key, Key]:
     """From saved keys to present ones, given both by place. A permutation, so that no two keys collide."""
-    moved: dict[Key, Key] = {}
-    for place, key in saved.items():
-        if place in present and key not in moved and present[place] not in moved.values():
-            moved[key] = present[place]
+    moved = warm_start.moved_keys(saved, present)
     displaced = [key for key in moved.values() if key not in moved]
     vacated = [key for key in moved if key not in moved.values()]
     moved.update(zip(displaced, vacated, strict=True))

@@ -48,6 +48,7 @@ class ShardedStore(BaseStore):
         self.mean_keys: set[Key] = set()  # of the tables with reduce="mean"
         self.has_recovered = False
         self._trainer_keys = 0
+        self.restarts_trainers = False  # whether the last warm start left their keys out
         self._trainer_schedule: weakref.ref[UpdateSchedule] | None = None
         # Under dist_async, the identity and version of the parameters last pulled into. A pull is no edit.
         self.last_pulls: dict[Key, list[tuple[int, int]]] = {}
@@ -175,6 +176,11 @@ class ShardedStore(BaseStore):
     def trainer_schedule(self) -> UpdateSchedule | None:
         """That of the first Trainer, which also updates the tables that have no other optimizer."""
         return self._trainer_schedule() if self._trainer_schedule else None
+
+    @property
+    def trainer_keys(self) -> range:
+        """Empty while no Trainer keeps its parameters here."""
+        return range(self._trainer_keys if 0 in self.client.placements else 0)
 
     def add_trainer(self, schedule: UpdateSchedule, key_count: int) -> int:
         """Gives its first key. Trainers number their parameters on from one another."""

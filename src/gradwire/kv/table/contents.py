@@ -34,7 +34,7 @@ def identify(spec: KeySpec) -> Entry:
     return {"key": spec.key, "shape": list(spec.shape), "dtype": spec.dtype, "growing": bool(spec.max_bytes)}
 
 
-def renamed(entries: Iterable[Entry], renames: Mapping[Key, Key]) -> list[Entry]:
+def renamed(entries: Iterable[Entry], renames: Mapping[Key, Key | None]) -> list[Entry]:
     return [entry | {"key": renames.get(entry["key"], entry["key"])} for entry in entries]
 
 
@@ -252,11 +252,15 @@ def dump(tables: Mapping[Key, Table], without_weights: Container[Key] = ()) -> d
     return {"entries": entries, "arrays": arrays}
 
 
-def restore(tables: Mapping[Key, Table], dumped: dict[str, Any]) -> None:
+def restore(tables: Mapping[Key, Table], dumped: dict[str, Any], *, strict: bool = True) -> None:
+    """Unless `strict`, the caller has paired the keys, and has given None to the entries that do not fit."""
     entries = dumped["entries"]
-    require_same_keys(entries, {key: table.placement.spec for key, table in tables.items()})
-    for entry in entries:
+    if strict:
+        require_same_keys(entries, {key: table.placement.spec for key, table in tables.items()})
+    paired = [entry for entry in entries if entry["key"] is not None]
+    for entry in paired:
         require_room(tables[entry["key"]], entry, entry["rows"])
+    tables = {entry["key"]: tables[entry["key"]] for entry in paired}
     prepare(tables, entries)
     absorb(tables, entries, _in_order(dumped["arrays"]))
 

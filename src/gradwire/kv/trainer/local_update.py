@@ -46,6 +46,11 @@ class LocalUpdate:
         exact = {key for key, param in self._params.items() if param.element_size() >= 4}
         return contents.dump(self._tables, without_weights=exact)
 
+    def fits(self, dumped: dict[str, Any]) -> bool:
+        present = [contents.identify(table.placement.spec) for table in self._tables.values()]
+        saved = dumped["entries"]
+        return len(saved) == len(present) and all(a | b == a for a, b in zip(saved, present, strict=True))
+
     def restore(self, dumped: dict[str, Any]) -> None:
         contents.restore(self._tables, dumped)
         self._versions.clear()

@@ -19,6 +19,7 @@ from gradwire.kv.optimizers import UpdateSchedule
 from gradwire.kv.placement import Key
 from gradwire.kv.rule import Rule
 from gradwire.kv.store import tensors
+from gradwire.kv.store.checkpoint import other_optimizer
 from gradwire.kv.store.horovod import HorovodStore
 from gradwire.kv.store.interface import BaseStore, StoreCall
 from gradwire.kv.store.sharded import ShardedStore
@@ -154,6 +155,21 @@ class TrainedParameters(Participant):
             "has_stepped": self._has_stepped,
             "touched": self._touched_keys() if tracks_edits else [],
         }
+
+    def salvage(self, state: Any, keys: Any) -> tuple[Any, list[str]]:
+        """Without its state, a Trainer takes the loaded weights for an edit, and sends them to the store."""
+        has_lost_keys = isinstance(self._store, ShardedStore) and self._store.restarts_trainers
+        problem = other_optimizer(self.schedule, state["optimizer"])
+        if bool(state["replica"]) == self.on_store:
+            problem = f"it was saved with update_on_kvstore={not self.on_store}"
+        elif has_lost_keys or (self._local_update and not self._local_update.fits(state["replica"])):
+            problem = "it was saved for other parameters"
+        if problem is not None and self.on_store and self._store.type == "dist_async":
+            raise UsageError(
+                f"the Trainer's state does not fit, since {problem}, and under dist_async it takes no other "
+                "weights: load the model alone, before you build the Trainer"
+            )
+        return (state, []) if problem is None else (None, [f"the Trainer's optimizer state: {problem}"])
 
     def load_worker_state(self, state: Any, *, resized: bool) -> None:
         with StoreCall(self._store, "checkpoint"):

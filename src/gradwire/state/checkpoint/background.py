@@ -32,6 +32,7 @@ class Request(NamedTuple):
     # In an elastic function: the number of the next commit, and whether that is of the State being saved.
     commit: int | None = None
     is_committed: bool = False
+    incremental: bool = False
 
 
 class Unpublished(NamedTuple):

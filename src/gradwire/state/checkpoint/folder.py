@@ -10,14 +10,16 @@ the data, and last the manifest; then the marker is removed. So a subfolder is
 Another job shows as a complete checkpoint that we have neither loaded past nor written. We look for one again
 after writing our manifest, and before deleting anything. Of two racing jobs, the later to write its manifest
 must see the other's, so at most one goes on to prune. This needs no locks and no conditional writes.
+
+An incremental checkpoint needs files of its bases. These are kept whole for as long as it is, so that a
+damaged link leaves the checkpoints before it to fall back on.
 """
 
 from __future__ import annotations
 
 import logging
-import re
 import secrets
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -27,13 +29,19 @@ from typing import Any, NamedTuple
 from gradwire.errors import Error, UsageError
 from gradwire.job import sagemaker
 from gradwire.runtime.context import context
-from gradwire.state.checkpoint.manifest import DATA_FILE, MANIFEST, UNFINISHED, Manifest
-from gradwire.storage import ExistsError, StorageError
+from gradwire.state.checkpoint.manifest import (
+    CHECKPOINT_NAME,
+    CHECKPOINT_PREFIX,
+    DATA_FILE,
+    MANIFEST,
+    UNFINISHED,
+    Manifest,
+)
+from gradwire.storage import DamagedError, ExistsError, StorageError
 from gradwire.storage.location import Location
 
-_PREFIX = "checkpoint-"
 _MAX_VISITS = 8
-CHECKPOINT_NAME = re.compile(_PREFIX + r"([0-9]{8,})-[0-9a-f]{8}")
+_MAX_CHAIN = 16  # checkpoints, with the whole one that they start from
 
 logger = logging.getLogger("gradwire")
 
@@ -74,6 +82,7 @@ class Visit(NamedTuple):
     keep: int | None
     steps: tuple[int, int]  # calls of `state.commit()` so far, and of an optimizer's `step()`
     saves: int = 0  # to this place so far, which `History` counts
+    incremental: bool = False
 
 
 class History:
@@ -161,7 +170,7 @@ class CheckpointFolder:
     def scan(self) -> list[Checkpoint]:
         """Newest first."""
         sizes: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        for entry in self.place.walk(_PREFIX):
+        for entry in self.place.walk(CHECKPOINT_PREFIX):
             folder, _, name = entry.name.partition("/")
             if name in (MANIFEST, UNFINISHED) or DATA_FILE.fullmatch(name):
                 sizes[folder][name] = entry.size
@@ -188,18 +197,41 @@ class CheckpointFolder:
             if checkpoint.is_unfinished:  # now, because its bytes may be what fills the disk
                 self._prune(checkpoint)
         number = max((other.number for other in checkpoints if not other.is_unfinished), default=0) + 1
-        name = f"{_PREFIX}{number:08}-{secrets.token_hex(4)}"
+        name = f"{CHECKPOINT_PREFIX}{number:08}-{secrets.token_hex(4)}"
         (self.place / name / UNFINISHED).touch()
         self.acknowledge({name, *(other.name for other in checkpoints if not other.is_unfinished)}, set())
         return name
 
+    def base(self) -> tuple[str, Manifest] | None:
+        """The newest checkpoint, if the next may build on it.
+
+        A chain ends when it is long, or when its increments outweigh its start. That bounds the time of a
+        load, the space that `keep` cannot free, and what one damaged file can take with it.
+        """
+        checkpoints = self.scan()
+        newest = next((checkpoint.name for checkpoint in checkpoints if checkpoint.is_complete), None)
+        if newest is None:
+            return None
+        try:
+            manifest = Manifest.read(self.place / newest)
+        except DamagedError:
+            return None
+        chain, sizes = (newest, *manifest.bases), _sizes_by_path(checkpoints)
+        bytes_by_link: Counter[str] = Counter()
+        for file in (file for store in manifest.stores for file in store["shards"]):
+            bytes_by_link[_path(newest, file).partition("/")[0]] += manifest.files[file].size
+        if len(chain) >= _MAX_CHAIN or bytes_by_link.total() > 2 * bytes_by_link[chain[-1]]:
+            return None
+        is_whole = self._looks_whole(newest, manifest, sizes, _is_merged_on_restart(self.place))
+        return (newest, manifest) if is_whole else None
+
     def publish(self, name: str, manifest: Manifest) -> None:
-        sizes = next((found.sizes for found in self._scan_as_only_writer() if found.name == name), {})
+        sizes = _sizes_by_path(self._scan_as_only_writer())
         for file, digest in manifest.files.items():
-            if sizes.get(file) != digest.size and not self._is_scattered:
+            if sizes.get(path := _path(name, file)) != digest.size and not self._is_scattered:
                 if not _is_merged_on_restart(self.place):
                     raise StorageError(
-                        f"worker 0 cannot find {self.place / name / file} as it was written: "
+                        f"worker 0 cannot find {self.place / path} as it was written: "
                         "checkpoints need a folder that all hosts share, or an s3:// URL"
                     )
                 self._is_scattered = True
@@ -213,14 +245,8 @@ class CheckpointFolder:
         """
         with suppress(StorageError):  # beside a manifest, the marker means nothing
             (self.place / published / UNFINISHED).delete()
-        kept = 1
-        for checkpoint in self.scan() if keep is not None else ():
-            if checkpoint.name == published or checkpoint.name not in self._seen.names:
-                continue
-            if keep is not None and kept < keep:
-                kept += self._looks_whole(checkpoint)
-            else:
-                self._prune(checkpoint)
+        for checkpoint in self._outdated(published, keep) if keep is not None else ():
+            self._prune(checkpoint)
         return [checkpoint.name for checkpoint in self.scan()] if self._is_scattered else None
 
     def prune_to(self, kept: list[str]) -> None:
@@ -256,15 +282,33 @@ class CheckpointFolder:
             "that run, stop it and call state.load() first; otherwise give each run a folder of its own"
         )
 
-    def _looks_whole(self, checkpoint: Checkpoint) -> bool:
-        if checkpoint.name in self._seen.damaged:
-            return False
-        try:
-            files = Manifest.read(self.place / checkpoint.name).files
-        except Error:
-            return False
-        visible = files.keys() & checkpoint.sizes if self._is_scattered else files
-        return all(checkpoint.sizes.get(name) == files[name].size for name in visible)
+    def _outdated(self, published: str, keep: int) -> list[Checkpoint]:
+        """Newest first, so that a kill while they are pruned leaves none without its bases."""
+        checkpoints = self.scan()
+        sizes, kept, outdated = _sizes_by_path(checkpoints), 1, []
+        needed: set[str] = set()
+        for checkpoint in checkpoints:
+            name = checkpoint.name
+            if name not in self._seen.names:
+                continue
+            if name != published and kept >= keep:
+                outdated.append(checkpoint)
+                continue
+            try:
+                manifest = Manifest.read(self.place / name)
+            except Error as error:
+                if isinstance(error, DamagedError) and name != published:
+                    continue
+                logger.warning("gradwire: no old checkpoint was deleted, since one may be needed: %s", error)
+                return []
+            needed.update(manifest.bases)
+            kept += name != published and self._looks_whole(name, manifest, sizes, self._is_scattered)
+        return [checkpoint for checkpoint in outdated if checkpoint.name not in needed]
+
+    def _looks_whole(self, name: str, manifest: Manifest, sizes: dict[str, int], is_scattered: bool) -> bool:
+        expected = {_path(name, file): digest.size for file, digest in manifest.files.items()}
+        visible = expected.keys() & sizes if is_scattered else expected
+        return name not in self._seen.damaged and all(sizes.get(path) == expected[path] for path in visible)
 
     def _prune(self, checkpoint: Checkpoint) -> None:
         folder = self.place / checkpoint.name
@@ -276,6 +320,15 @@ class CheckpointFolder:
             folder.delete_files(labels)  # last, so that a kill cannot make an unfinished save look damaged
         except StorageError as error:
             logger.warning("gradwire: an old checkpoint was not deleted: %s", error)
+
+
+def _path(checkpoint: str, file: str) -> str:
+    """From the folder, for a file in that checkpoint's manifest."""
+    return file if "/" in file else f"{checkpoint}/{file}"
+
+
+def _sizes_by_path(checkpoints: list[Checkpoint]) -> dict[str, int]:
+    return {_path(each.name, file): size for each in checkpoints for file, size in each.sizes.items()}
 
 
 def _is_merged_on_restart(place: Location) -> bool:

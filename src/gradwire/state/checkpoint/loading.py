@@ -15,13 +15,13 @@ import torch
 from gradwire.collectives import world
 from gradwire.errors import UsageError
 from gradwire.state import gradients, parts
-from gradwire.state.checkpoint import agreement, background, codec, manifest
-from gradwire.state.checkpoint.folder import CHECKPOINT_NAME, CheckpointFolder, History
+from gradwire.state.checkpoint import agreement, background, codec, manifest, warm_start
+from gradwire.state.checkpoint.folder import CheckpointFolder, History
+from gradwire.state.checkpoint.manifest import CHECKPOINT_NAME
 from gradwire.state.checkpoint.slices import Entry, SavedPart
 from gradwire.storage import DamagedError, tensor_file, tensors
 from gradwire.storage.location import Location
 from gradwire.storage.progress import ProgressBar
-from gradwire.storage.shards import ShardFile
 from gradwire.storage.tasks import parallel_map
 from gradwire.storage.urls import Url, locate
 
@@ -32,7 +32,9 @@ _MAX_LISTINGS = 5
 logger = logging.getLogger("gradwire")
 
 
-def load(named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any) -> bool:
+def load(
+    named_parts: MutableMapping[str, Any], history: History, url: Url, client: Any, *, strict: bool = True
+) -> bool:
     background.wait()
     live = parts.Parts(named_parts, with_stores=not world.current().is_newcomer)
 
@@ -53,9 +55,11 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
     present: set[str] = set()
     damage: dict[str, str] = {}
     for checkpoint in _candidates(place, folder, present):
-        attempt = _Load(live, checkpoint)
+        attempt = _Load(live, checkpoint, strict)
         try:
-            _together(attempt.read)
+            saved_keys = _together(attempt.read)[0]
+            if not strict:
+                _together(partial(attempt.salvage, saved_keys))
         except DamagedError as error:
             damage[checkpoint.name] = str(error)
             continue
@@ -64,6 +68,10 @@ def load(named_parts: MutableMapping[str, Any], history: History, url: Url, clie
                 logger.warning("gradwire: %s. Resuming from %s instead.", reason, checkpoint.name)
         _on_rank_0(attempt.restore_shards)
         _together(attempt.restore)
+        if attempt.omissions and not world.current().is_newcomer and world.rank() == 0:
+            logger.warning(
+                "gradwire: the warm start from %s skipped:\n  %s", checkpoint, "\n  ".join(attempt.omissions)
+            )
         folder.acknowledge(present, set(damage))
         return True
     if place.name in damage:  # the script named it, so starting afresh is no remedy
@@ -111,18 +119,29 @@ def _candidates(place: Location, folder: CheckpointFolder, present: set[str]) ->
 
 
 class _Load:
-    def __init__(self, live: parts.Parts, checkpoint: Location) -> None:
+    def __init__(self, live: parts.Parts, checkpoint: Location, strict: bool) -> None:
+        self.omissions: list[str] = []
+        self._strict = strict
         self._parts = live
         self._checkpoint = checkpoint
         self._rank = world.current().settings.rank  # a spare's is made up, but the commit replaces all this
         self._records: dict[int, dict[str, Any]] = {}
 
-    def read(self) -> None:
+    def read(self) -> list[Any]:
+        """A strict load is also checked. For `salvage`, rank 0 gives what each store's shards saved."""
         self._manifest = manifest.Manifest.read(self._checkpoint)
         is_new = self._rank >= self._manifest.workers
-        record = self._record(0 if is_new else self._rank)
-        saved_stores = {store: self._saved_index(names) for store, names in self._parts.stores.items()}
-        self._shards = {store: self._shard_files(index) for store, index in saved_stores.items()}
+        record = self._own_record = self._record(0 if is_new else self._rank)
+        # Each store that was saved, by its name among the parts now, and its number then.
+        self._stores = {
+            parts.store_name(index): (store, saved_index)
+            for index, (store, paths) in enumerate(self._parts.stores.items())
+            if (saved_index := self._saved_index(paths)) is not None
+        }
+        self._shards = {
+            store: self._manifest.shard_files(self._checkpoint, index)
+            for store, index in self._stores.values()
+        }
         # A new rank keeps its own random state: a copy of rank 0's would repeat that rank's dropout.
         wanted = {*self._parts.named, *(() if is_new else [manifest.RANDOM_STATE])}
         saved = {
@@ -130,8 +149,8 @@ class _Load:
             for name, entry in record.items()
             if name in wanted or entry["kind"] == parts.VALUE
         }
-        for index, saved_index in enumerate(saved_stores.values()):
-            name, saved_name = parts.store_name(index), parts.store_name(saved_index)
+        for name, (_, saved_index) in self._stores.items():
+            saved_name = parts.store_name(saved_index)
             saved[name] = SavedPart(
                 self._parts, name, record[saved_name], partial(self._everyones, saved_name)
             )
@@ -139,9 +158,38 @@ class _Load:
         take = self._read_tensors([entry for part in saved.values() for entry in part.entries] + waiting)
         self._waiting = [codec.decode(entry["state"], partial(take, entry)) for entry in waiting]
         self._captured = {name: part.decode(take) for name, part in saved.items()}
+        if not self._strict:
+            return [store.verify_shards(files) for store, files in self._shards.items() if self._rank == 0]
         self._parts.check_fit(self._captured, self._checkpoint.url)
-        for index, store in enumerate(saved_stores):
-            store.match_saved(self._captured[parts.store_name(index)].state)
+        for name, (store, _) in self._stores.items():
+            store.match_saved(self._captured[name].state)
+        self._check_shards()
+        return []
+
+    def salvage(self, saved_keys: list[Any]) -> None:
+        """Cuts what was read down to what fits, and lists the rest in `omissions`."""
+        omissions = self.omissions
+        omissions += warm_start.salvage_parts(self._parts, self._captured)
+        for (name, (store, _)), keys in zip(self._stores.items(), saved_keys, strict=True):
+            saved = self._captured.pop(name)
+            state, theirs = store.salvage(saved.state, keys)
+            if state is not None:
+                self._captured[name] = saved._replace(state=state)
+            omissions += theirs
+        omissions += warm_start.unpaired_stores(
+            list(self._parts.stores.values()), [saved["names"] for saved in self._manifest.stores]
+        )
+        if omissions and self._waiting:
+            self._waiting = []
+            omissions.append("the gradients that waited for a step")
+        omissions += [
+            f"{name}: was saved, but is not in the State"
+            for name, entry in self._own_record.items()
+            if name.isidentifier() and name not in self._parts.named and entry["kind"] != parts.VALUE
+        ]
+        self._check_shards()
+
+    def _check_shards(self) -> None:
         for store, files in self._shards.items() if self._rank == 0 else ():
             store.check_shards(files)
 
@@ -166,18 +214,16 @@ class _Load:
             self._records[rank] = json.loads(content)["parts"]
         return self._records[rank]
 
-    def _saved_index(self, names: list[str]) -> int:
+    def _saved_index(self, names: list[str]) -> int | None:
         for index, saved in enumerate(self._manifest.stores):
             if set(saved["names"]) & set(names):
                 return index
+        if not self._strict:
+            return None
         raise UsageError(
             f"{self._checkpoint} holds no KVStore contents for {names[0].rpartition(':')[0]!r}: "
-            "give the part the name that it had when saved, or leave it out of the State while loading"
+            "give the part the name that it had when saved, or pass strict=False to start it afresh"
         )
-
-    def _shard_files(self, index: int) -> list[ShardFile]:
-        names = self._manifest.stores[index]["shards"]
-        return [ShardFile((self._checkpoint / name).url, *self._manifest.files[name]) for name in names]
 
     def _waiting_gradients(self, own: Entry | None) -> list[Entry]:
         """This worker's entry, and then everyone's if they must be dealt out afresh."""

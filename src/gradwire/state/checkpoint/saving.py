@@ -41,7 +41,9 @@ def save(
     saving = _Save(request, in_background)
     name = saving.capture(named_parts, history, is_stop)
     url = locate(request.url, request.client).absolute().url
-    history.visit(Visit(url, request.client, True, True, request.keep, request.steps))
+    history.visit(
+        Visit(url, request.client, True, True, request.keep, request.steps, incremental=request.incremental)
+    )
     if in_background:
         background.start(saving.finish, Unpublished(name, request._replace(url=url)))
     else:
@@ -56,6 +58,7 @@ class _Save:
         self._request, self._keep = request, request.keep
         self._in_background = in_background
         self._shard_writes: list[Callable[[], list[ShardFile]]] = []
+        self._bases: tuple[str, ...] = ()
 
     def capture(self, named_parts: MutableMapping[str, Any], history: History, is_stop: bool) -> str:
         """Gives the checkpoint's name. The steps are barriers: nobody pushes between the last three."""
@@ -129,9 +132,21 @@ class _Save:
             copies.snapshot(own, background.buffer()) if self._in_background else own
         ).items():
             self._tensors_by_file.setdefault(manifest.tensors_name(name, self._rank), {})[key] = tensor
-        for index, store in enumerate(self._stores if self._rank == 0 else ()):
-            prefix = (self._checkpoint / parts.store_name(index)).url
-            self._shard_writes.append(store.save_shards(prefix, background=self._in_background))
+        if self._rank == 0:
+            self._start_shards()
+
+    def _start_shards(self) -> None:
+        files_by_index: dict[int, list[ShardFile]] = {}
+        if self._request.incremental and self._stores and (base := self._folder.base()):
+            name, saved = base
+            self._bases = (name, *saved.bases)
+            files_by_index = {
+                index: saved.shard_files(self._folder.place / name, index)
+                for index in range(len(saved.stores))
+            }
+        for index, store in enumerate(self._stores):
+            prefix, files = (self._checkpoint / parts.store_name(index)).url, files_by_index.get(index, ())
+            self._shard_writes.append(store.save_shards(prefix, background=self._in_background, base=files))
 
     def finish(self) -> None:
         """Write, and return on each worker when rank 0 has published the checkpoint or given it up.
@@ -191,7 +206,13 @@ class _Save:
         files = {name: Digest(*digest) for outcome in by_worker for name, digest in outcome.value.items()}
         stores = []
         for names, outcome in zip(self._stores.values(), by_store, strict=True):
-            shards = {shard.url.rpartition("/")[2]: shard.digest for shard in outcome.value}
+            shards = {self._listed_name(shard): shard.digest for shard in outcome.value}
             files |= shards
             stores.append({"names": names, "shards": list(shards)})
-        self._folder.publish(self._name, manifest.Manifest(self._version, self._workers, files, stores))
+        bases = self._bases if any("/" in name for name in files) else ()
+        version = manifest.VERSION_WITH_BASES if bases else self._version
+        self._folder.publish(self._name, manifest.Manifest(version, self._workers, files, stores, bases))
+
+    def _listed_name(self, shard: ShardFile) -> str:
+        checkpoint, name = shard.url.split("/")[-2:]
+        return name if checkpoint == self._name else f"{checkpoint}/{name}"

@@ -42,7 +42,7 @@ class Encoded:
         }
         self.tensors, self.sliced = encoder.tensors, encoder.sliced
         is_recent = encoder.sliced or encoder.has_skipped or captured.kind == gradients.KIND
-        self.version = manifest.VERSION if is_recent else manifest.FIRST_VERSION
+        self.version = manifest.VERSION_WITH_SLICES if is_recent else manifest.FIRST_VERSION
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:

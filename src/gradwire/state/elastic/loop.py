@@ -147,7 +147,9 @@ class ElasticLoop:
     def _stop(self, saved_to: str | None) -> NoReturn:
         place = self._history.place_to_resume_from()
         if place is not None and place.url != saved_to:
-            request = background.Request(place.url, place.client, place.keep, (self.step, meter.step))
+            request = background.Request(
+                place.url, place.client, place.keep, (self.step, meter.step), incremental=place.incremental
+            )
             saving.save(vars(self.state), self._history, request, is_stop=True)
             if not place.is_save and world.rank() == 0:
                 logger.warning("gradwire: saved to %s, where the script will load from.", place.url)
