@@ -33,7 +33,7 @@ class StandIns:
                     "in it. If it translates the ids, build the copy with to_embedding(table.ids())"
                 )
             if hasattr(type(module), "__stand_in__"):
-                self._by_table[module] = module.__stand_in__().to(device).eval()  # type: ignore[operator]
+                self._by_table[module] = module.__stand_in__().to(device).eval()
         self._bags = [each for each in self._by_table.values() if hasattr(each, "include_last_offset")]
 
     @contextmanager

@@ -234,7 +234,7 @@ def decode_metadata(metadata: dict[str, str] | None, url: str, name: str, versio
     fields = dict(metadata or {})
     if fields.pop("format", None) != name:
         raise UsageError(f"{url} is no {name} file")
-    if (found := fields.pop("version", None)) not in map(str, range(1, version + 1)):
+    if (found := fields.pop("version", None)) not in [str(each + 1) for each in range(version)]:
         raise UsageError(
             f"{url} has version {found} of its format, and this gradwire reads up to {version}; upgrade"
         )
