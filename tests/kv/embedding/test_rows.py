@@ -155,6 +155,10 @@ def test_one_worker_loads_and_deletes_for_all(any_pool):
             assert got[:10].unique().tolist() == [7]
             assert torch.equal(got[10:20], weight[10:20])
             assert not (got[20:] == weight[20:]).any()
+        bounded = table_of(None, "dist_sync", max_rows=30)
+        learn(bounded, [gw.rank()])
+        learn(bounded.eval(), [0, 99], [])
+        assert bounded.ids().tolist() == list(range(gw.size()))
         return tables[1].ids().tolist()
 
     assert all(ids == list(range(20)) for ids in any_pool.run(work))
