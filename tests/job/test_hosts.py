@@ -113,7 +113,5 @@ def test_slurms_counts_are_expanded():
     job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n[1-4]", "SLURM_JOB_CPUS_PER_NODE": "72(x3),36"}
     tasks = {"SLURM_TASKS_PER_NODE": "2,1(x3)"}
     assert read_allocation(job).components[0].cpus == [72, 72, 72, 36]
-    assert (
-        read_allocation(job | tasks).components[0].tasks is None
-    )  # Slurm's guess of one per CPU, not the user's wish
+    assert read_allocation(job | tasks).components[0].tasks is None  # only Slurm's guess of one per CPU
     assert read_allocation(job | tasks | {"SLURM_NTASKS": "5"}).components[0].tasks == [2, 1, 1, 1]
