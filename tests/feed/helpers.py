@@ -3,6 +3,7 @@
 import contextlib
 import re
 import select
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +13,7 @@ import torch
 
 import gradwire as gw
 from gradwire.job import Settings
-from tests.support.jobs import GRADWIRE, finish, started
+from tests.support.jobs import GRADWIRE, finish, run_command, started
 from tests.support.requirements import ROOT
 
 SECRET = "a secret for the tests alone"
@@ -62,3 +63,8 @@ def served(*arguments):
         announced = re.search(r" at (\S+)$", process.stdout.readline().decode())
         assert announced, finish(process)
         yield Served(process, announced[1])
+
+
+def protoc(*arguments):
+    """In a process of its own: some builds of torch have a libprotobuf that clashes with the compiler's."""
+    run_command([sys.executable, "-m", "grpc_tools.protoc", *arguments]).succeeded()

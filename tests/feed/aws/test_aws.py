@@ -13,7 +13,6 @@ import grpc
 import numpy as np
 import pytest
 import torch
-from grpc_tools import protoc
 
 import gradwire as gw
 from gradwire.errors import ProtocolError
@@ -21,7 +20,7 @@ from gradwire.feed import AwsReader, DatasetError
 from gradwire.feed.aws import protocol
 from gradwire.feed.aws.server import AwsServer
 from gradwire.feed.sampling.plan import EpochPlan
-from tests.feed.helpers import served
+from tests.feed.helpers import protoc, served
 from tests.support.jobs import finish
 
 AWS = ["--aws", "--aws-port", 0, "--feeders", 2]
@@ -31,7 +30,7 @@ AWS = ["--aws", "--aws-port", 0, "--feeders", 2]
 def stubs(tmp_path_factory):
     folder, fixtures = tmp_path_factory.mktemp("stubs"), Path(__file__).parents[1] / "fixtures"
     outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
-    assert protoc.main(["protoc", f"-I{fixtures}", *outputs, "dataset_feed.proto"]) == 0
+    protoc(f"-I{fixtures}", *outputs, "dataset_feed.proto")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         modules = map(importlib.import_module, ["dataset_feed_pb2", "dataset_feed_pb2_grpc"])

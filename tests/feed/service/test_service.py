@@ -14,7 +14,6 @@ import pytest
 import torch
 from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_tools import protoc
 
 import gradwire as gw
 from gradwire.cli.main import main
@@ -25,7 +24,7 @@ from gradwire.feed.protocol import credentials, messages
 from gradwire.feed.protocol.pickled_source import pickle_source
 from gradwire.wire import Endpoint, connect
 from tests.feed import datasets
-from tests.feed.helpers import SECRET, indices, plain, served
+from tests.feed.helpers import SECRET, indices, plain, protoc, served
 from tests.support.jobs import finish, is_running, run_command, wait_until, write_script
 from tests.support.requirements import ROOT, require_program
 
@@ -50,7 +49,7 @@ def service(secret_file):
 def stub(service, tmp_path_factory):
     """What another program would generate from the published definition."""
     folder, name = tmp_path_factory.mktemp("stubs"), "gradwire/feed/proto/feed"
-    assert protoc.main(["protoc", f"-I{ROOT / 'src'}", f"--grpc_python_out={folder}", f"{name}.proto"]) == 0
+    protoc(f"-I{ROOT / 'src'}", f"--grpc_python_out={folder}", f"{name}.proto")
     with grpc.insecure_channel(service.address) as channel:
         yield runpy.run_path(f"{folder}/{name}_pb2_grpc.py")["FeedServiceStub"](channel)
 
