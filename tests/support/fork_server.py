@@ -15,9 +15,9 @@ import runpy
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
-import tempfile
 import threading
 
 # Neighbouring ranks come from different servers, so that they hash strings differently, as real ones do.
@@ -27,12 +27,12 @@ _SERVERS = 2
 @functools.cache
 def command(module):
     """What the launcher should run in place of `python -m module`. The servers end with this process."""
-    folder = tempfile.TemporaryDirectory(prefix="gradwire-forks-")
+    name, owner = f"gradwire-forks-{os.urandom(8).hex()}", os.getpid()
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     servers = []
     for index in range(_SERVERS):
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{folder.name}/{index}")
+            listener.bind(f"\0{name}-{index}")
             listener.listen()
             serve = [sys.executable, "-m", __name__, "serve", str(listener.fileno()), module]
             options = {"stdout": subprocess.DEVNULL, "start_new_session": True, "env": environment}
@@ -42,13 +42,19 @@ def command(module):
                     serve, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], cwd=root, **options
                 )
             )
-    atexit.register(lambda: ([server.communicate() for server in servers], folder.cleanup()))
-    return [sys.executable, "-m", __name__, "stand-in", folder.name]
+
+    @atexit.register
+    def stop():
+        for server in servers if os.getpid() == owner else ():
+            with server:
+                server.kill()
+
+    return [sys.executable, "-m", __name__, "stand-in", name]
 
 
-def _stand_in(folder):
+def _stand_in(name):
     line = socket.socket(socket.AF_UNIX)
-    line.connect(f"{folder}/{int(os.environ['GRADWIRE_RANK']) % _SERVERS}")
+    line.connect(f"\0{name}-{int(os.environ['GRADWIRE_RANK']) % _SERVERS}")
     socket.send_fds(line, [b"!"], [0, 1, 2])
     line.sendall(pickle.dumps((dict(os.environ), os.getcwd(), sys.path)))
     answers = line.makefile("rb")
@@ -73,7 +79,8 @@ def _serve(descriptor, module):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as line:
-            if os.fork() == 0:
+            _, user, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if user == os.geteuid() and os.fork() == 0:
                 listener.close()
                 _fork_worker(line)
                 break
