@@ -5,7 +5,7 @@ Its five launches are too slow for the suite: run `pytest tests/chaos/reruns.py`
 
 import signal
 
-from tests.chaos.harness import launch
+from tests.chaos.harness import prepare
 from tests.chaos.plan import Shape
 from tests.chaos.run import Run, require_identical
 
@@ -13,7 +13,7 @@ EPOCHS = 4
 
 
 def test_the_same_command_ends_with_the_same_bits(tmp_path):
-    reference = launch(tmp_path / "undisturbed", Shape(), EPOCHS)
+    reference = prepare(tmp_path / "undisturbed", Shape(), EPOCHS).finish()
 
     def rerun(step, deed, status):
         def on_point(run, point):

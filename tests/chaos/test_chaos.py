@@ -11,34 +11,36 @@ from tests.support.requirements import require_program
 pytestmark = pytest.mark.slow
 
 SHAPE = plan.Shape()
-EVICT_AFTER_S = 3
+LIMITS = harness.Limits(stall_timeout_s=8)
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return harness.launch(tmp_path_factory.mktemp("undisturbed"), SHAPE, epochs=3)
+    alone = plan.Shape(servers=0, feeders=0)
+    return harness.prepare(tmp_path_factory.mktemp("undisturbed"), alone, epochs=10).finish()
 
 
-@pytest.mark.parametrize(("seed", "count"), [(10, 3), (4, 2)])
-def test_kills_and_freezes_change_no_bit(reference, tmp_path, seed, count):
-    faults = plan.draw(seed, count, SHAPE, partitions=False)
-    harness.survive(tmp_path, SHAPE, faults, evict_after_s=EVICT_AFTER_S, reference=reference)
+def test_faults_change_no_bit(reference, tmp_path):
+    kinds = ["start-up kill", "kill", "timed kill", "freeze", "stuck thread", "hung read", "last save kill"]
+    faults = plan.draw(0, len(kinds), SHAPE, kinds)
+    assert {fault.kind for fault in faults} == set(kinds)
+    harness.survive(tmp_path, SHAPE, faults, reference, LIMITS)
 
 
 @pytest.mark.service
 def test_a_partition_changes_no_bit(reference, tmp_path):
     require_program("nft", "install nftables")
-    faults = plan.draw(6, 2, SHAPE, partitions=True)
-    assert faults[0][:3] == ("partition", "worker", 0)
+    faults = [
+        plan.Fault("partition", "worker", 0, 2, "backward", 0),
+        plan.Fault("kill", "worker", 1, 6, "commit", 1),
+    ]
     with harness.hosts_for(SHAPE) as network:
-        harness.survive(
-            tmp_path, SHAPE, faults, evict_after_s=EVICT_AFTER_S, network=network, reference=reference
-        )
+        harness.survive(tmp_path, SHAPE, faults, reference, harness.Limits(3, 60), network=network)
 
 
 def test_the_harness_notices_a_fault_that_never_fired_and_one_wrong_bit(reference):
     with pytest.raises(AssertionError, match="never fired"):
-        Saboteur(plan.draw(0, 1, SHAPE, partitions=False)).verify(reference)
+        Saboteur(SHAPE, plan.draw(0, 1, SHAPE, ["kill"])).verify(reference)
     altered, finals = Run(reference.folder, [], []), reference.final()
     finals[1]["fixed"].view(np.int32)[-1, -1] ^= 1
     altered.final = lambda: finals
@@ -63,8 +65,8 @@ def test_a_job_that_grows_and_shrinks_sees_each_sample_once(tmp_path):
     run = Run(tmp_path / "resized", options, arguments, on_point=on_point).finish()
     assert list(dict.fromkeys(point.workers for point in run.steps())) == [2, 3, 1], run.log
     for step, expected in enumerate(reference.steps()):
-        samples = [index for point in run.steps() if point.step == step for index in point.samples]
-        assert sorted(samples) == sorted(expected.samples)
+        samples = [index for point in run.steps() if point.step == step for index in point.detail]
+        assert sorted(samples) == sorted(expected.detail)
     [found], [expected] = run.final(), reference.final()
     for name in expected.keys() - {"random"}:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
