@@ -109,7 +109,7 @@ def main():
     module, optimizers = distribute(args.model, model, feed)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers["optimizer"], 0.999)
     state = gw.State(model=module, **optimizers, schedule=schedule, feed=feed, epoch=0, step=0)
-    last, best = args.folder / "last", args.folder / "best"
+    last = args.folder / "last"
     is_resumed = state.load(last)
 
     @gw.elastic
@@ -139,8 +139,9 @@ def main():
             probe.reach("checkpoint")
             probe.is_last_save = state.epoch == args.epochs
             state.save(last, keep=3, background=probe.is_last_save or state.epoch % 3 == 0)
-            if state.epoch % 10 == 1 and not probe.is_last_save:
-                state.save(best, keep=1)
+            # A stop must leave these alone. A rerun may not save to a folder that it has not loaded.
+            if state.epoch <= 10 and not probe.is_last_save:
+                state.save(args.folder / f"best-{state.epoch}", keep=1)
 
     train(state)
     state.wait()

@@ -11,6 +11,7 @@ _STEP_PHASES = (
     "backward",
     "commit",
     "commit ready",
+    "commit copy",
     "commit confirmed",
     "between steps",
     "checkpoint",

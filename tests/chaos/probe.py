@@ -36,6 +36,7 @@ class Probe:
         self._wrap(background, "_logged", before="background save")
         self._wrap(Commits, "_exchange", before="commit")
         self._wrap(Commits, "_confirm", before="commit ready", after="commit confirmed")
+        self._wrap(Commits, "_keep", before="commit copy")
         self._wrap(recovery, "_agree", before="recovery")
         self._wrap(recovery, "_hand_over", before="handover")
         self._wrap(recovery, "_restore", before="restore")

@@ -57,6 +57,7 @@ class Run:
             server.socket.listen(64)
             threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
             variables = {"OMP_NUM_THREADS": 1, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/support/site"}
+            variables["GRADWIRE_RUNS_DIR"] = self.folder / "runs"
             command = self._wrap(*GRADWIRE, *self._command) if self._wrap else [*GRADWIRE, *self._command]
             try:
                 with started(command, env=variables, stdout=log, stderr=log) as self.launcher:

@@ -261,4 +261,4 @@ def _suspended(pids):
 
 
 def _list_best(run):
-    return sorted((run.folder / "best").glob("checkpoint-*"))
+    return sorted(run.folder.glob("best-*/checkpoint-*"))
