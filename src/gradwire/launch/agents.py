@@ -12,6 +12,7 @@ from gradwire.launch.clusters.base import Cluster
 from gradwire.launch.clusters.links import AgentLink, PipeLink, agent_command
 from gradwire.launch.errors import JobError
 from gradwire.launch.protocol import Message, decode, encode
+from gradwire.runtime import clock
 from gradwire.runtime.threads import Background
 
 _PING_INTERVAL_S = 2.0
@@ -74,7 +75,7 @@ class Agents:
         Nothing starts anywhere before that, so a bad host costs no clean-up. `addresses` are those of the
         coordinator that other hosts may try: a job on this machine alone has none.
         """
-        deadline = time.monotonic() + settings.start_timeout_s
+        deadline = clock.Deadline(settings.start_timeout_s)
         self._stdin = stdin
         if addresses:
             secret, interface = settings.secret.hex(), settings.interface
@@ -84,14 +85,16 @@ class Agents:
         silent = dict(self.by_host)
         while silent:
             try:
-                agent, report = self.reports.get(timeout=max(deadline - time.monotonic(), 0))
+                agent, report = self.reports.get(timeout=deadline.sleep_s)
             except queue.Empty:
+                if not deadline.has_passed:
+                    continue
                 raise JobError(
                     f"no answer from {', '.join(silent)} in time; check the host, or raise --start-timeout"
                 ) from None
             if agent is None:
                 raise JobError("stopped before the job had started", 128 + report["number"])
-            if self._advance(agent, report, min(max(deadline - time.monotonic(), 0) / 2, _ROUTE_TIMEOUT_S)):
+            if self._advance(agent, report, min(deadline.left_s / 2, _ROUTE_TIMEOUT_S)):
                 del silent[agent.name]
         if addresses:
             # On the coordinator's own machine every address answers. Only the others know which is right.
@@ -164,10 +167,10 @@ class Agents:
             # The end of input would do, but a fork of this process may hold the pipe open.
             agent.request("quit")
             agent.requests.put(None)
-        deadline = time.monotonic() + 20
+        deadline = clock.Deadline(20)
         for agent in self:
             for thread in agent.threads if agent.lost_at is None else ():
-                thread.join(max(deadline - time.monotonic(), 0))
+                deadline.wait(thread.join)
 
     def _open(self, name: str) -> None:
         here = self._cluster.is_here(name)

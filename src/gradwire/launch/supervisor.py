@@ -27,6 +27,7 @@ from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.network import listen_address
 from gradwire.membership.protocol import CHECKPOINTED_STATUS, EXIT_GRACE_S
 from gradwire.membership.status import advertised
+from gradwire.runtime import clock
 from gradwire.wire import Connection
 
 # After a failure, the others get this long to notice it and to end in their own way.
@@ -274,8 +275,8 @@ class Job:
 
     def _wait(self, timeout_s: float | None, until: Callable[[], object]) -> None:
         """Take reports until a condition holds. Without a deadline, lost links are the liveness check."""
-        deadline = time.monotonic() + (timeout_s or 0)
-        while not until() and (timeout_s is None or time.monotonic() < deadline):
+        deadline = clock.Deadline(timeout_s)
+        while not (until() or deadline.has_passed):
             try:
                 self._take(*self._agents.reports.get(timeout=0.1))
             except queue.Empty:

@@ -29,6 +29,7 @@ from gradwire.launch.agent.standby import ForkServerLink, Invocation, SpareLink
 from gradwire.launch.agent.store import TorchStore
 from gradwire.launch.parentage import adopt_orphans, die_with
 from gradwire.launch.protocol import decode, encode
+from gradwire.runtime import clock
 
 _READ_BYTES = 64 << 10
 _MAX_UNSENT_BYTES = 1 << 20
@@ -98,7 +99,7 @@ class Agent:
         try:
             while self._running and os.getppid() == self._parent and not self._launcher_is_silent():
                 self._flush()
-                for key, _ in self._selector.select(0.01 if self._unsent else 1.0):
+                for key, _ in self._selector.select(0.01 if self._unsent else 0.5):
                     key.data()
                 self._reap()
         finally:
@@ -111,7 +112,7 @@ class Agent:
 
     def _launcher_is_silent(self) -> bool:
         limit_s = self._silence_limit_s
-        return limit_s is not None and time.monotonic() - self._last_request > limit_s
+        return limit_s is not None and clock.since(self._last_request) > limit_s
 
     def _watch(self, descriptor: int, on_readable: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)

@@ -12,6 +12,7 @@ from gradwire.job import Host
 from gradwire.job.hosts import MAX_HOST_LIST_BYTES, parse_host_lines
 from gradwire.launch.errors import JobError
 from gradwire.launch.spec import JobSpec
+from gradwire.runtime import clock
 
 SURVEY_INTERVAL_S = 1.0
 _RUN_LIMIT_S = 60.0
@@ -55,18 +56,19 @@ def discover(spec: JobSpec) -> list[Host]:
     return spec.fill(list(hosts.values()))
 
 
+@clock.watched()
 def await_hosts(spec: JobSpec) -> tuple[list[Host], int]:
     """Waits until the job can start. Returns the hosts, and how many workers to start on them."""
     needed = spec.workers or spec.min_workers or 1
-    deadline = time.monotonic() + spec.elastic_timeout_s
+    deadline = clock.Deadline(spec.elastic_timeout_s)
     while True:
         hosts = discover(spec)
         slots = sum(host.workers for host in hosts)
         if slots >= needed:
             return hosts, min(slots, spec.max_workers or slots)
-        if time.monotonic() >= deadline:
+        if deadline.has_passed:
             raise JobError(
                 f"after {spec.elastic_timeout_s:g} s, `{spec.discovery_script}` lists {slots} of the "
                 f"{needed} slots that the job needs: add hosts, or raise --elastic-timeout"
             )
-        time.sleep(min(SURVEY_INTERVAL_S, max(deadline - time.monotonic(), 0)))
+        time.sleep(min(SURVEY_INTERVAL_S, deadline.left_s))

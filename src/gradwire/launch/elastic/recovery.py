@@ -20,6 +20,7 @@ from gradwire.launch.spec import JobSpec
 from gradwire.membership.coordinator.registry import GenerationPlan
 from gradwire.membership.coordinator.server import Coordinator
 from gradwire.membership.records import list_ranks
+from gradwire.runtime import clock
 
 # Workers that fail together are not all reported together, and losing all of them costs one restart.
 _SIMULTANEOUS_S = 2.0
@@ -44,7 +45,7 @@ class _Pause:
 
     @property
     def duration_s(self) -> float:
-        return time.monotonic() - self.started
+        return clock.since(self.started)
 
 
 class RecoveryController:
