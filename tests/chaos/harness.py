@@ -14,7 +14,7 @@ class Limits(NamedTuple):
     """A healthy process that exceeds one, on a machine that is too busy, fails the run."""
 
     evict_after_s: float = 3
-    stall_timeout_s: float = 6
+    stall_timeout_s: float = 8
 
 
 @contextlib.contextmanager

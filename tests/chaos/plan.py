@@ -122,6 +122,8 @@ def draw(seed, count, shape, kinds):
         if kind == "stuck thread" or (role == "spare" and "kill" not in kind):
             role = "worker"
         can_follow = last and last.kind in _LOSSES and last.role in ("worker", "server") and not last.follows
+        # That could kill the stuck worker itself, or the only one that waits for it.
+        can_follow = can_follow and (last.kind, kind) != ("stuck thread", "timed kill")
         if can_follow and kind in _LOSSES and role != "spare" and rng.random() < 0.3:
             if kind == "timed kill":
                 delay_s = rng.uniform(0.001, _RECOVERY_DELAY_S)

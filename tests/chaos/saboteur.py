@@ -74,7 +74,7 @@ class Saboteur:
         kinds = [strike.fault.kind for strike in self.strikes]
         assert run.log.count("it hung in sample") == kinds.count("hung read"), "a hung read was not named"
         assert run.log.count("kept the others waiting") >= kinds.count("stuck thread"), "none was blamed"
-        assert ("in sleep_for_ever" in run.log) == ("stuck thread" in kinds), "no stack was shown"
+        assert run.log.count(") is at:") >= kinds.count("stuck thread"), "a stack was not shown"
         incidents = self.incidents()
         for incident, following in zip(incidents, [*incidents[1:], None], strict=True):
             self._verify_recovery(run, incident, following[0].time if following else math.inf)
@@ -166,7 +166,9 @@ class Saboteur:
     def _find(self, run, fault):
         """All live processes and the victim, which may be a replacement that is still starting."""
         status = run.status()
-        spares = [{**spare, "role": "spare", "rank": 0} for spare in status.get("spares", ())]
+        spares = [
+            {**spare, "role": "spare", "rank": 0, "state": "spare"} for spare in status.get("spares", ())
+        ]
         struck = {victim["pid"] for strike in self.strikes[-2:] for victim in strike.victims}
         members = [
             member

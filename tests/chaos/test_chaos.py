@@ -11,7 +11,7 @@ from tests.support.requirements import require_program
 pytestmark = pytest.mark.slow
 
 SHAPE = plan.Shape()
-LIMITS = harness.Limits(stall_timeout_s=8)
+LIMITS = harness.Limits()
 
 
 @pytest.fixture(scope="module")
