@@ -75,9 +75,9 @@ class Packing:
         self._places: dict[Hashable, Place] = {}
         self._sources: list[tuple[int, Tensor]] = []
 
-    def add(self, key: Hashable, tensor: Tensor) -> Place:
-        """`key` is the tensor's `identity`, so that tied tensors are stored once."""
-        if (place := self._places.get(key)) is not None:
+    def add(self, tensor: Tensor) -> Place:
+        """Tied tensors are stored once."""
+        if (place := self._places.get(key := identity(tensor))) is not None:
             return place
         inverse: tuple[int, ...] = ()
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():

@@ -121,7 +121,7 @@ def test_any_number_of_writers_make_one_exact_copy(writers):
         torch.randn(500).bfloat16(),
     ]
     packing, buffer = copies.Packing(), copies.Buffer()
-    places = [packing.add(copies.identity(tensor), tensor) for tensor in [*tensors, tensors[-1]]]
+    places = [packing.add(tensor) for tensor in [*tensors, tensors[-1]]]
     block = buffer.first(packing.nbytes).fill_(255)
     for part in range(writers):
         packing.write(block, part, writers)

@@ -19,6 +19,7 @@ from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
 from gradwire.runtime import torch_compat
 from gradwire.state import dtensors
+from tests.backend.support import default_group
 from tests.state.elastic.training import Faults
 from tests.support.jobs import wait_until
 from tests.support.pool import Pool
@@ -42,15 +43,6 @@ def pool():
     """Among three ranks, Gloo's sums depend on where a value lies in its bucket."""
     with Pool(3, max_restarts=1, env={"GRADWIRE_TRANSPORT": "gloo"}) as workers:
         yield workers
-
-
-@contextlib.contextmanager
-def default_group():
-    gw.init_process_group()
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 class Net(nn.Module):

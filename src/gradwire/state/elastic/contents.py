@@ -61,7 +61,7 @@ class Contents:
             common += participant.common_tensors() if trusts_common else ()
         if frozen.is_in_use():
             common = [tensor for tensor in common if not frozen.may_be_skipped(tensor)]
-        common_keys = set(map(copies.identity, common))
+        common_spans = {(each.data_ptr(), each.nbytes) for each in common if each.layout is torch.strided}
 
         self.common, self._private = copies.Packing(), copies.Packing()
         outline = _Outline({}, {}, {}, _capture_random(), meter.step)
@@ -69,9 +69,9 @@ class Contents:
             encoder = _Encoder(name)
             outline.parts[name] = (kind, encoder.encode(state, with_layout=kind != parts.MODULE), versions)
             for key, tensor in encoder.tensors.items():
-                is_common = (identity := copies.identity(tensor)) in common_keys
+                is_common = (tensor.data_ptr(), tensor.nbytes) in common_spans
                 packing = self.common if is_common else self._private
-                outline.places[name, key] = is_common, packing.add(identity, tensor)
+                outline.places[name, key] = is_common, packing.add(tensor)
             for key, (mesh, placements, shape) in encoder.layouts.items():
                 outline.layouts[name, key] = implicit.meshes.name_of(mesh, name), placements, shape
         pickled = pickle.dumps(outline, pickle.HIGHEST_PROTOCOL)
