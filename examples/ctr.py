@@ -1,16 +1,19 @@
-"""Predicts clicks on Criteo's logs, with an embedding table that lives only on the servers.
+"""Predicts clicks on Criteo's logs, with a table for each feature that lives only on the servers.
 
-gradwire run -n 2 --servers 1 examples/ctr.py --train train.txt.gz --valid valid.txt
+    gradwire run -n 2 --servers 1 --max-restarts 3 examples/ctr.py --train FILE --valid FILE --output DIR
+
+With --output, the same command resumes a run that was stopped, and DIR/models is a Triton repository.
 """
 
 import argparse
 import itertools
-import json
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
+import common
 import numpy as np
 import torch
 from readers import criteo
@@ -21,25 +24,64 @@ from torch.nn.functional import binary_cross_entropy_with_logits as logloss
 
 import gradwire as gw
 
+FEATURES = [f"c{number + 1}" for number in range(criteo.CATEGORY_FIELDS)]
 DIM = 10
 # Rare ids get memorised once rows repeat. A small set still needs a few epochs to make enough updates.
 SMALL_SET_ROWS, SMALL_SET_EPOCHS = 500_000, 3
-LOG_INTERVAL_S = 10
-
-Source = Callable[[], Iterable[criteo.Rows]]
-Batch = tuple[Tensor, Tensor, Tensor, int]  # this worker's labels, dense values and ids; all workers' count
+LOG_STEPS, SAVE_STEPS = 200, 1000
+RECORD = np.dtype([("label", "f4"), ("dense", "f4", criteo.DENSE_FIELDS), ("ids", "i8", len(FEATURES))])
 
 
 class Net(nn.Module):
-    def __init__(self, store: gw.kv.KVStore, seed: int) -> None:
+    def __init__(self, args: argparse.Namespace) -> None:
         super().__init__()
-        self.table = gw.kv.Embedding(criteo.TABLE_ROWS, DIM, store, std=0.01, seed=seed)
-        widths = [criteo.CATEGORY_FIELDS * DIM + criteo.DENSE_FIELDS, 400, 400, 400]
+        # A horovod store holds no tables.
+        store = common.create_store("dist_sync" if args.store.lower() == "horovod" else args.store)
+        table = partial(
+            gw.kv.Embedding,
+            None,  # any id may come
+            DIM,
+            store,
+            optimizer=gw.kv.optimizer("adam", learning_rate=args.lr),
+            reduce="mean",
+            max_rows=args.max_rows,
+            admit_after=args.admit_after,
+            std=0.01,
+            seed=args.seed,
+        )
+        self.tables = gw.kv.EmbeddingCollection({name: table(name=name) for name in FEATURES})
+        widths = [len(FEATURES) * DIM + criteo.DENSE_FIELDS, 400, 400, 400]
         hidden = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
         self.layers = nn.Sequential(*hidden, nn.Linear(widths[-1], 1))
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
-        return self.layers(torch.cat([self.table(ids).flatten(1), dense], 1)).squeeze(1)
+        vectors = self.tables({name: ids[:, column] for column, name in enumerate(FEATURES)})
+        return self.layers(torch.cat([*vectors.values(), dense], 1)).squeeze(1)
+
+
+class Clicks:
+    """Rows that were parsed once, into a temporary file. So they need not fit in memory to be shuffled."""
+
+    def __init__(self, blocks: Iterable[criteo.Rows]) -> None:
+        with tempfile.TemporaryFile() as file:
+            for rows in blocks:
+                records = np.empty(len(rows.ids), RECORD)
+                records["label"], records["dense"], records["ids"] = rows
+                records.tofile(file)
+            self.records = np.asarray(np.memmap(file, RECORD, "r"))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> np.void:
+        return self.records[index]
+
+    def __getitems__(self, indices: list[int]) -> np.ndarray:
+        return self.records[indices]
+
+
+def collate(records: np.ndarray) -> list[Tensor]:
+    return [torch.from_numpy(np.asarray(records, RECORD)[field].copy()) for field in RECORD.names]
 
 
 def labelled(path: Path) -> Iterator[criteo.Rows]:
@@ -51,120 +93,117 @@ def labelled(path: Path) -> Iterator[criteo.Rows]:
         yield rows
 
 
-def batches(
-    blocks: Iterable[criteo.Rows], size: int, shuffle: np.random.Generator | None = None
-) -> Iterator[Batch]:
-    """Every worker reads all rows and keeps its share of each batch, so all take the same number of steps."""
-
-    def share(rows: criteo.Rows) -> Batch:
-        own = rows.take(np.arange(gw.rank(), len(rows.ids), gw.size()))
-        labels, dense, ids = (torch.from_numpy(array).to(gw.device()) for array in own)
-        return labels, dense, ids, len(rows.ids)
-
-    waiting, step = None, size * gw.size()
-    for rows in blocks:
-        rows = rows.take(shuffle.permutation(len(rows.ids))) if shuffle else rows
-        waiting = criteo.Rows(*map(np.concatenate, zip(waiting, rows, strict=True))) if waiting else rows
-        while len(waiting.ids) >= step:
-            yield share(waiting.take(slice(step)))
-            waiting = waiting.take(slice(step, None))
-    if waiting and len(waiting.ids):
-        yield share(waiting)
+def load(path: Path | None, is_for_training: bool) -> Clicks:
+    if path is None:
+        return Clicks(
+            [criteo.synthetic(33_000, seed=0) if is_for_training else criteo.synthetic(8_000, seed=1)]
+        )
+    return Clicks(labelled(path))
 
 
-def train_epoch(model: Net, trainer: gw.kv.Trainer, data: Iterable[Batch]) -> tuple[int, float]:
-    """Gives the number of examples, and how many that were per second."""
-    seen, started = 0, time.monotonic()
-    logged = started
-    for (labels, dense, ids, count), upcoming in itertools.pairwise(itertools.chain(data, [None])):
-        loss = logloss(model(dense, ids), labels, reduction="sum")
-        if upcoming:
-            model.table.prefetch(upcoming[2])
-        loss.backward()
-        trainer.step(count)  # gradients are summed over workers, so this is the global batch's size
-        seen += count
-        if time.monotonic() - logged > LOG_INTERVAL_S:
-            logged = time.monotonic()
-            report(f"{seen:,} examples, {seen / (logged - started):,.0f} examples/s")
-    return seen, seen / (time.monotonic() - started)
+def make_feed(path: Path | None, args: argparse.Namespace, *, is_for_training: bool) -> gw.Feed:
+    return gw.Feed(
+        partial(load, path, is_for_training),  # a function, so any feeders do the parsing
+        batch_size=args.batch_size,
+        shuffle=is_for_training,
+        seed=args.seed,
+        collate_fn=collate,
+        device=gw.device(),
+    )
 
 
 @torch.no_grad()
-def evaluate(model: Net, data: Iterable[Batch]) -> dict[str, float | None]:
+def evaluate(model: Net, feed: gw.Feed) -> common.Metrics:
     """Over all workers' rows together: a mean of their AUCs would be another number."""
-    pairs = torch.cat([torch.stack([labels, model(dense, ids)], 1).cpu() for labels, dense, ids, _ in data])
-    labels, logits = gw.allgather(pairs).double().unbind(1)
+    model.eval()
+    pairs = [torch.stack([labels, model(dense, ids)], 1).cpu() for labels, dense, ids in feed.as_loader()]
+    labels, logits = gw.allgather(torch.cat(pairs)).double().unbind(1)
     auc = float(roc_auc_score(labels, logits)) if 0 < labels.mean() < 1 else None
     return {"auc": auc, "logloss": logloss(logits, labels).item(), "valid_rows": len(labels)}
 
 
-def report(line: str) -> None:
-    if gw.rank() == 0:
-        print(line, flush=True)
+def save(state: gw.State, args: argparse.Namespace) -> None:
+    if args.output:
+        state.save(args.output / "checkpoints", keep=2, incremental=True)  # only the rows that changed
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--train", type=Path, help="a file, or a folder of parts")
-    parser.add_argument("--valid", type=Path, help="a file, or a folder of parts")
-    parser.add_argument("--store", default="dist_sync", help="a KVStore's name (default: dist_sync)")
-    parser.add_argument(
-        "--epochs", type=int, help=f"default: {SMALL_SET_EPOCHS}, or 1 from {SMALL_SET_ROWS:,} rows"
-    )
-    parser.add_argument("--batch-size", type=int, default=1000, help="for each worker (default: 1000)")
-    parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    if (options.train is None) != (options.valid is None):
+@gw.elastic
+def train(state: gw.State, valid: gw.Feed, args: argparse.Namespace) -> None:
+    """After a loss this is called again, so all that must carry over is in `state`."""
+    model, optimizer, feed = state.model, state.optimizer, state.feed
+    while state.epoch < (args.epochs or (SMALL_SET_EPOCHS if state.epoch_rows < SMALL_SET_ROWS else 1)):
+        model.train()
+        rows_before, started, rate = state.rows, time.monotonic(), 0
+        for labels, dense, ids in feed:  # the rest of the current epoch
+            optimizer.zero_grad()
+            logloss(model(dense, ids), labels).backward()
+            optimizer.step()  # of the tables too
+            state.steps, state.rows = state.steps + 1, state.rows + feed.last_share[1]
+            rate = round((state.rows - rows_before) / (time.monotonic() - started))
+            if state.steps % LOG_STEPS == 0:
+                common.report(f"{state.rows:,} examples, {rate:,} examples/s")
+            if state.steps % SAVE_STEPS == 0:
+                save(state, args)
+            state.commit()
+        state.metrics = metrics = evaluate(model, valid) | {"examples_per_s": rate}
+        state.epoch, state.epoch_rows, state.rows = state.epoch + 1, state.rows, 0
+        common.report(
+            f"epoch {state.epoch}: {rate:,} examples/s, auc {metrics['auc']}, logloss {metrics['logloss']}"
+        )
+        save(state, args)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add, positive = parser.add_argument, common.positive
+    add("--train", type=Path, help="a file, or a folder of parts")
+    add("--valid", type=Path, help="a file, or a folder of parts")
+    add("--output", type=Path, help="a folder for checkpoints and the exported model (default: keep nothing)")
+    add("--store", default="dist_sync", help="the name of the tables' KVStore (default: %(default)s)")
+    add("--epochs", type=positive, help=f"default: {SMALL_SET_EPOCHS}, or 1 from {SMALL_SET_ROWS:,} rows")
+    add("--batch-size", type=positive, default=1000, help="for each worker (default: %(default)s)")
+    add("--max-rows", type=positive, default=1_000_000, help="of each table (default: %(default)s)")
+    add("--admit-after", type=positive, default=2, help="steps with an id until it gets a row (default: 2)")
+    add("--lr", type=float, default=1e-3)
+    add("--seed", type=int, default=0)
+    args = parser.parse_args(arguments)
+    if (args.train is None) != (args.valid is None):
         parser.error("give both --train and --valid, or neither for synthetic rows")
-    if options.batch_size < 1 or options.seed < 0 or (options.epochs is not None and options.epochs < 1):
-        parser.error("--batch-size and --epochs must be positive, and --seed not negative")
-    return options
+    if args.seed < 0:
+        parser.error("--seed must not be negative")
+    return args
 
 
-def sources(options: argparse.Namespace) -> tuple[Source, Source]:
-    if options.train is None:
-        report("No files were given, so the rows are synthetic. The metrics say nothing about real clicks.")
-        return lambda: [criteo.synthetic(33_000, seed=0)], lambda: [criteo.synthetic(8_000, seed=1)]
-    next(labelled(options.valid))  # a wrong path should not wait until after training
-    return lambda: labelled(options.train), lambda: labelled(options.valid)
-
-
-def main(options: argparse.Namespace) -> None:
-    store = gw.kv.create(options.store)
-    if store.num_workers < gw.size():
-        sys.exit(f"--store {options.store} is for one process; with more workers, use dist_sync")
-    train, valid = sources(options)
-    torch.manual_seed(options.seed)
-    optimizer = gw.kv.optimizer("adam", learning_rate=options.lr)
-    # On the Trainer's store the table shares its optimizer. A horovod store can hold no table.
-    model = Net(store if store.is_capable("optimizer") else gw.kv.create("dist_sync"), options.seed).to(
-        gw.device()
+def main(arguments: list[str]) -> common.Metrics:
+    args = parse(arguments)
+    if args.train is None:
+        common.report(
+            "No files were given, so the rows are synthetic. The metrics say nothing about real clicks."
+        )
+    else:
+        for path in (args.train, args.valid):
+            next(labelled(path))  # a wrong path should not wait until after training
+    torch.manual_seed(args.seed)
+    model = Net(args).to(gw.device())
+    feed = make_feed(args.train, args, is_for_training=True)
+    valid = make_feed(args.valid, args, is_for_training=False)
+    optimizer = gw.DistributedOptimizer(torch.optim.Adam(model.parameters(), args.lr), model, feed=feed)
+    state = gw.State(
+        model=model, optimizer=optimizer, feed=feed, epoch=0, steps=0, rows=0, epoch_rows=0, metrics={}
     )
-    if model.table.store is not store:
-        model.table.store.set_optimizer(gw.kv.optimizer("adam", learning_rate=options.lr))
-    trainer = gw.kv.Trainer(model, optimizer, kvstore=store)
-    shuffle = np.random.default_rng(options.seed)
-    for epoch in itertools.count(1):
-        rows, rate = train_epoch(model, trainer, batches(train(), options.batch_size, shuffle))
-        if store.type == "dist_async":  # each worker has the weights as of its own last step
-            store.barrier()
-            store.pull(range(len(params := list(model.parameters()))), params)
-        metrics = evaluate(model, batches(valid(), options.batch_size))
-        report(f"epoch {epoch}: {rate:,.0f} examples/s, auc {metrics['auc']}, logloss {metrics['logloss']}")
-        if epoch == (options.epochs or (SMALL_SET_EPOCHS if rows < SMALL_SET_ROWS else 1)):
-            break
-    facts = {
-        "train_rows": rows,
-        "epochs": epoch,
-        "examples_per_s": round(rate),
-        "synthetic": not options.train,
+    if args.output and state.load(args.output / "checkpoints"):
+        common.report(f"resuming from {args.output}, after {state.steps} steps")
+    train(state, valid, args)
+
+    if args.output:  # the served model takes the same raw ids
+        _, dense, ids = next(iter(valid.as_loader()))
+        gw.export.triton(model, {"dense": dense[:8], "ids": ids[:8]}, args.output / "models", "clicks")
+    return state.metrics | {
+        "train_rows": state.epoch_rows,
+        "epochs": state.epoch,
+        "synthetic": not args.train,
     }
-    report(json.dumps(metrics | facts))
 
 
 if __name__ == "__main__":
-    try:
-        main(parse_arguments())
-    except (DataError, gw.UsageError) as error:
-        sys.exit(f"ctr.py: {error}")
+    common.run(main)

@@ -24,7 +24,7 @@ _MISSING_CATEGORY = 1 << 32
 class Rows(NamedTuple):
     labels: np.ndarray | None  # float32; Criteo's test file has none
     dense: np.ndarray  # float32, on a log scale; missing is 0
-    ids: np.ndarray  # int64 rows of the table
+    ids: np.ndarray  # int64; each field has its own
 
     def take(self, index: np.ndarray | slice) -> "Rows":
         return Rows(None if self.labels is None else self.labels[index], self.dense[index], self.ids[index])
@@ -56,7 +56,7 @@ def _rows(block: Block, decimals: Numbers) -> Rows:
     counts.require(values == np.round(values), "a whole number")
     categories = block.select(features[DENSE_FIELDS:])
     labels = None if label is None else _labels(block.select([label]), decimals)
-    return Rows(labels, _scaled(values), _hashed(_hexadecimal(categories)))
+    return Rows(labels, _scaled(values), np.ascontiguousarray(_hexadecimal(categories), np.int64))
 
 
 def _named_columns(block: Block, header: list[str]) -> tuple[int | None, Sequence[int]]:
@@ -139,8 +139,8 @@ def synthetic(count: int, seed: int) -> Rows:
     model, draws = np.random.default_rng(0), np.random.default_rng([1, seed])
     effects, slopes = model.normal(0, 0.35, TABLE_ROWS), model.normal(0, 0.15, DENSE_FIELDS)
     sizes = np.geomspace(4, 1e6, CATEGORY_FIELDS).astype(np.int64)
-    ids = _hashed(draws.zipf(1.2, (count, CATEGORY_FIELDS)) % sizes)
+    ids = draws.zipf(1.2, (count, CATEGORY_FIELDS)) % sizes
     dense = _scaled(np.floor(draws.lognormal(1, 1.5, (count, DENSE_FIELDS))))
-    logits = effects[ids].sum(1) + dense @ slopes
+    logits = effects[_hashed(ids)].sum(1) + dense @ slopes
     clicks = logits - logits.mean() - 1.6 > draws.logistic(size=count)
     return Rows(clicks.astype(np.float32), dense, ids)

@@ -9,7 +9,7 @@ import pytest
 
 from examples.readers import criteo, table
 from examples.readers.files import DataError
-from tests.support.jobs import gradwire_run, run_command
+from tests.support.jobs import gradwire_run, run_command, write_script
 from tests.support.requirements import ROOT
 
 NAMES = [f"I{n}" for n in range(1, 14)] + [f"C{n}" for n in range(1, 27)]
@@ -58,8 +58,7 @@ def test_raw_rows(tmp_path):
     labels, dense, ids = read(tmp_path, RAW)
     assert labels.tolist() == [0, 1, 1]
     np.testing.assert_allclose(dense[0, :3], [np.log(261), -np.log(3), 0], rtol=1e-6)
-    assert ids.min() >= 0 and ids.max() < criteo.TABLE_ROWS
-    assert len(set(ids[1])) == len(set(ids[2])) == 26  # a value has a row of its own in each field
+    assert ids[0, :2].tolist() == [0xDB9164, 0x1E500000] and set(ids[2]) == {0xFFFFFFFF} != set(ids[1])
     assert (ids[0] == ids[1]).tolist() == [False] * 24 + [True] * 2
 
 
@@ -174,3 +173,36 @@ def test_alone_and_without_files_it_says_that_its_rows_are_synthetic():
     )
     metrics = json.loads(output[-1])
     assert "synthetic" in output[0] and metrics["auc"] > 0.7 and metrics["logloss"] < 0.56
+
+
+KILLED_ONCE = """
+import itertools, os
+import common, ctr
+import gradwire as gw
+
+logloss, calls = ctr.logloss, itertools.count(1)
+
+def logloss_or_die(*arguments):
+    if next(calls) == 24 and gw.rank() == 1 and not os.path.exists("killed"):
+        os.mkdir("killed")
+        os.kill(os.getpid(), 9)
+    return logloss(*arguments)
+
+ctr.logloss = logloss_or_die
+common.run(ctr.main)
+"""
+
+
+@pytest.mark.slow
+def test_it_survives_a_lost_worker_and_leaves_checkpoints_and_a_model(tmp_path):
+    job = ["-n", 2, "--servers", 1, "--max-restarts", 1, write_script(tmp_path, KILLED_ONCE)]
+    environment = {"PYTHONPATH": ROOT / "examples"}
+    outcome = gradwire_run(*job, "--output", "out", cwd=tmp_path, env=environment, timeout_s=400).succeeded()
+    metrics = json.loads(outcome.lines(0)[-1])
+    assert "was killed by SIGKILL" in outcome.stderr
+    assert (metrics["train_rows"], metrics["valid_rows"], metrics["epochs"]) == (33_000, 8000, 3)
+    assert metrics["auc"] >= 0.734
+    assert (
+        list((tmp_path / "out/checkpoints").iterdir())
+        and (tmp_path / "out/models/clicks/1/model.onnx").exists()
+    )
