@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire as gw
 from benchmarks.harness import duration, in_turns, print_table
 from benchmarks.workloads import WORKLOADS
+from gradwire.membership.status import read_status
 
 STEPS_BETWEEN_KILLS = 3
 FORMS = ["DistributedOptimizer", "sharded", "DDP", "FSDP2"]
@@ -41,6 +42,8 @@ class Killer:
     def before(self, step: int, rank: int, workers: int) -> None:
         path = self._folder / f"killed-{step}"
         if self.is_due(step) and rank == workers - 1 and not path.exists():
+            while "AWAIT_SPARE" in os.environ and not has_waiting_spare():
+                time.sleep(0.1)
             path.write_text(str(time.monotonic()))
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -49,6 +52,11 @@ class Killer:
             pause_s = time.monotonic() - float((self._folder / f"killed-{step}").read_text())
             with open(self._folder / "recoveries", "a") as file:
                 print(json.dumps({"pause_s": pause_s, **footprint()}), file=file)
+
+
+def has_waiting_spare() -> bool:
+    launcher = psutil.Process().parents()[1]
+    return any(spare["waits_at"] for spare in read_status(launcher.pid)["spares"])
 
 
 def footprint() -> dict[str, float]:
@@ -122,10 +130,11 @@ def torchrun_worker(name: str, killer: Killer, checkpoint: Path) -> None:
 
 def recoveries(launcher: Sequence[object], name: str, kills: int) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
-        worker = ["-m", "benchmarks.recovery", "--as-worker", folder, "--workloads", name, "--kills", kills]
+        # By its path, as a script that opens with its imports. The package would set a variable first.
+        worker = [__file__, "--as-worker", folder, "--workloads", name, "--kills", kills]
         done = subprocess.run(
             [sys.executable, "-m", *map(str, [*launcher, *worker])],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.getcwd()},
             capture_output=True,
             text=True,
             timeout=120 + 60 * kills,
@@ -135,14 +144,18 @@ def recoveries(launcher: Sequence[object], name: str, kills: int) -> list[dict[s
         return [json.loads(line) for line in Path(folder, "recoveries").read_text().splitlines()]
 
 
-def report_pauses(names: list[str], kills: int) -> None:
+def report_pauses(names: list[str], kills: int, only: str = "") -> None:
+    replacing = [*GRADWIRE, "-n", 2, "--max-restarts", kills]
     launchers = {
         f"gradwire, shrinking from {kills + 1} workers": [*GRADWIRE, "-n", kills + 1, "--min-workers", 1],
-        "gradwire, replacing 1 of 2": [*GRADWIRE, "-n", 2, "--max-restarts", kills],
+        "gradwire, replacing 1 of 2": replacing,
+        "gradwire, with a spare": [*replacing, "--spares", 1, "-e", "AWAIT_SPARE=1"],
         "torchrun, restarting 2": [*TORCHRUN, "--nproc-per-node", 2, "--max-restarts", kills],
     }
     rows = []
     for label, launcher in launchers.items():
+        if only not in label:
+            continue
         pauses = [[one["pause_s"] for one in recoveries(launcher, name, kills)] for name in names]
         rows.append([label, *(f"{duration(statistics.median(p))} ({duration(max(p))})" for p in pauses)])
     print_table(["From the kill to the end of the next step: median (longest)", *names], rows)
@@ -189,19 +202,20 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["cnn", "wide"])
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS, help="of training, for commit")
     parser.add_argument("--kills", type=int, help="default: 3 for pause, 50 for memory")
+    parser.add_argument("--only", default="", help="for pause: a word of one row, such as spare")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--as-worker", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_worker:
         killer = Killer(args.as_worker, args.kills)
-        if dist.is_torchelastic_launched():
+        if "GRADWIRE_COORDINATOR" not in os.environ:
             torchrun_worker(args.workloads[0], killer, args.as_worker / "checkpoint")
         else:
             gradwire_worker(args.workloads[0], killer)
         return
     reports = {
-        "pause": lambda: report_pauses(args.workloads, args.kills or 3),
         "commit": lambda: report_commits(args.workloads, args.forms, args.turns),
+        "pause": lambda: report_pauses(args.workloads, args.kills or 3, args.only),
         "memory": lambda: report_memory(args.workloads[0], args.kills or 50),
     }
     if unknown := set(args.parts) - set(reports):

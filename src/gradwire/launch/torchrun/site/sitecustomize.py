@@ -73,7 +73,16 @@ def _adapt_accelerator(module: Any) -> None:
     module.Accelerator.__init__ = construct_and_check
 
 
+def _settle_torch(module: Any) -> None:
+    """A recovery collects garbage, and need not walk over torch's own objects. No tensor exists yet."""
+    import gc
+
+    gc.freeze()
+
+
 _ADAPTERS = {"torch.distributed.rendezvous": _adapt_rendezvous, "accelerate.accelerator": _adapt_accelerator}
+if os.environ.get("GRADWIRE_ELASTIC") == "True":
+    _ADAPTERS["torch"] = _settle_torch
 
 
 class _AdaptingFinder:
