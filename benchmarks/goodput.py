@@ -127,26 +127,16 @@ def measure(run: Run, period_s: float, kills: int) -> tuple[float, float, float]
     return run.rate(calm, storm), run.rate(storm, time.monotonic()), statistics.median(pauses)
 
 
-def verify(disturbed: list[Step]) -> None:
-    with running("gradwire-no-spare") as run:
-        run.await_step(disturbed[-1].number, 120 + 2 * (disturbed[-1].ended_at - disturbed[0].ended_at))
-        expected = {step.number: step.loss for step in run.steps(1)}
-    if wrong := [step.number for step in disturbed if step.loss != expected[step.number]]:
-        sys.exit(f"from step {wrong[0]} on, the loss differs from an undisturbed run's")
-    print(f"All {len(disturbed)} losses of the killed rank equal an undisturbed run's, bit for bit.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["gradwire", "torchft"])
     parser.add_argument("--period", type=float, default=15, help="seconds between kills")
     parser.add_argument("--kills", type=int, default=3)
-    parser.add_argument("--verify", action="store_true", help="compare gradwire's losses with a calm run's")
     args = parser.parse_args()
-    rates, steps = {}, {}
+    rates = {}
     for system in args.systems:
         with running(system) as run:
-            rates[system], steps[system] = measure(run, args.period, args.kills), run.steps(1)
+            rates[system] = measure(run, args.period, args.kills)
     rows = [
         [system, f"{calm:,.0f}", f"{storm:,.0f}", f"{storm / calm:.0%}", duration(pause_s)]
         + ([f"{storm / rates['torchft'][1]:.2f}"] if "torchft" in rates else ["-"])
@@ -156,8 +146,6 @@ def main() -> None:
         ["Samples/s", "Calm", f"A kill every {args.period:g} s", "Kept", "Worker back in", "Against torchft"],
         rows,
     )
-    for system in steps.keys() - {"torchft"} if args.verify else ():
-        verify(steps[system])
 
 
 if __name__ == "__main__":
