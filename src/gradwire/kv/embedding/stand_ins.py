@@ -20,10 +20,11 @@ class FixedRows(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
+        self.count = len(weight)  # tracing warns of a `len` in `forward`
 
     def forward(self, ids: Tensor) -> Tensor:
         # ONNX would count a negative id from the end. One past the end is an error there, as it is here.
-        return nn.functional.embedding(ids.masked_fill(ids < 0, len(self.weight)), self.weight)
+        return nn.functional.embedding(ids.masked_fill(ids < 0, self.count), self.weight)
 
 
 class GrownRows(nn.Module):
@@ -40,7 +41,7 @@ class GrownRows(nn.Module):
         super().__init__()
         self.register_buffer("weight", weight)
         self.first_values = _FirstValues(weight.shape[1], seed, std)
-        self.depth = 0
+        self.count, self.depth = len(ids), 0
         while not self.depth or len(ids) > 1:
             spare = _FAN_OUT - len(ids) % _FAN_OUT
             level = nn.functional.pad(ids, (0, spare))
@@ -55,7 +56,7 @@ class GrownRows(nn.Module):
         for height in reversed(range(self.depth - 1)):
             keys = nn.functional.embedding(position, getattr(self, f"level{height}"))
             position = position * _FAN_OUT + (keys < ids).sum(-1)
-        is_known = ((keys == ids).sum(-1) > 0) & (position < len(self.weight) - 1)
+        is_known = ((keys == ids).sum(-1) > 0) & (position < self.count)
         rows = nn.functional.embedding(position, self.weight)
         return torch.where(is_known.unsqueeze(-1), rows, self.first_values(ids))
 
