@@ -129,11 +129,6 @@ def web_dataset(url: str, cache: Path, batch_size: int) -> Iterable[Any]:
 
 
 def lit_data(url: str, cache: Path, batch_size: int, **options: Any) -> Iterable[Any]:
-    if url.startswith("s3://"):
-        options |= {
-            "cache_dir": str(cache),
-            "storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
-        }
     dataset = litdata.StreamingDataset(f"{url}/litdata", shuffle=True, **options)
     return litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=PROCESSES)
 

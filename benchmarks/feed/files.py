@@ -69,17 +69,20 @@ def race(part: str, folder: Path, scratch: Path, options: argparse.Namespace) ->
     for name in names:
         if not kept[name].exists():
             in_a_fork(samples_per_s, part, name, str(data), kept[name])
-    rates: dict[str, dict[str, list[float]]] = {case: {name: [] for name in names} for case in options.cases}
+    # LitData's S3 client refuses plain HTTP, which is all that this MinIO speaks.
+    rates: dict[str, dict[str, list[float]]] = {
+        case: {name: [] for name in names if case == "local" or name != "LitData"} for case in options.cases
+    }
     for _ in range(options.turns):
         for case in options.cases:
-            for name in names:
+            for name in rates[case]:
                 if case == "cold":
                     shutil.rmtree(scratch / part / name, ignore_errors=True)
                 place = (str(data), kept[name]) if case == "local" else (bucket, scratch / part / name)
                 rates[case][name].append(in_a_fork(samples_per_s, part, name, *place))
     for case, by_name in rates.items():
         ours = statistics.median(by_name["gradwire"])
-        for name in names:
+        for name in by_name:
             rate = statistics.median(by_name[name])
             ratio = "" if name == "gradwire" else f"   gradwire is {ours / rate:.2f}x"
             print(f"{part:8}{case:8}{name:20}{rate:10,.0f} samples/s{ratio}", flush=True)
