@@ -24,6 +24,7 @@ from gradwire.launch.function_worker import call_launcher, receive_bytes, send_b
 from gradwire.launch.spec import JobSpec
 from gradwire.launch.supervisor import Job
 from tests.support import fork_server
+from tests.support.jobs import wait_until
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _TIMEOUT_S = 150
@@ -137,6 +138,9 @@ class Pool:
                 raise connection
             self._connections[rank] = connection
             self._worker_pids[rank] = connection.receive().header
+        # Forked workers are ready long before the others, and a test should not depend on that race.
+        others = [process for process in job.processes if process.slot.role is not Role.WORKER]
+        wait_until(lambda: all(process.joined_pid for process in others), "servers and feeders", _TIMEOUT_S)
 
     def _call(self, fn, args, kwargs, straggler_s):
         call = cloudpickle.dumps((fn, args, kwargs))

@@ -4,6 +4,7 @@
 a wait has become slow, except that engines and lines count what they do.
 """
 
+import os
 import secrets
 import sys
 import threading
@@ -117,12 +118,15 @@ class BlockedThreads:
         notes, idle = {}, []
         for ident, frame in sorted(frames.items()):
             thread, note = threads.get(ident), self._notes.get(ident)
-            if thread is threading.main_thread() and not runs_script:
+            is_main = thread is threading.main_thread()
+            if is_main and not runs_script:
                 continue
+            # After a fork, Python may go on giving the parent's id for the main thread.
+            native_id = os.getpid() if is_main else getattr(thread, "native_id", None)
             if note is not None and now - note.made_at < _STALE_S:
                 line = note.call and script_line(frame)
                 notes[ident] = note._replace(call=f"{note.call} ({line})") if line else note
-            elif thread is not None and (mark := idle_mark(thread.name, thread.native_id, frame)) is not None:
+            elif thread is not None and (mark := idle_mark(thread.name, native_id, frame)) is not None:
                 idle.append((ident, mark))
             else:
                 return None

@@ -46,13 +46,14 @@ def test_they_work_beside_a_jobs_feeders_and_survive_a_crash(tmp_path):
                 os._exit(1)
             return index
 
-    def read(source):
+    def read(source, feeders):
         feed = gw.Feed(source, feeders=1, **OPTIONS)
-        return indices(feed), len(feed.status()["feeders"])
+        wait_until(lambda: len(feed.status()["feeders"]) == feeders, "all feeders")
+        return indices(feed)
 
-    expected = [(indices(feed), 3) for feed in feeds_of(3, range(50), **OPTIONS)]
-    assert shared_pool(workers=3, feeders=2).run(read, range(50)) == expected
-    ((seen, _),) = shared_pool(workers=1).run(read, CrashesOnce(50))
+    expected = [indices(feed) for feed in feeds_of(3, range(50), **OPTIONS)]
+    assert shared_pool(workers=3, feeders=2).run(read, range(50), 3) == expected
+    (seen,) = shared_pool(workers=1).run(read, CrashesOnce(50), 1)
     assert sorted(seen) == list(range(50)) and (tmp_path / "crashed").exists()
 
 

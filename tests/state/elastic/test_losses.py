@@ -63,6 +63,7 @@ def lose_the_server():
     @gw.elastic
     def loop(state):
         (server,) = world.current().member.members("server")
+        state.commit()  # a loss before the first one only restarts the job
         os.kill(server.pid, signal.SIGKILL)
         while True:
             store.push("weights", torch.ones(3))
