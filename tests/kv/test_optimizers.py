@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -72,6 +73,17 @@ def test_clipping_does_not_hide_nan(name, options):
     optimizer = gw.kv.optimizer(name, clip_gradient=1, **options)
     got = train(optimizer, torch.ones(2), [torch.tensor([float("nan"), 1])])
     assert got.isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_adagrad_rounds_each_element_as_numpy_does(dtype):
+    weight, gradients = seeded(0, 3, 7).to(dtype), seeded(1, 4, 3, 7).to(dtype)
+    expected, squares = weight.numpy(), 0
+    for gradient in np.clip(0.7 * gradients.numpy(), -0.6, 0.6):
+        squares = squares + gradient * gradient
+        expected = expected - 0.3 * (gradient / np.sqrt(squares + 0.01) + 0.1 * expected)
+    options = {"learning_rate": 0.3, "rescale_grad": 0.7, "clip_gradient": 0.6, "eps": 0.01, "wd": 0.1}
+    assert np.array_equal(train(gw.kv.optimizer("adagrad", **options), weight, gradients), expected)
 
 
 @pytest.mark.parametrize("name", ["rowwise_adagrad", "GroupAdaGrad"])

@@ -12,8 +12,8 @@ from tests.kv.helpers import seeded
 ROWS = 7
 
 
-def assert_trains_alike(table, layer, *arguments):
-    got, wanted = table(*arguments), layer(*arguments)
+def assert_trains_alike(table, layer, *arguments, use=lambda out: out):
+    got, wanted = use(table(*arguments)), use(layer(*arguments))
     torch.testing.assert_close(got, wanted)
     slopes = seeded(1, *got.shape)
     ((got + wanted) * slopes).sum().backward()
@@ -38,6 +38,22 @@ def test_any_bags_equal_torchs(seed):
         ids, offsets = ids.repeat(3, 1), None
     weights = seeded(seed, *ids.shape) if mode == "sum" and seed % 3 else None
     assert_trains_alike(bag, layer, ids, offsets, weights)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda out: torch.cat([torch.ones(3, 5), out], 1),
+        lambda out: out.sum(0),
+        lambda out: out.sum(1),
+        lambda out: out.T.contiguous(),
+    ],
+    ids=["some columns", "one row for all", "one column for all", "transposed"],
+)
+def test_a_gradient_may_have_any_strides(use):
+    bag = gw.kv.EmbeddingBag(ROWS, 21, "local", optimizer=gw.kv.optimizer("sgd"))
+    layer, ids = bag.to_embedding_bag(), torch.tensor([[0, 3], [3, 6], [1, 1]])
+    assert_trains_alike(bag, layer, ids, use=use)
 
 
 def test_weights_that_learn_get_torchs_gradient():

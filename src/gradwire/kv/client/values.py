@@ -65,9 +65,10 @@ def divide_rows(placement: KeyPlacement, value: Rows) -> Iterator[tuple[np.ndarr
     if placement.parts == 1:
         yield value
     elif placement.is_dealt:
-        owners = row_kernels.owners(value.ids, placement.parts)
-        starts, positions, ids = row_kernels.group(value.ids, owners, placement.parts)
-        for start, stop in itertools.pairwise(starts.tolist()):
+        starts = np.zeros(placement.parts + 2, np.int64)
+        positions, ids = np.empty(len(value.ids), np.int64), np.empty(len(value.ids), np.int64)
+        row_kernels.deal(value.ids, starts, positions, ids)
+        for start, stop in itertools.pairwise(starts.tolist()[:-1]):
             yield ids[start:stop], Selection(value.rows, positions[start:stop])
     else:
         for positions in placement.positions(value.ids):

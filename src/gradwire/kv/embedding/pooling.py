@@ -39,10 +39,15 @@ class _Pool(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         total = np.zeros(ctx.shape, np.float32)
-        pooling.unpool(
-            total, *ctx.bags, tensors.host_array(gradient, torch.float32).reshape(-1, ctx.shape[1])
-        )
+        pooling.unpool(total, *ctx.bags, _as_matrix(gradient))
         return torch.from_numpy(total), None, None
+
+
+def _as_matrix(gradient: Tensor) -> np.ndarray:
+    """Outputs are mostly joined by `torch.cat`, whose gradient is some columns of a wider one: no copy."""
+    if gradient.layout is torch.strided and gradient.dim() == 2 and gradient.stride(1) == 1:
+        return gradient.numpy(force=True)
+    return tensors.host_array(gradient, torch.float32).reshape(-1, gradient.shape[-1])
 
 
 def expand(ids: Tensor, rows: Tensor, positions: np.ndarray) -> Tensor:

@@ -1,4 +1,6 @@
-"""Pools rows into bags, and spreads the bags' gradients back over the rows. Matrices are contiguous float32.
+"""Pools rows into bags, and spreads the bags' gradients back over the rows.
+
+Matrices are float32 and contiguous, except that the rows of `bags` may lie at any stride.
 
 Bag `b` holds the rows `positions[bounds[b] : bounds[b + 1]]`. A negative position is padding, and counts for
 nothing. `weights` has a factor for each position, or is empty.
@@ -7,44 +9,18 @@ nothing. `weights` has a factor for each position, or is empty.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
-from gradwire.kv.kernels import inlined_kernel, intrinsic, kernel
+from gradwire.kv.kernels import inlined_kernel, kernel
+from gradwire.kv.kernels.lanes import Lanes, in_lanes
 
 Array = np.ndarray
-_LANES = 8
 
 
-@intrinsic
-def _add_lanes(context: Any, destination: Any, source: Any, factor: Any) -> Any:
-    """The compiler's own vector loop first tests for overlap, which for a short row costs as much again."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.FloatType(), _LANES)
-        to_lanes, from_lanes = (builder.inttoptr(address, vector.as_pointer()) for address in arguments[:2])
-        factors = vector(ir.Undefined)
-        for lane in range(_LANES):
-            factors = builder.insert_element(factors, arguments[2], ir.IntType(32)(lane))
-        addend = builder.fmul(factors, builder.load(from_lanes, align=4))
-        builder.store(builder.fadd(builder.load(to_lanes, align=4), addend), to_lanes, align=4)
-
-    return types.void(types.int64, types.int64, types.float32), generate
+def _add(total: Lanes, row: Lanes, factor: Lanes) -> tuple[Lanes]:
+    return (total + factor * row,)
 
 
-@inlined_kernel
-def _add_row(destination: Array, to_row: int, source: Array, from_row: int, factor: float) -> None:
-    width = source.shape[1]
-    to_start = np.int64(destination.ctypes.data) + 4 * width * to_row
-    from_start = np.int64(source.ctypes.data) + 4 * width * from_row
-    done = 0
-    while done + _LANES <= width:
-        _add_lanes(to_start + 4 * done, from_start + 4 * done, factor)
-        done += _LANES
-    while done < width:
-        column = np.uint64(done)
-        destination[np.uint64(to_row), column] += factor * source[np.uint64(from_row), column]
-        done += 1
+_add_16, _add_4, _add_1 = (in_lanes(count, _add) for count in (16, 4, 1))
 
 
 @inlined_kernel
@@ -56,23 +32,58 @@ def _share(positions: Array, start: int, stop: int) -> Any:
     return np.float32(1 / max(count, 1))
 
 
-@kernel
-def pool(rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array) -> None:
-    """Adds to `bags`."""
+@inlined_kernel
+def _add_lanes(lanes: int, to_start: int, from_start: int, factor: float) -> None:
+    if lanes == 16:
+        _add_16((to_start, from_start), (factor,))
+    elif lanes == 4:
+        _add_4((to_start, from_start), (factor,))
+    else:
+        _add_1((to_start, from_start), (factor,))
+
+
+@inlined_kernel
+def _add_columns(
+    rows: Array, members: Any, bags: Array, bag: int, column: int, lanes: int, to_rows: bool
+) -> Any:
+    """Goes through a whole bag for as many columns as fill `lanes`, from `column` on. Gives the next one."""
+    positions, start, stop, weights, share = members
+    width = rows.shape[1]
+    while column + lanes <= width:
+        in_bag = np.int64(bags.ctypes.data) + bags.strides[0] * bag + 4 * column
+        in_first_row = np.int64(rows.ctypes.data) + 4 * column
+        for i in range(start, stop):
+            if positions[i] >= 0:
+                in_row = in_first_row + 4 * width * positions[i]
+                factor = weights[i] if len(weights) else share
+                if to_rows:
+                    _add_lanes(lanes, in_row, in_bag, factor)
+                else:
+                    _add_lanes(lanes, in_bag, in_row, factor)
+        column += lanes
+    return column
+
+
+@inlined_kernel
+def _add_bags(
+    rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array, to_rows: bool
+) -> None:
     for bag in range(len(bags)):
         start, stop = bounds[bag], bounds[bag + 1]
         share = _share(positions, start, stop) if is_mean else np.float32(1)
-        for i in range(np.uint64(start), np.uint64(stop)):
-            if positions[i] >= 0:
-                _add_row(bags, bag, rows, positions[i], weights[i] if len(weights) else share)
+        members = positions, np.uint64(start), np.uint64(stop), weights, share
+        column = _add_columns(rows, members, bags, bag, 0, 16, to_rows)
+        column = _add_columns(rows, members, bags, bag, column, 4, to_rows)
+        _add_columns(rows, members, bags, bag, column, 1, to_rows)
+
+
+@kernel
+def pool(rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array) -> None:
+    """Adds to `bags`."""
+    _add_bags(rows, positions, bounds, weights, is_mean, bags, False)
 
 
 @kernel
 def unpool(rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array) -> None:
     """Adds to `rows`, in the order of `positions`."""
-    for bag in range(len(bags)):
-        start, stop = bounds[bag], bounds[bag + 1]
-        share = _share(positions, start, stop) if is_mean else np.float32(1)
-        for i in range(np.uint64(start), np.uint64(stop)):
-            if positions[i] >= 0:
-                _add_row(rows, positions[i], bags, bag, weights[i] if len(weights) else share)
+    _add_bags(rows, positions, bounds, weights, is_mean, bags, True)

@@ -153,22 +153,6 @@ def sum_duplicates(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
     return merged_ids, total
 
 
-@kernel
-def group(ids: Array, groups: Array, count: int) -> tuple[Array, Array, Array]:
-    """A stable sort by group: where each group starts, the positions in `ids`, and the ids there."""
-    starts = np.zeros(count + 2, np.int64)
-    for number in groups:
-        starts[np.uint64(number + 2)] += 1
-    for number in range(2, count + 2):
-        starts[number] += starts[number - 1]
-    positions, grouped = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-    for i, number in enumerate(groups):
-        place = np.uint64(starts[np.uint64(number + 1)])
-        positions[place], grouped[place] = i, ids[i]
-        starts[np.uint64(number + 1)] += 1
-    return starts[:-1], positions, grouped
-
-
 # Rows are dealt out in blocks of `parts` consecutive ids, one to each part, starting at a part that is a hash
 # of the block. So a row's slot is simply its block, parts differ by at most one row, and neither hot low ids
 # nor strided ids favour any part.
@@ -188,6 +172,23 @@ def owners(ids: Array, parts: int) -> Array:
         owner = np.uint64(row_id) - block * n + _mix(block) % n
         result[i] = owner - n if owner >= n else owner
     return result
+
+
+@kernel
+def deal(ids: Array, starts: Array, positions: Array, dealt: Array) -> None:
+    """A stable sort by owner. It gives where each part starts, the positions in `ids`, and the ids there.
+
+    `starts` comes as zeros, two more than there are parts. Returning arrays would cost more than the sort.
+    """
+    parts = owners(ids, len(starts) - 2)
+    for part in parts:
+        starts[np.uint64(part + 2)] += 1
+    for part in range(2, len(starts)):
+        starts[part] += starts[part - 1]
+    for i, part in enumerate(parts):
+        place = np.uint64(starts[np.uint64(part + 1)])
+        positions[place], dealt[place] = i, ids[i]
+        starts[np.uint64(part + 1)] += 1
 
 
 @kernel

@@ -2,16 +2,17 @@
 
 Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is a single long
 row, unless the kernel is row-wise. `h` holds the hyper-parameters in the weights' dtype, so that no step is
-widened to float64.
+widened to float64. All arrays are contiguous, and of that dtype.
 
-Numba's cache watches only this file, so clear it after a change to `look_ahead`.
+Numba's cache watches only this file, so clear it after a change to `look_ahead` or to `lanes`.
 """
 
 from typing import Any
 
 import numpy as np
 
-from gradwire.kv.kernels import kernel
+from gradwire.kv.kernels import inlined_kernel, kernel
+from gradwire.kv.kernels.lanes import Lanes, in_lanes
 from gradwire.kv.kernels.prefetch import look_ahead, look_ahead_in
 
 Array = np.ndarray
@@ -78,17 +79,35 @@ def adam(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> No
             weight[r, j] = w - lr * m / (np.sqrt(v) + epsilon)
 
 
+@inlined_kernel
+def _address(array: Array, row: int) -> Any:
+    """Of a row of a contiguous matrix, or of a stack of them, whose rows are counted through."""
+    return np.int64(array.ctypes.data) + row * array.shape[-1] * array.itemsize
+
+
+def _adagrad(w: Lanes, squares: Lanes, grad: Lanes, *numbers: Lanes) -> tuple[Lanes, ...]:
+    lr, wd, rescale, clip, epsilon = numbers
+    g = (rescale * grad).clip(clip)
+    squares = squares + g * g
+    return w - lr * (g / (squares + epsilon).sqrt() + wd * w), squares
+
+
+_adagrad_8, _adagrad_1 = in_lanes(8, _adagrad), in_lanes(1, _adagrad)
+
+
 @kernel
 def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
-    lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    numbers = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
+    size, nbytes = h.itemsize, h.itemsize * grad.shape[1]
     for i, r in enumerate(slots):
         look_ahead(weight, state, slots, i)
-        for j in range(grad.shape[1]):
-            w = weight[r, j]
-            g = _clip(rescale * grad[i, j], clip)
-            squares = state[0, r, j] + g * g
-            state[0, r, j] = squares
-            weight[r, j] = w - lr * (g / np.sqrt(squares + epsilon) + wd * w)
+        w, squares, g, at = _address(weight, r), _address(state, r), _address(grad, i), 0
+        while at + 8 * size <= nbytes:
+            _adagrad_8((w + at, squares + at, g + at), numbers)
+            at += 8 * size
+        while at < nbytes:
+            _adagrad_1((w + at, squares + at, g + at), numbers)
+            at += size
 
 
 @kernel

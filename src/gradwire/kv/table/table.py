@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,6 +24,15 @@ _FILL_ROWS = 1 << 16
 MAX_GROWN_ROWS = (1 << 31) - 2  # the index holds int32
 # A growing table keeps 8 bytes of id for a row, and up to 12 of index.
 _BOOKKEEPING_BYTES = 20
+_LINE_BYTES = 64
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """NumPy's own arrays start inside a cache line, which makes every scattered row cost one line more."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(nbytes + _LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _LINE_BYTES
+    return memory[start : start + nbytes].view(dtype).reshape(shape)
 
 
 class Term(NamedTuple):
@@ -54,7 +64,7 @@ class Table:
         self.part = part
         self.key = placement.spec.key
         self.count = placement.count(part)
-        self.weight = np.zeros((self._capacity(0), placement.width), placement.dtype)
+        self.weight = _aligned_zeros((self._capacity(0), placement.width), placement.dtype)
         self.labels: list[np.ndarray] = []  # what a growing table keeps for a row, beside weights and state
         self._last_mark = secrets.randbits(62)  # so that a mark of any other table is known for one
         self._changes: ChangeLog | None = None
@@ -71,7 +81,7 @@ class Table:
         """Starts again from zeros. Their pages cost nothing until they are written."""
         arrays = STATE_COUNTS[kernel] if kernel else 0
         shape = (arrays, self._capacity(wide_states(kernel)), state_width(kernel, self.placement.width))
-        self.state = np.zeros(shape, self.weight.dtype)
+        self.state = _aligned_zeros(shape, self.weight.dtype)
         self._changes = None
         self.kernel = kernel
         self.steps = steps
