@@ -24,6 +24,8 @@ class Engine:
     # The same in all processes of one attempt at one job, and in no other job that runs meanwhile.
     job_id: str = ""
     one_host: bool = False
+    # Whether `one_host` rests on nothing but this process's address for worker 0.
+    is_guessed: bool = False
     # The engine's own name for this host. It may run several of its "nodes" on one machine.
     node: str = ""
     # Whether an earlier attempt may have left its invitation behind under the same name.
@@ -108,6 +110,7 @@ def _torchrun(variables: Variables) -> _Found:
         "name": "torchrun",
         "job_id": ":".join([host, str(port), *attempt]),
         "one_host": variables.count("LOCAL_WORLD_SIZE", workers if is_loopback(host) else 0) == workers,
+        "is_guessed": "LOCAL_WORLD_SIZE" not in variables,
         "node": variables.text("GROUP_RANK", ""),
         "reuses_names": variables.count("TORCHELASTIC_MAX_RESTARTS", 0) > 0,
         "address": (host, port),

@@ -65,6 +65,16 @@ def test_torchs_variables_alone_suffice_and_a_given_secret_stays_out_of_the_stor
     assert '"secret": null' in outcomes[0].stdout
 
 
+def test_only_rank_0_may_have_localhost_for_the_masters_address(network, tmp_path):
+    """As under Kubeflow's PyTorchJob."""
+    script, job = worker_script(tmp_path, PLACE), {"WORLD_SIZE": 3, "MASTER_PORT": 29503}
+    commands = [
+        (network[min(r, 1)].command("python", script), job | {"RANK": r, "MASTER_ADDR": address})
+        for r, address in enumerate(["localhost", "host0", "host0"])
+    ]
+    assert places(*run_together(*commands)) == ONE_AND_TWO
+
+
 def test_a_rank_that_never_comes_is_named(network, tmp_path):
     job = {"WORLD_SIZE": 3, "MASTER_ADDR": "localhost", "MASTER_PORT": 1, "GRADWIRE_START_TIMEOUT_S": 0.2}
     command = network[0].command("python", worker_script(tmp_path))

@@ -33,7 +33,7 @@ from gradwire.membership.network import (
     reach,
 )
 from gradwire.membership.rendezvous.servers_and_feeders import ServersAndFeeders, child_environment
-from gradwire.membership.rendezvous.stores import RendezvousStore, choose_store
+from gradwire.membership.rendezvous.stores import RendezvousStore, choose_store, has_only_neighbours
 from gradwire.runtime.clock import Deadline, watched
 from gradwire.runtime.waiting import Wait
 from gradwire.wire import Endpoint
@@ -58,6 +58,8 @@ def form_job(settings: Settings, info: Any) -> tuple[Member, Callable[[], None]]
     coordinator = None
     with contextlib.ExitStack() as until_joined, contextlib.ExitStack() as on_failure:
         if settings.rank == 0 and engine.name != "dmlc":
+            if engine.one_host and engine.is_guessed:
+                engine = replace(engine, one_host=has_only_neighbours(settings, engine))
             address, addresses = _where_to_listen(settings, engine)
             coordinator = CoordinatorProcess(settings.secret, settings.counts, address)
             on_failure.callback(coordinator.close)

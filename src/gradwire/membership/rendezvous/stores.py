@@ -7,9 +7,11 @@ secret. So who can read a store decides who can join the job: docs/security.md g
 import contextlib
 import hashlib
 import os
+import select
 import socket
 import struct
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,10 +21,13 @@ from gradwire.job import Settings
 from gradwire.job.engines import Engine
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
+from gradwire.runtime.waiting import Wait
 from gradwire.wire.forks import close_in_children
 
 _MAX_INVITATION_BYTES = 1 << 16
 _ANSWER_TIMEOUT_S = 10.0
+# Worker 0 waits this long for a worker of its own host, before it opens a port for those of others.
+_NEIGHBOUR_WAIT_S = 10.0
 
 
 class RendezvousStore(Protocol):
@@ -40,7 +45,7 @@ class RendezvousStore(Protocol):
 
 def choose_store(settings: Settings, engine: Engine) -> RendezvousStore:
     """The most private channel that the engine offers. All processes of a job choose alike."""
-    name = hashlib.sha256(os.fsencode(f"{engine.name}:{engine.job_id}")).hexdigest()[:32]
+    name = _name_of(engine)
     if engine.one_host and sys.platform == "linux":
         return SocketStore(name)
     if engine.name == "torchrun" and not engine.one_host:
@@ -53,6 +58,35 @@ def choose_store(settings: Settings, engine: Engine) -> RendezvousStore:
     return FolderStore(Path(engine.folder), name)
 
 
+def has_only_neighbours(settings: Settings, engine: Engine) -> bool:
+    """Worker 0's MASTER_ADDR is loopback, but the others' may not be. The first to call decides."""
+    others = ", ".join(map(str, range(1, min(settings.workers, 9)))) + " and more" * (settings.workers > 9)
+    wait = Wait(
+        f"{settings.label} on {settings.host}",
+        timeout_s=settings.start_timeout_s,
+        remedy="check that each was started, or raise GRADWIRE_START_TIMEOUT_S",
+    )
+    opens_at, port = time.monotonic() + min(_NEIGHBOUR_WAIT_S, settings.start_timeout_s / 2), None
+    with SocketStore(_name_of(engine)).listen() as listener:
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        while not poller.poll(50):
+            wait.check(lambda: f"worker{'s' * (settings.workers > 2)} {others} to join")
+            if port is None and time.monotonic() > opens_at:
+                opens_at = float("inf")
+                with contextlib.suppress(PeerError):  # a job on one host does not need that port
+                    port = TorchrunStore(settings, engine)
+            if port is not None and port.has_reader():
+                return False
+    if port is not None:
+        port.close()
+    return True
+
+
+def _name_of(engine: Engine) -> str:
+    return hashlib.sha256(os.fsencode(f"{engine.name}:{engine.job_id}")).hexdigest()[:32]
+
+
 class SocketStore:
     """For one host: an abstract Unix socket, on which the kernel vouches for the user at each end."""
 
@@ -61,16 +95,20 @@ class SocketStore:
     def __init__(self, name: str) -> None:
         self._address = f"\0gradwire-invitation-{os.geteuid()}-{name}"
 
-    def post(self, invitation: bytes) -> None:
-        self._socket = close_in_children(socket.socket(socket.AF_UNIX))
+    def listen(self) -> socket.socket:
+        listener = close_in_children(socket.socket(socket.AF_UNIX))
         try:
-            self._socket.bind(self._address)
+            listener.bind(self._address)
         except OSError:
-            self._socket.close()
+            listener.close()
             raise Error(
                 "another job on this host has the same address and port; give this one its own"
             ) from None
-        self._socket.listen(4096)
+        listener.listen(4096)
+        return listener
+
+    def post(self, invitation: bytes) -> None:
+        self._socket = self.listen()
         Background("invitation", self._hand_out, invitation)
 
     def _hand_out(self, invitation: bytes) -> None:
@@ -147,7 +185,7 @@ class _ServedStores(list[Any]):
 class TorchrunStore:
     """The store at MASTER_ADDR, which the script's own `torch.distributed` may use too."""
 
-    _KEY = "gradwire/invitation"
+    _KEY, _READER_KEY = "gradwire/invitation", "gradwire/reader"
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         from torch.distributed import TCPStore
@@ -173,6 +211,7 @@ class TorchrunStore:
 
     def read(self) -> bytes | None:
         try:
+            self._store.set(self._READER_KEY, "")
             return self._store.get(self._KEY) if self._store.check([self._KEY]) else None
         except RuntimeError as error:
             raise PeerError(f"worker 0's host has gone, with torch's store: {error}") from None
@@ -180,3 +219,11 @@ class TorchrunStore:
     def withdraw(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._store.delete_key(self._KEY)
+
+    def has_reader(self) -> bool:
+        return bool(self._store.check([self._READER_KEY]))
+
+    def close(self) -> None:
+        """For a store that nobody has come to."""
+        with contextlib.suppress(ValueError):
+            context.part(_ServedStores).remove(self._store)
