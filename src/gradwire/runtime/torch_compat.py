@@ -35,6 +35,17 @@ tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
 
+def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The strided tensors in which a tensor of any layout is stored."""
+    if tensor.is_sparse:
+        return sparse_indices(tensor), sparse_values(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor,)
+
+
 def shares_storage(tensor: Tensor) -> bool:
     """Whether any other tensor uses this one's memory."""
     storage = tensor.untyped_storage()  # in older releases, it counts as a user only while we hold it

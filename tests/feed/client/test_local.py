@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, StackDataset, Subset, TensorDataset, random_split
 
 import gradwire as gw
@@ -268,6 +268,18 @@ def test_wrong_arguments_are_refused(source, options, message):
 def test_every_tensor_of_a_nest_goes_to_the_device():
     batch = next(iter(gw.Feed(Mixed(2), batch_size=2, device="meta", pin_memory=True)))
     assert batch["half"].is_meta and batch["pair"].left.is_meta and batch["name"] == ["sample 0", "sample 1"]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_packed_sequences_and_sparse_tensors_go_to_the_device(device):
+    def collate(lengths):
+        packed = pack_sequence([torch.ones(length) for length in lengths], enforce_sorted=False)
+        return packed, torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr()
+
+    packed, *sparse = next(iter(gw.Feed([1, 3, 2], batch_size=3, collate_fn=collate, device=device)))
+    assert {each.device.type for each in (packed.data, packed.sorted_indices, *sparse)} == {device}
+    assert packed.batch_sizes.tolist() == [3, 2, 1]
+    assert [each.layout for each in sparse] == [torch.sparse_coo, torch.sparse_csr]
 
 
 @pytest.mark.gpu

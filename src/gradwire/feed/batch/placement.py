@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from gradwire.feed.batch.containers import map_items
+from gradwire.runtime.torch_compat import dense_parts
 
 
 class PlacedBatch(NamedTuple):
@@ -44,17 +46,21 @@ class BatchPlacer:
 
         def claim(tensor: torch.Tensor) -> torch.Tensor:
             # The allocator would otherwise reuse this memory for the next copy while the step still reads it.
-            tensor.record_stream(stream)
+            for part in dense_parts(tensor):
+                part.record_stream(stream)
             return tensor
 
         return map_tensors(claim, placed.batch)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.is_cpu else tensor
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
     if isinstance(nest, torch.Tensor):
         return function(nest)
+    if isinstance(nest, PackedSequence):  # torch keeps its batch sizes on the CPU
+        data, order, inverse = map_tensors(function, [nest.data, nest.sorted_indices, nest.unsorted_indices])
+        return type(nest)(data, nest.batch_sizes, order, inverse)
     return map_items(lambda item: map_tensors(function, item), nest)
