@@ -22,7 +22,7 @@ from gradwire.errors import PeerError, UsageError
 from gradwire.runtime import clock
 from gradwire.runtime.context import context
 from gradwire.runtime.threads import Background
-from gradwire.runtime.torch_compat import sparse_indices, sparse_values, tree_leaves
+from gradwire.runtime.torch_compat import dense_parts, tree_leaves
 
 _ABORT_AFTER_S = 3.0
 
@@ -79,8 +79,7 @@ class GpuRunner:
         self._choice = choice
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._transports: dict[tuple[str, ...], NcclTransport] = {}
-        # An operation's closure keeps its inputs allocated until its kernels have run.
-        self._in_flight: deque[tuple[torch.cuda.Event, Any]] = deque()
+        self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()  # with each `held_for_gpu`
         self._closed = threading.Event()
         self._aborted = False
         self._is_launching = False
@@ -131,11 +130,12 @@ class GpuRunner:
             transport = self._transport(tuple(gpus), device)
             announce(transport)
             stream.wait_event(operation.ready_on_gpu)
+            held = operation.held_for_gpu = [operation.run]
             result = operation.run(transport, match)
             finished = operation.finished_on_gpu = stream.record_event()
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
-        self._in_flight.append((finished, operation.run))
+        self._in_flight.append((finished, held))
         return result
 
     def close(self) -> None:
@@ -199,20 +199,12 @@ def hand_over(operation: Operation) -> None:
     assert operation.finished_on_gpu is not None
     stream = torch.cuda.current_stream(operation.device)
     stream.wait_event(operation.finished_on_gpu)
+    if operation.held_for_gpu:
+        operation.held_for_gpu.clear()  # whatever this stream now does with their memory comes later
     for leaf in tree_leaves(operation.result):
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-            for part in _dense_parts(leaf):
+            for part in dense_parts(leaf):
                 part.record_stream(stream)
-
-
-def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    if tensor.is_sparse:
-        return sparse_indices(tensor), sparse_values(tensor)
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-    return (tensor,)
 
 
 def await_gpu_results() -> None:

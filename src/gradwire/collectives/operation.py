@@ -36,6 +36,8 @@ class Operation:
     device: torch.device | None = None  # None for the CPU
     ready_on_gpu: "torch.cuda.Event | None" = None
     finished_on_gpu: "torch.cuda.Event | None" = None
+    # Keeps the inputs allocated until the kernels have run, or the caller's stream waits for them.
+    held_for_gpu: list[Any] | None = None
     timeout_s: float | None = None  # how long it may wait for the peers, besides the job's stall timeout
     submitted_at = 0.0
     serial = 0  # how many operations the group ran before this one; the same on every rank

@@ -29,13 +29,17 @@ LEAVE_FAILURES_TO_US = {
 
 
 class NcclTransport(ProcessGroupTransport):
-    """Calls only queue work on the current stream."""
+    """Calls only queue work on the current stream.
+
+    The backend is made from its class. From torch 2.15 the name "nccl" stands for another implementation,
+    whose way of failing gradwire has not been fitted to.
+    """
 
     name = "nccl"
 
     def __init__(self, links: PeerLinks, purpose: str, device: torch.device) -> None:
         super().__init__(links, range(len(links.ranks)), purpose)
-        options = dist.ProcessGroupNCCL.Options()
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         torch_compat.set_timeout(options, BACKEND_TIMEOUT)
         with environment(LEAVE_FAILURES_TO_US):
             backend = self._backend = dist.ProcessGroupNCCL(self._store, self.index, self.size, options)
@@ -51,19 +55,26 @@ class NcclTransport(ProcessGroupTransport):
         self._finish([self._backend.allreduce([out], _reducing(dist.AllreduceOptions(), op))])
 
     def reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
-        if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS and op in ("sum", "mean")):
+        if not (source.numel() and out.dtype in _FLOATS and op in ("sum", "mean")):
             super().reducescatter(source, counts, out, op)
             return
         meter.moved_bytes += source.nbytes - out.nbytes
         options = _reducing(dist.ReduceScatterOptions(), op)
-        self._finish([torch_compat.reduce_scatter_single(self._backend, out, source, options)])
+        if min(counts) == max(counts):
+            self._finish([torch_compat.reduce_scatter_single(self._backend, out, source, options)])
+        else:  # torch launches a reduction to each rank, all as one call
+            self._finish([self._backend.reduce_scatter([out], [list(source.split(list(counts)))], options)])
 
     def allgather(self, out: Tensor, counts: Sequence[int]) -> None:
-        if not (min(counts) == max(counts) > 0 and out.dtype in _FLOATS):
+        if not (out.numel() and out.dtype in _FLOATS):
             super().allgather(out, counts)
             return
-        meter.moved_bytes += out.nbytes // self.size
-        self._finish([torch_compat.allgather_single(self._backend, out, out.split(counts[0])[self.index])])
+        runs = list(out.split(list(counts)))
+        meter.moved_bytes += runs[self.index].nbytes
+        if min(counts) == max(counts):
+            self._finish([torch_compat.allgather_single(self._backend, out, runs[self.index])])
+        else:
+            self._finish([self._backend.allgather([runs], [runs[self.index]])])
 
     def is_broken(self) -> bool:
         """Whether a kernel that is still running may wait for ever."""
