@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import gradwire as gw
+from gradwire.collectives.transports.nccl import NcclTransport
 from tests.optim import test_optimizer as loops
 from tests.optim.reference import adam, batch, both, large_mlp, loss_of, mlp, share, simple_step
 from tests.support.gpus import OVER_LOOPBACK, nccl_pool, one_gpu_pool, pose_as_a_host
@@ -145,6 +147,56 @@ def test_a_rank_without_batches_keeps_updating(pool, shard):
         assert_matches(model, alone)
 
     pool.run(check)
+
+
+class Delay(torch.autograd.Function):
+    """In backward, keeps the GPU busy while the CPU runs ahead."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        torch.cuda._sleep(200_000_000)
+        return gradient
+
+
+@pytest.mark.parametrize("race", ["a view that backward still reads", "a gradient from another stream"])
+def test_a_bucket_waits_for_every_kernel_that_uses_its_gradients(pool, race):
+    def check():
+        size, side = 1 << 21, torch.cuda.Stream()
+        model = nn.ParameterList(torch.zeros(1, size, device=gw.device()) for _ in range(3))
+        bucket_bytes = 4 * size * (1 + ("stream" in race))
+        optimizer = gw.DistributedOptimizer(
+            optim.SGD(model.parameters(), 1), model, bucket_bytes=bucket_bytes, overlap=True
+        )
+        first, second, third = model
+        slope = torch.full([size], gw.rank() + 1.0, device=gw.device())
+        torch.cuda.synchronize()
+        if "view" in race:
+            # Were the reduced gradient read in place of this rank's, the mean would be 2.25 and not 2.5.
+            total = Delay.apply((first + second).view(-1) * slope) + third.view(-1)
+        else:
+            total = (first + second).view(-1) * slope
+            with torch.cuda.stream(side):
+                aside = Delay.apply(third.view(-1) * 1)
+            torch.cuda.current_stream().wait_stream(side)
+            total = total + aside
+        (total * slope).sum().backward()
+        optimizer.step()
+        return [parameter.unique().tolist() for parameter in model]
+
+    assert pool.run(check) == [[[-2.5], [-2.5], [-1.5]]] * 2
+
+
+def test_uneven_shards_take_no_generic_exchange():
+    def check():
+        with mock.patch.object(NcclTransport, "_start", side_effect=AssertionError):
+            total = gw.reducescatter(torch.arange(5.0, device=gw.device()), "sum")
+            return gw.allgather(total).tolist()
+
+    assert nccl_pool().run(check) == [[0, 2, 4, 6, 8]] * 2
 
 
 def test_overlapping_groups_in_opposite_orders_do_not_deadlock():

@@ -273,6 +273,17 @@ def test_sync_batch_norm_on_the_cpu():
         hvd.SyncBatchNorm(2 + hvd.rank())(torch.ones(2, 2 + hvd.rank()))
 
 
+@on_ranks()
+def test_gradients_that_are_views_of_one_tensor_are_each_summed_once():
+    size = 1 << 19  # large enough to travel alone, and in place
+    model = nn.ParameterList([torch.zeros(1, size), torch.zeros(size, 1)])
+    optimizer = wrap(model, op=hvd.Sum)
+    ((model[0].view(-1) + model[1].view(-1)) * torch.ones(size)).sum().backward()
+    assert model[0].grad.data_ptr() == model[1].grad.data_ptr()
+    optimizer.synchronize()
+    assert [parameter.grad.unique().tolist() for parameter in model] == [[2], [2]]
+
+
 @pytest.mark.gpu
 @on_ranks()
 def test_on_gpus():

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -23,10 +24,17 @@ class GradientListener(ABC):
 
     def __init__(self) -> None:
         self.hooks: dict[Tensor, list[RemovableHandle]] = {}
+        self.streams: set[torch.Stream] = set()  # on which this pass's CUDA gradients were computed
         weakref.finalize(self, _remove, self.hooks.values()).atexit = False
 
     @abstractmethod
     def on_gradient(self, parameter: Tensor) -> None: ...
+
+    def await_streams(self) -> None:
+        """Call it before a launch. That waits only for the current stream, and a model may use several."""
+        for stream in tuple(self.streams):
+            if (current := torch.accelerator.current_stream(stream.device_index)) != stream:
+                current.wait_stream(stream)
 
     @classmethod
     def of(cls: type[Kind], parameter: Tensor) -> Kind | None:
@@ -62,6 +70,8 @@ class _Hook:
 
     def __call__(self, parameter: Tensor) -> None:
         if (listener := self.listener()) is not None:
+            if parameter.is_cuda:
+                listener.streams.add(torch.accelerator.current_stream(parameter.get_device()))
             listener.on_gradient(parameter)
 
 

@@ -1,6 +1,6 @@
 """Groups parameters into buckets, and averages one bucket's gradients over a transport."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +83,14 @@ def forms_of(gradients: Gradients) -> list[Form] | None:
     return None if forms.count(_DENSE) == len(forms) else forms
 
 
+def in_use(gradients: Gradients) -> set[int]:
+    """The addresses of those whose memory the rest of backward may read: autograd hands out views.
+
+    Ask at the launch. Later, another user of the memory may be gone while its kernels are still queued.
+    """
+    return {g.data_ptr() for g in gradients if g is not None and not g.is_sparse and shares_storage(g)}
+
+
 class Averaging(NamedTuple):
     """One bucket's reduction. A parameter for which no rank has a gradient gets none, as in one process."""
 
@@ -92,6 +100,7 @@ class Averaging(NamedTuple):
     forms: Sequence[Sequence[Form] | None]  # by rank
     contributors: int  # what the sum is divided by
     wire_dtype: torch.dtype | None
+    used: Container[int] = ()  # from `in_use`
 
     def whole(self) -> list[Tensor | None]:
         """The mean gradients. Large ones that nothing else refers to are overwritten."""
@@ -100,7 +109,7 @@ class Averaging(NamedTuple):
             source, exclusive = self._outgoing(gradient)
             out = source if exclusive else torch.empty_like(source)
             self.transport.allreduce(source, out, "mean")
-            if out.dtype is not gradient.dtype and gradient.is_contiguous() and not shares_storage(gradient):
+            if out.dtype is not gradient.dtype and gradient.is_contiguous() and self._may_overwrite(gradient):
                 out = gradient.view(-1).copy_(out)  # memory that is already mapped
             in_place = out.data_ptr() == gradient.data_ptr()
             mean = self._incoming(out, gradient.dtype)
@@ -164,10 +173,12 @@ class Averaging(NamedTuple):
 
     def _outgoing(self, gradient: Tensor) -> tuple[Tensor, bool]:
         """The flat tensor to send, and whether it may be overwritten."""
-        # Autograd can hand a parameter a view of a gradient that the rest of backward is still reading.
-        unshared = not shares_storage(gradient)
+        unshared = self._may_overwrite(gradient)
         source = self._on_wire(gradient.contiguous().view(-1))
         return source, unshared or source.data_ptr() != gradient.data_ptr()
+
+    def _may_overwrite(self, gradient: Tensor) -> bool:
+        return gradient.data_ptr() not in self.used and not shares_storage(gradient)
 
     def _on_wire(self, flat: Tensor) -> Tensor:
         return flat if self.wire_dtype is None or not flat.is_floating_point() else flat.to(self.wire_dtype)

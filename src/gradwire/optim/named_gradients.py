@@ -19,6 +19,7 @@ from gradwire.optim.backward import GradientListener
 from gradwire.optim.buckets import overlap_pays as overlap_pays  # for a `Launch`
 from gradwire.optim.buckets import zero_gradient
 from gradwire.optim.slicing import sparse_weights
+from gradwire.runtime.torch_compat import shares_storage
 
 # A larger gradient travels alone, as soon as it is there.
 _BUCKET_BYTES = 1 << 20
@@ -147,6 +148,7 @@ class NamedGradients(GradientListener):
                         parameter.grad = tensor.detach().clone()
             bucket.flights, bucket.ready = [], 0
         self._counts.clear()
+        self.streams.clear()
         self._launched = 0
 
     def _watch_thawed(self) -> None:
@@ -155,6 +157,7 @@ class NamedGradients(GradientListener):
             self.watch(names)
 
     def _start(self, bucket: _Bucket, *, early: bool) -> None:
+        self.await_streams()
         by_device: dict[torch.device, list[tuple[Tensor, str]]] = {}
         for parameter, name in bucket.parameters.items():
             by_device.setdefault(parameter.device, []).append((parameter, name))
@@ -175,7 +178,10 @@ class NamedGradients(GradientListener):
             if not self._sparse_as_dense:
                 return gradient, None
             gradient = gradient.to_dense()
-        return self._compressor.compress(gradient)
+        sent, context = self._compressor.compress(gradient)
+        # Autograd hands out views, which another parameter or the rest of backward may be using too.
+        is_used = sent.layout is torch.strided and shares_storage(sent)
+        return sent.detach().clone() if is_used else sent, context
 
     def _deliver(self, bucket: _Bucket) -> None:
         for future, parameters, _, contexts in bucket.flights:

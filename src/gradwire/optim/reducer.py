@@ -1,7 +1,7 @@
 """Averages an optimizer's gradients while backward produces them."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,16 @@ from gradwire.collectives import Future, Match, Operation, Transport, world
 from gradwire.errors import MismatchError
 from gradwire.optim.agreement import Agreement
 from gradwire.optim.backward import BackwardPass, GradientListener
-from gradwire.optim.buckets import Averaging, Form, Gradients, forms_of, overlap_pays, plan_buckets, scaled
+from gradwire.optim.buckets import (
+    Averaging,
+    Form,
+    Gradients,
+    forms_of,
+    in_use,
+    overlap_pays,
+    plan_buckets,
+    scaled,
+)
 from gradwire.optim.edits import Edits
 from gradwire.optim.group import OptimizerGroup
 from gradwire.optim.slices import Slices
@@ -178,6 +187,7 @@ class Reducer(GradientListener):
         if weighing.total is not None and any(note.has_uncounted for note in notes.values()):
             raise MismatchError(f"{self._group}: {MIXED_PASSES}")
         step.note_reduction(weighing)
+        self.streams.clear()
         self._refilled = set()
         if refilled := {index for note in notes.values() for index in note.refilled}:
             for index in sorted(refilled):
@@ -332,6 +342,7 @@ class Reducer(GradientListener):
         is_weighed: bool = False,
     ) -> None:
         bucket, gradients, step = self._buckets[index], [], self._step
+        self.await_streams()
         for parameter in bucket:
             gradient, parameter.grad = parameter.grad, None
             gradients.append(None if gradient is None else _sendable(gradient))
@@ -344,11 +355,13 @@ class Reducer(GradientListener):
             ending = (step.has_uncounted, *held, signals)
         counts = None if is_weighed else step.counts
         note = _Note(forms_of(gradients), counts, timing, list(self._refilled), kept, *ending)
-        operation = self._operation(index, gradients, note)
+        operation = self._operation(index, gradients, note, in_use(gradients) if in_background else ())
         future = self._group.communicator.submit(operation, in_background=in_background)
         self._launched[index] = (future, gradients)
 
-    def _operation(self, index: int, gradients: Gradients, note: _Note) -> Operation:
+    def _operation(
+        self, index: int, gradients: Gradients, note: _Note, used: Container[int] = ()
+    ) -> Operation:
         bucket = self._buckets[index]
         counts = None if self.slices is None else self.slices.counts_of(bucket)
 
@@ -360,7 +373,7 @@ class Reducer(GradientListener):
             factor = weighing.factor(note.counts[0] if note.counts else 0.0)
             own = gradients if factor == 1 else [g if g is None else scaled(g, factor) for g in gradients]
             wire_dtype = self._wire_dtype if transport.size > 1 or counts else None
-            averaging = Averaging(transport, bucket, own, forms, len(notes), wire_dtype)
+            averaging = Averaging(transport, bucket, own, forms, len(notes), wire_dtype, used)
             means = averaging.whole() if counts is None else averaging.sliced(counts)
             return _Averaged(means, notes, weighing, factor)
 
