@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from operator import attrgetter
 from unittest import mock
 
 import pytest
@@ -163,10 +164,14 @@ def test_stale_gradients_raise_or_add_nothing(pool, options):
     assert pool.run(work) == [[-0.75, -0.25, 0.5]] * 2
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "edited", [lambda weight: weight.detach(), attrgetter("data")], ids=["detach", "data"]
+)
 @pytest.mark.parametrize("options", CLUSTER)
-def test_multipliers_frozen_parameters_and_edited_weights(pool, options):
+def test_multipliers_frozen_parameters_and_edited_weights(pool, options, edited, device):
     def work():
-        scaled, clamped, frozen = (nn.Parameter(torch.ones(1), requires_grad=n < 2) for n in range(3))
+        scaled, clamped, frozen = (nn.Parameter(torch.ones(1, device=device), n < 2) for n in range(3))
         scaled.lr_mult, scaled.wd_mult = 2, 0
         trainer = gw.kv.Trainer([scaled, clamped, frozen], "sgd", {"learning_rate": 1, "wd": 1}, **options)
         frozen += gw.rank() == 0
@@ -174,11 +179,22 @@ def test_multipliers_frozen_parameters_and_edited_weights(pool, options):
             (scaled + clamped * clamped).backward()
             trainer.step(1)
             last = clamped.item()
-            with torch.no_grad():
-                clamped.clamp_(-0.5, 0.5)
+            edited(clamped).clamp_(-0.5, 0.5)
         return scaled.item(), last, frozen.item()
 
     assert pool.run(work) == [(-7, 2, 2)] * 2
+
+
+def test_an_edit_through_data_under_dist_async_is_not_undone_in_silence():
+    weight = nn.Parameter(torch.zeros(1))
+    trainer = gw.kv.Trainer([weight], "sgd", {"learning_rate": 1}, "dist_async")
+    weight.sum().backward()
+    trainer.step(1)
+    weight.data.fill_(5)
+    weight.sum().backward()
+    with pytest.warns(UserWarning, match="servers own the weights"):
+        trainer.step(1)
+    assert weight.item() == -2
 
 
 def test_async_workers_take_unequal_numbers_of_steps(any_pool):

@@ -11,6 +11,7 @@ import torch.cuda.comm
 from gradwire.errors import UsageError
 from gradwire.kv.client.values import Rows
 from gradwire.kv.kernels import rows as row_kernels
+from gradwire.kv.kernels.fingerprint import fingerprint as of_words
 from gradwire.kv.placement import STORED_DTYPES, Key, KeyPlacement, KeySpec
 from gradwire.runtime import torch_compat
 
@@ -99,6 +100,14 @@ def host_array(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
 
 def shares_memory(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype is dtype and tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous()
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """Changes with a dense tensor's values, even by writes that torch's version counter does not see."""
+    if not tensor.is_cpu:
+        return int(tensor.detach().contiguous().reshape(-1).view(torch.int16).sum())
+    dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+    return int(of_words(host_array(tensor, dtype).reshape(-1).view(np.uint32)))
 
 
 def id_array(placement: KeyPlacement, ids: Tensor) -> np.ndarray:

@@ -19,6 +19,9 @@ class ChangedRows:
         # Of each key that has had a sparse gradient, by shard. Where there is none, the parameter may differ.
         self._marks: dict[int, dict[int, int]] = {}
 
+    def __contains__(self, key: int) -> bool:
+        return key in self._marks
+
     def forget(self, keys: Iterable[int]) -> None:
         """Call it for the parameters that anything but `pull` has written."""
         for key in keys:

@@ -11,11 +11,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradwire.kv.kernels.fingerprint import fingerprint
 from gradwire.kv.store import tensors
 from gradwire.kv.store.interface import StoreCall
 from gradwire.kv.store.sharded import ShardedStore
@@ -78,7 +76,7 @@ class EarlyPushes:
                     continue
                 # Writes through `.data` or NumPy leave the version as it was.
                 same = gradient is ready.gradient and torch_compat.version(gradient) == ready.version
-                if same and _fingerprint(gradient) == staged_prints[key]:
+                if same and tensors.fingerprint(gradient) == staged_prints[key]:
                     intact.add(key)
                 elif self._enabled:
                     self._enabled = False
@@ -97,15 +95,8 @@ class EarlyPushes:
             if ready.computed is not None:
                 ready.computed.synchronize()
         # Taken before the send, so that an edit which races with it is noticed.
-        fingerprints = {key: _fingerprint(ready.gradient) for key, ready in bucket.items()}
+        fingerprints = {key: tensors.fingerprint(ready.gradient) for key, ready in bucket.items()}
         with StoreCall(self._store, "Trainer push"):
             values = {key: self._store.encode(key, [ready.gradient]) for key, ready in bucket.items()}
             self._store.client.stage(dict(values.items()))
         return fingerprints
-
-
-def _fingerprint(gradient: Tensor) -> int:
-    if not gradient.is_cpu:
-        return int(gradient.detach().contiguous().reshape(-1).view(torch.int16).sum())
-    dtype = torch.float64 if gradient.dtype is torch.float64 else torch.float32
-    return int(fingerprint(tensors.host_array(gradient, dtype).reshape(-1).view(np.uint32)))

@@ -12,7 +12,6 @@ from gradwire.kv.protocol import Mode
 from gradwire.kv.rule import Rule
 from gradwire.kv.store import tensors
 from gradwire.kv.table import contents
-from gradwire.runtime import torch_compat
 
 
 class LocalUpdate:
@@ -22,7 +21,6 @@ class LocalUpdate:
         self.client = Client.in_process(Mode(), settings)
         self._tables = self.client.local_tables
         self._params = params
-        self._versions: dict[int, int] = {}
         for key, param in params.items():
             spec = tensors.spec_of(key, param)
             self.client.init([spec], [tensors.host_array(param, tensors.stored_dtype(spec))])
@@ -39,7 +37,6 @@ class LocalUpdate:
                 torch.autograd.graph.increment_version(param)
             else:
                 tensors.overwrite(param, torch.from_numpy(table.weight).view(param.shape))
-            self._versions[key] = torch_compat.version(param)
 
     def dump(self) -> dict[str, Any]:
         """Weights are the model's to save, except where ours have more precision."""
@@ -53,7 +50,6 @@ class LocalUpdate:
 
     def restore(self, dumped: dict[str, Any]) -> None:
         contents.restore(self._tables, dumped)
-        self._versions.clear()
 
     def _bind(self, key: int) -> bool:
         """Makes the table hold the parameter's present value. Tells whether they share memory."""
@@ -63,7 +59,7 @@ class LocalUpdate:
             table.weight = tensors.host_array(param, dtype).reshape(table.weight.shape)
             return True
         copy = torch.from_numpy(table.weight).view(param.shape)
-        may_differ = param.is_cpu or self._versions.get(key) != torch_compat.version(param)
-        if may_differ and not torch.equal(copy.to(param.device, param.dtype), param):
+        # Only the values tell, since an edit through `.data` leaves the version as it was.
+        if not torch.equal(copy.to(param.device, param.dtype), param):
             tensors.overwrite(copy, param)
         return False

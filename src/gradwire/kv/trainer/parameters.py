@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import compress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -31,7 +32,13 @@ from gradwire.runtime import torch_compat
 from gradwire.runtime.participant import STORE, Participant
 from gradwire.trace.meter import optimizer_step
 
-_UNKNOWN_VERSION = -1
+
+class _Version(NamedTuple):
+    counted: int  # by torch, which misses writes through `.data`
+    fingerprint: int | None
+
+
+_UNKNOWN_VERSION = _Version(-1, None)
 
 
 class TrainedParameters(Participant):
@@ -61,7 +68,7 @@ class TrainedParameters(Participant):
         self._local_update: LocalUpdate | None = None
         self._early_pushes: EarlyPushes | None = None
         self._changed_rows = ChangedRows()
-        self._versions: dict[int, int] = {}  # of the parameters, when they last equalled the store's
+        self._versions: dict[int, _Version] = {}  # of the parameters, when they last equalled the store's
         # After `allreduce_grads`, the keys to whose sum this worker added.
         self._reduced: set[int] | None = None
         if not job.is_newcomer:
@@ -234,21 +241,35 @@ class TrainedParameters(Participant):
         return facts[0], list(compress(keys, facts[1:])), list(compress(keys, facts[1 + count :]))
 
     def _touched_keys(self) -> list[int]:
-        present = self._present_versions()
-        return [key for key, version in self._versions.items() if present[key] != version]
+        return [key for key, version in self._versions.items() if self._version(key) != version]
 
-    def _present_versions(self) -> dict[int, int]:
-        return {key: torch_compat.version(param) for key, param in self._params.items()}
+    def _present_versions(self) -> dict[int, _Version]:
+        return {key: self._version(key) for key in self._params if self.on_store}
+
+    def _version(self, key: int) -> _Version:
+        """Reading the whole of a sparse parameter would cost more than its step does."""
+        param = self._params[key]
+        return _Version(
+            torch_compat.version(param), None if key in self._changed_rows else tensors.fingerprint(param)
+        )
 
     def _edited_keys(self) -> set[int]:
         """Parameters that the script has changed since the store last wrote them."""
         if not self.on_store:
             return set()
         store, touched = self._sharded, self._touched_keys()
+        self._changed_rows.forget(touched)
         if store.type == "dist_async":
             for key in touched:
                 param = self._params[key]
-                if (id(param), torch_compat.version(param)) not in store.last_pulls.get(key, ()):
+                counted = torch_compat.version(param)
+                if counted == self._versions[key].counted:  # perhaps a pull into `.data`, which does no harm
+                    warnings.warn(
+                        f"gradwire: parameter {self._names[key]} was written through .data, but under "
+                        "dist_async the servers own the weights, so the next step replaces it with theirs",
+                        stacklevel=1,
+                    )
+                elif (id(param), counted) not in store.last_pulls.get(key, ()):
                     raise UsageError(
                         f"parameter {self._names[key]} was changed in place, but under dist_async the "
                         "servers own the weights; set them before the Trainer's first use, or with gw.State"
@@ -275,7 +296,6 @@ class TrainedParameters(Participant):
             store.send(self._gradients(group, fresh, staged), rule)
         # The first pull covers frozen parameters too: rank 0 may have loaded them after the broadcast.
         pulled = {*keys, *edited} if self._has_stepped else self._params
-        self._changed_rows.forget(self._touched_keys())
         self._changed_rows.pull(store, {key: param for key, param in self._params.items() if key in pulled})
         self._versions = self._present_versions()
 
