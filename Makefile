@@ -4,7 +4,7 @@ PYTEST_ARGS ?= -m "not slow"
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-versions lint install
+.PHONY: demo test test-versions gpu-check lint install
 
 demo: $(INSTALLED)
 	$(BIN)/gradwire run -n 2 examples/digits.py
@@ -15,6 +15,10 @@ test: $(INSTALLED)
 test-versions:
 	.ci/versions lowest
 	.ci/versions newest
+
+# It installs nothing, so that it runs with no network, and on the torch that the machine has.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR) $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

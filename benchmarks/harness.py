@@ -17,26 +17,29 @@ def in_turns(
     calls: int,
     turns: int = 5,
     between: Callable[[], object] = lambda: None,
+    drain: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
     """Each contender's seconds per call: the median over its turns of the mean of `calls` calls.
 
-    An untimed call opens each turn. `between` lines the ranks up before it.
+    An untimed call opens each turn. `between` lines the ranks up before it. `drain` waits for queued work.
     """
     means: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(turns + 1):
         for name, call in contenders.items():
             between()
             call()
+            drain()
             started = time.perf_counter()
             for _ in range(calls if turn else 2):  # the first turn only warms up
                 call()
+            drain()
             if turn:
                 means[name].append((time.perf_counter() - started) / calls)
     return {name: statistics.median(values) for name, values in means.items()}
 
 
 @contextmanager
-def torch_gloo(interface: str = "lo") -> Iterator[None]:
+def torch_gloo(interface: str = "lo", *, with_nccl: bool = False) -> Iterator[None]:
     """torch.distributed's default group among this job's workers, which share a file system."""
     import torch.distributed as dist
 
@@ -45,7 +48,8 @@ def torch_gloo(interface: str = "lo") -> Iterator[None]:
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     with tempfile.TemporaryDirectory() as own_folder:
         store = dist.FileStore(os.path.join(gw.broadcast_object(own_folder), "store"), gw.size())
-        dist.init_process_group("gloo", store=store, rank=gw.rank(), world_size=gw.size())
+        backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=gw.rank(), world_size=gw.size())
         try:
             yield
         finally:

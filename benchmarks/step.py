@@ -2,20 +2,23 @@
 
 import argparse
 import os
+from dataclasses import replace
 
 import torch
 
 import gradwire as gw
 from benchmarks.harness import duration, in_turns, print_table, torch_gloo
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
 
 
-def measure(names: list[str], turns: int) -> dict[str, dict[str, float]]:
+def measure(names: list[str], turns: int, device: torch.device | str = "cpu") -> dict[str, dict[str, float]]:
     torch.set_num_threads(1)
     times = {}
-    with torch_gloo():
+    on_gpu = torch.device(device).type == "cuda"
+    drain = torch.cuda.synchronize if on_gpu else lambda: None
+    with torch_gloo(with_nccl=on_gpu):
         for name in names:
-            workload = WORKLOADS[name]
+            workload = replace((WORKLOADS | GPU_WORKLOADS)[name], device=device)
             contenders = {
                 "no communication": workload.alone(),
                 "default DDP": workload.ddp(tuned=False),
@@ -23,7 +26,9 @@ def measure(names: list[str], turns: int) -> dict[str, dict[str, float]]:
                 "shard=False": workload.gradwire(shard=False),
                 "shard=True": workload.gradwire(shard=True),
             }
-            times[name] = in_turns(contenders, calls=workload.steps_per_turn, turns=turns, between=gw.barrier)
+            times[name] = in_turns(
+                contenders, calls=workload.steps_per_turn, turns=turns, between=gw.barrier, drain=drain
+            )
     return times
 
 

@@ -1,4 +1,4 @@
-"""The three training steps that the benchmarks share, and DDP's ways to run them."""
+"""The training steps that the benchmarks share, and DDP's ways to run them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ class Workload:
     batch_shape: tuple[int, ...]
     uses_adam: bool
     steps_per_turn: int
+    device: torch.device | str = "cpu"
 
     def optimizer(self, parameters: Iterable[Tensor], *, fused: bool) -> Optimizer:
         if self.uses_adam:
@@ -34,10 +35,8 @@ class Workload:
 
     def step(self, model: nn.Module, optimizer: Optimizer) -> Step:
         # Random labels on changing inputs keep the gradients from vanishing into slow denormal numbers.
-        inputs, labels = (
-            torch.randn(16, *self.batch_shape),
-            torch.empty(self.batch_shape[0], dtype=torch.int64),
-        )
+        inputs = torch.randn(16, *self.batch_shape, device=self.device)
+        labels = torch.empty(self.batch_shape[0], dtype=torch.int64, device=self.device)
         batches = iter(range(1 << 62))
 
         def step() -> None:
@@ -49,18 +48,20 @@ class Workload:
 
     def ddp(self, *, tuned: bool) -> Step:
         """Tuned means bucket views, a static graph and fused Adam."""
-        model = DistributedDataParallel(self.model(), gradient_as_bucket_view=tuned, static_graph=tuned)
+        model = DistributedDataParallel(
+            self.model().to(self.device), gradient_as_bucket_view=tuned, static_graph=tuned
+        )
         return self.step(model, self.optimizer(model.parameters(), fused=tuned))
 
     def gradwire(self, *, shard: bool, compression: str | None = None) -> Step:
-        model = self.model()
+        model = self.model().to(self.device)
         optimizer = self.optimizer(model.parameters(), fused=True)
         return self.step(
             model, gw.DistributedOptimizer(optimizer, model, shard=shard, compression=compression)
         )
 
     def alone(self) -> Step:
-        model = self.model()
+        model = self.model().to(self.device)
         return self.step(model, self.optimizer(model.parameters(), fused=True))
 
 
@@ -68,4 +69,7 @@ WORKLOADS = {
     "tiny": Workload(lambda: mlp(2, 4, 4, 10), (1, 2), uses_adam=True, steps_per_turn=100),
     "cnn": Workload(Net, (32, 1, 28, 28), uses_adam=False, steps_per_turn=6),
     "wide": Workload(lambda: mlp(784, 2048, 2048, 2048, 10), (32, 784), uses_adam=True, steps_per_turn=4),
+}
+GPU_WORKLOADS = {
+    "deep": Workload(lambda: mlp(784, *[2048] * 8, 10), (8192, 784), uses_adam=True, steps_per_turn=4),
 }

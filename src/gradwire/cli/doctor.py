@@ -81,6 +81,7 @@ def _torch_features() -> Iterator[Finding]:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         yield Finding(f"GPU {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
+    yield Finding("GPU code", "is little tested: run `make gpu-check` in a clone of gradwire")
 
 
 def _horovod() -> Iterator[Finding]:
