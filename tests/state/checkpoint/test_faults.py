@@ -215,6 +215,16 @@ def test_a_job_cannot_save_over_a_run_that_it_has_not_loaded(place):
     assert numbers(place) == [1, 2]
 
 
+def test_a_rerun_claims_the_best_models_folder_without_taking_its_state(tmp_path):
+    marked(1).save(tmp_path / "best")
+    become_another_job()
+    with pytest.raises(ExistsError, match=r"gw\.State\(\)\.load"):
+        marked(2).save(tmp_path / "best")
+    assert gw.State().load(tmp_path / "best")
+    marked(2).save(tmp_path / "best", keep=1)
+    assert numbers(tmp_path / "best") == [2]
+
+
 @pytest.mark.parametrize(("owner", "name"), [(tensor_file, "write"), (manifest.Manifest, "write")])
 def test_of_two_overlapping_saves_one_is_refused(place, monkeypatch, owner, name):
     save_steps(place, [1])

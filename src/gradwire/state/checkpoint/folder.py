@@ -279,7 +279,8 @@ class CheckpointFolder:
     def _intrusion(self, name: str) -> ExistsError:
         return ExistsError(
             f"another job or State wrote {self.place / name}, which this one has not loaded. To continue "
-            "that run, stop it and call state.load() first; otherwise give each run a folder of its own"
+            "that run, stop it and call state.load() first, or gw.State().load() for a folder that you only "
+            "save to; otherwise give each run a folder of its own"
         )
 
     def _outdated(self, published: str, keep: int) -> list[Checkpoint]:
