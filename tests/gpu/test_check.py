@@ -1,8 +1,12 @@
 """What `make gpu-check` concludes. These need no GPU."""
 
+import os
+from unittest import mock
+
 import pytest
 
-from benchmarks.gpu_check import read_outcomes, report
+with mock.patch.dict(os.environ):  # the benchmarks switch progress lines off, and other tests read those
+    from benchmarks.gpu_check import read_outcomes, report
 
 
 def steps(ours):
