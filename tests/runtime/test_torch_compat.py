@@ -38,6 +38,18 @@ def test_sparse_parts_of_an_uncoalesced_tensor_are_its_own_memory():
     assert tensor.to_dense().tolist() == [0, 10]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("layout", ["strided", "sparse_coo", "sparse_csr", "sparse_csc"])
+def test_dense_parts_are_all_of_a_tensors_memory(layout):
+    dense = torch.tensor([[0.0, 2.0], [0.0, 0.0]])
+    tensor = dense.clone() if layout == "strided" else dense.to_sparse(layout=getattr(torch, layout))
+    *indices, values = compat.dense_parts(tensor)
+    assert len(indices) == {"strided": 0, "sparse_coo": 1}.get(layout, 2)
+    assert all(part.layout is torch.strided for part in (*indices, values))
+    values.mul_(3)
+    assert torch.equal(tensor.to_dense(), 3 * dense)
+
+
 def test_flatten_unflatten_and_copy_each():
     sources, targets = [torch.ones(2, 1), torch.zeros(1)], [torch.empty(2, 1), torch.empty(1)]
     flat = compat.flatten(sources)
