@@ -43,6 +43,31 @@ def test_distinct_keeps_the_order_of_first_appearance(ids):
 @given(st.lists(st.integers(0, 199), max_size=60), st.sampled_from([200, 10**9]))
 def test_ascending_by_bitmap_and_by_sorting(ids, count):
     assert rows.ascending(np.array(ids, np.int64), count).tolist() == sorted(set(ids))
+    found, positions = rows.distinct(np.array(ids, np.int64), count)
+    assert len(found) == len(set(ids)) and found[positions].tolist() == ids
+
+
+@given(st.lists(INT64 | st.integers(-1, 9), max_size=40), st.integers(1, 9))
+def test_kernels_on_ids_equal_numpy(ids, parts):
+    ids = np.array(ids, np.int64)
+    assert rows.all_below(ids, parts) == ((ids >= 0) & (ids < parts)).all()
+    starts, (blocks, positions, dealt) = np.zeros(parts + 2, np.int64), np.empty((3, len(ids)), np.int64)
+    rows.find_blocks(ids, parts, blocks)
+    assert np.array_equal(blocks, ids // parts)
+    rows.deal(ids, starts, positions, dealt)
+    owners = rows.owners(ids, parts)
+    assert np.array_equal(positions, np.argsort(owners, kind="stable")) and np.array_equal(
+        dealt, ids[positions]
+    )
+    assert np.array_equal(starts[:-1], np.searchsorted(owners[positions], range(parts + 1)))
+
+
+@pytest.mark.parametrize("count", [3, 100_001])  # a batch kernel is compiled once for each
+@pytest.mark.parametrize(("last", "is_finite"), [(3e38, True), (np.nan, False), (-np.inf, False)])
+def test_all_finite_looks_at_every_value_and_not_at_their_sum(count, last, is_finite):
+    values = np.full((count, 3), 3e38, np.float32)
+    values[-1, -1] = last
+    assert rows.all_finite(values) == is_finite
 
 
 @given(st.lists(st.integers(0, 2), max_size=20))

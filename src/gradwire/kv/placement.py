@@ -145,7 +145,10 @@ class KeyPlacement:
         return [np.flatnonzero(owners == part) for part in range(self.parts)]
 
     def slots(self, part: int, ids: np.ndarray) -> np.ndarray:
-        return ids // self.parts if self.is_dealt else ids - self.start(part)
+        if not self.is_dealt:
+            return ids - self.start(part)
+        row_kernels.find_blocks(ids, self.parts, blocks := np.empty(len(ids), np.int64))
+        return blocks
 
     def select(self, array: np.ndarray, part: int) -> Payload:
         """A part of a whole, contiguous value, without a copy."""
@@ -160,6 +163,6 @@ class KeyPlacement:
 
     def require_ids(self, ids: np.ndarray) -> None:
         """Raises for the first id that is no row of this key."""
-        if not self.spec.max_bytes and len(ids) and int(ids.view(np.uint64).max()) >= self.rows:
+        if not self.spec.max_bytes and not row_kernels.all_below(ids, self.rows):
             stray = ids[(ids < 0) | (ids >= self.rows)][0]
             raise UsageError(f"id {stray} is out of range for key {self.spec.key!r} of {self.rows} rows")

@@ -12,8 +12,8 @@ from torch import nn
 
 import gradwire as gw
 from gradwire.kv import protocol
+from gradwire.kv.client.client import pull_rows
 from gradwire.kv.client.connections import RemoteLink
-from gradwire.kv.embedding import lookups
 from tests.kv.embedding import programs
 from tests.kv.embedding.programs import Run, compare, own
 from tests.kv.helpers import seeded, splitting_at
@@ -195,6 +195,26 @@ def test_a_table_whose_output_is_unused_or_that_is_frozen_stays():
     assert moved == ["user"]
 
 
+def test_outputs_of_one_lookup_are_as_independent_as_torchs():
+    """They come from one node of the graph, which must not show."""
+    sgd, ids = gw.kv.optimizer("sgd", learning_rate=1.0), torch.tensor([0, 2])
+    tables = {name: gw.kv.Embedding(3, 1, "local", optimizer=sgd, std=0) for name in "ab"}
+    outputs = gw.kv.EmbeddingCollection(tables)({"a": ids, "b": ids})
+
+    def weights():
+        return [table.to_embedding().weight.flatten().tolist() for table in tables.values()]
+
+    factor = torch.tensor(2.0, requires_grad=True)
+    loss = (factor * outputs["a"]).sum()
+    assert torch.autograd.grad(loss, outputs["a"], retain_graph=True)[0].tolist() == [[2], [2]]
+    loss.backward(inputs=[factor], retain_graph=True)
+    assert weights() == [[0, 0, 0], [0, 0, 0]]
+    loss.backward()
+    assert weights() == [[-2, 0, -2], [0, 0, 0]]
+    outputs["b"].mul_(3).sum().backward()
+    assert weights() == [[-2, 0, -2], [-3, 0, -3]]
+
+
 def test_hooks_subclasses_and_exported_copies_are_called():
     class Hashed(gw.kv.Embedding):
         def forward(self, input):
@@ -206,7 +226,7 @@ def test_hooks_subclasses_and_exported_copies_are_called():
     tables.copied = tables["copied"].to_embedding()
     ids = {"hashed": torch.tensor([99])} | dict.fromkeys(given, torch.tensor([4]))
     tables.prefetch(ids)
-    with mock.patch.object(lookups, "look_up", wraps=lookups.look_up) as look_up:
+    with mock.patch("gradwire.kv.embedding.features.pull_rows", wraps=pull_rows) as look_up:
         outputs = tables(ids)
     assert list(outputs) == list(ids) and look_up.call_count == 3
     assert not outputs["hooked"].any() and torch.equal(outputs["copied"], given["copied"](ids["copied"]))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradwire.collectives import eager
 from gradwire.errors import UsageError
-from gradwire.kv.embedding import lookups
+from gradwire.kv.embedding.features import look_up, prefetch
 from gradwire.kv.embedding.modules import Embedding, EmbeddingBag
 
 # By feature: its ids, or the arguments of its table's forward.
@@ -55,7 +55,7 @@ class EmbeddingCollection(nn.Module):
         """Starts to fetch the rows of a coming `forward(features)`. It never changes a synchronous result."""
         calls = self._calls(features).values()
         fused = [table.__feature__(*own) for table, own in calls if _is_fusible(table)]
-        lookups.prefetch([(feature.table, feature.ids) for feature in fused], "EmbeddingCollection.prefetch")
+        prefetch([(feature.table, feature.ids) for feature in fused], "EmbeddingCollection.prefetch")
 
     def _calls(self, features: Features) -> dict[str, tuple[Any, tuple[Any, ...]]]:
         if not isinstance(features, Mapping):
@@ -74,4 +74,4 @@ def _is_fusible(table: nn.Module) -> bool:
 @eager
 def _look_up(calls: Mapping[str, tuple[Any, tuple[Any, ...]]]) -> dict[str, Tensor]:
     features = [table.__feature__(*own) for table, own in calls.values()]
-    return dict(zip(calls, lookups.look_up(features, "EmbeddingCollection.forward"), strict=True))
+    return dict(zip(calls, look_up(features, "EmbeddingCollection.forward"), strict=True))

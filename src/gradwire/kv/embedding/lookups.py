@@ -1,14 +1,13 @@
-"""The inside of tables: pulls the rows of a batch, prefetches, and pushes their gradients.
+"""The inside of tables: which rows have been prefetched, where a gradient waits, and when it is pushed.
 
-`TableLookups` decides for one table. The functions below it do the traffic, for any number at once.
+`TableLookups` decides for one table. The functions below it push and prefetch for any number at once.
 """
 
 import logging
-import math
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -17,9 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradwire.collectives import eager
 from gradwire.errors import Error, UsageError
-from gradwire.kv.client.client import Client, RowQuery, Rules, prefetch_rows, pull_rows, push_all
+from gradwire.kv.client.client import Client, RowQuery, Rules, prefetch_rows, push_all
 from gradwire.kv.client.values import Absent, Rows, Value
 from gradwire.kv.embedding import loading
 from gradwire.kv.embedding.torch_hooks import TorchHooks
@@ -30,7 +28,6 @@ from gradwire.kv.rule import Rule, wide_states
 from gradwire.kv.store import tensors
 from gradwire.kv.store.interface import StoreCall, calling_all
 from gradwire.kv.store.sharded import ShardedStore
-from gradwire.runtime.backward import after_whole_backward
 from gradwire.runtime.context import context
 from gradwire.runtime.participant import Participant
 from gradwire.runtime.step import GradientKeeper, RowGradient, StepTable
@@ -53,21 +50,13 @@ class DDPStep(Protocol):
     def forget(self) -> None: ...
 
 
-class Feature(NamedTuple):
-    """One call of a table. `finish` makes its output from distinct rows, and each id's position in them."""
-
-    table: "TableLookups"
-    ids: Tensor
-    finish: Callable[[Tensor, np.ndarray], Tensor]
-    training: bool
-
-
-class _Batch:
+class Batch:
     """The ids of one lookup and, if they were prefetched, the rows as of one version of the table."""
 
     def __init__(self, table: "TableLookups", ids: np.ndarray) -> None:
         self.ids = ids
         self.client, self.key, self._padding = table.store.client, table.key, table.padding
+        self._rows = table.store.client.placements[table.key].rows  # none, if the table grows
         self.state_arrays: int | None = None  # as in a `RowQuery`
         self.fetch: Future[list[np.ndarray]] | None = None  # perhaps of other tables' batches too
         self.place_in_fetch = 0
@@ -78,9 +67,9 @@ class _Batch:
     def distinct(self) -> tuple[np.ndarray, np.ndarray]:
         """Padding has no row, and the position -1."""
         if self._padding is None:
-            return row_kernels.distinct(self.ids)
+            return row_kernels.distinct(self.ids, self._rows)
         counts, positions = self.ids != self._padding, np.full(len(self.ids), -1)
-        ids, positions[counts] = row_kernels.distinct(self.ids[counts])
+        ids, positions[counts] = row_kernels.distinct(self.ids[counts], self._rows)
         return ids, positions
 
     def query(self, state_arrays: int | None) -> RowQuery:
@@ -113,7 +102,7 @@ class TableLookups(Participant, StepTable):
         self._gradients: list[RowGradient] = []
         self._ddp_step: weakref.ref[DDPStep] | None = None
         self._warnings: set[str] = set()
-        self._upcoming: deque[_Batch] = deque(maxlen=_MAX_PREFETCHED_BATCHES)
+        self._upcoming: deque[Batch] = deque(maxlen=_MAX_PREFETCHED_BATCHES)
         store.client.init([spec], [None])
         store.client.join([self.key])
         store.tables[self.key] = weakref.ref(self)
@@ -122,9 +111,9 @@ class TableLookups(Participant, StepTable):
 
     # Lookups
 
-    def expect(self, ids: np.ndarray) -> _Batch | None:
+    def expect(self, ids: np.ndarray) -> Batch | None:
         """Notes a coming batch. Gives it back if it can be fetched now, and else a push will come first."""
-        self._upcoming.append(batch := _Batch(self, ids))
+        self._upcoming.append(batch := Batch(self, ids))
         batch.state_arrays = self.state_arrays()
         is_next = not self._awaits_backward and len(self._upcoming) == 1
         return batch if is_next or not self._is_learning() else None
@@ -155,25 +144,20 @@ class TableLookups(Participant, StepTable):
         schedule = self._schedule() or self.store.trainer_schedule
         return wide_states(schedule.kernel) if schedule else 0
 
-    def track(
-        self, batch: _Batch, rows: Tensor, collected: dict["TableLookups", None], training: bool
-    ) -> Tensor:
-        """Makes autograd deliver the rows' gradient. The tables of one lookup share `collected`."""
-        if self._is_learning():
-            self._awaits_backward = True
-            hook = partial(self._collect, batch.distinct[0], collected, training)
-            rows.requires_grad_().register_post_accumulate_grad_hook(hook)
-        return rows
+    def expect_gradient(self) -> bool:
+        """Whether the rows of a lookup that is made now are to get one."""
+        self._awaits_backward |= (is_learning := self._is_learning())
+        return is_learning
 
-    def take_batch(self, ids: np.ndarray) -> _Batch:
+    def take_batch(self, ids: np.ndarray) -> Batch:
         for position, batch in enumerate(self._upcoming):
             if np.array_equal(batch.ids, ids):
                 for _ in range(position + 1):
                     self._upcoming.popleft()
                 return batch
-        return _Batch(self, ids)
+        return Batch(self, ids)
 
-    def prefetched_rows(self, batch: _Batch) -> np.ndarray | None:
+    def prefetched_rows(self, batch: Batch) -> np.ndarray | None:
         if batch.fetch is None or batch.fetch.cancel() or batch.version != batch.client.versions[self.key]:
             return None
         if self._spec.max_bytes and self._is_learning() and batch.state_arrays is None:
@@ -188,17 +172,14 @@ class TableLookups(Participant, StepTable):
 
     # Backward
 
-    def _collect(
-        self, ids: np.ndarray, collected: dict["TableLookups", None], training: bool, leaf: Tensor
-    ) -> None:
-        gradient, leaf.grad = leaf.grad, None
-        if gradient is None or not self.learns:
-            return
-        term = RowGradient(ids, tensors.host_array(gradient, torch.float32))
+    def collect(self, term: RowGradient, training: bool) -> bool:
+        """Whether the term is the table's own, so that `finish_backward` has to follow."""
+        if not self.learns:
+            return False
         if self._spec.is_bounded and not training:  # the update would count the other ids, and admit them
             with StoreCall(self.store, "Embedding.backward"):
-                known = loading.has_rows(self.store.client, self.key, ids)
-            term = RowGradient(ids[known], term.rows[known])
+                known = loading.has_rows(self.store.client, self.key, term.ids)
+            term = RowGradient(term.ids[known], term.rows[known])
         if self._schedule() is None and not self.follows_trainer:
             with StoreCall(self.store, "Embedding.backward"):
                 raise UsageError(f"table {self.key!r} has no optimizer; pass optimizer=, or set the store's")
@@ -211,13 +192,11 @@ class TableLookups(Participant, StepTable):
             )
         if (keeper := self.keeper) is not None and not self.follows_trainer:
             keeper.add(term)
-            return
+            return False
         if (step := self.ddp_step) is not None:
             step.begin_pass()
         self._gradients.append(term)
-        # A table may be looked up several times, and one backward pass must be one update.
-        collected[self] = None
-        after_whole_backward(partial(_finish_backward, collected))
+        return True
 
     def finish_backward(self) -> bool:
         """Whether the gradient is to be pushed now."""
@@ -301,8 +280,7 @@ class TableLookups(Participant, StepTable):
         if not terms:
             return None
         gradient = self.add_up(terms)
-        # The sum is several times as fast, but may overflow by itself.
-        if math.isfinite(torch.from_numpy(gradient.rows).sum()) or np.isfinite(gradient.rows).all():
+        if row_kernels.all_finite(gradient.rows):
             return gradient
         _log.warning(
             "gradwire: %s: its gradient for the table %r is not finite, so the update goes without it.",
@@ -320,7 +298,7 @@ class TableLookups(Participant, StepTable):
             rule = rule._replace(rescale_grad=rule.rescale_grad / self.store.num_workers)
         return _Push(self, Absent.NOTHING if gradient is None else Rows(*gradient), rule)
 
-    def note_push(self, rule: Rule) -> Sequence[_Batch]:
+    def note_push(self, rule: Rule) -> Sequence[Batch]:
         """Gives the coming batches, whose rows must be fetched anew."""
         self._awaits_backward = False
         for batch in list(self._upcoming):
@@ -357,40 +335,6 @@ class TableLookups(Participant, StepTable):
         self._gradients = [RowGradient(np.asarray(ids), np.asarray(rows) / len(held)) for ids, rows in terms]
 
 
-@eager
-def look_up(features: Sequence[Feature], operation: str) -> list[Tensor]:
-    """Each feature's output. Those that share a table share its rows."""
-    with calling_all([feature.table.store for feature in features], operation):
-        ids = [feature.table.checked_ids(feature.ids) for feature in features]
-        by_table = _by_table(zip([feature.table for feature in features], ids, strict=True))
-        batches = {table: table.take_batch(_joined(own)) for table, own in by_table.items()}
-        arrays = {table: table.prefetched_rows(batch) for table, batch in batches.items()}
-        missing = [table for table, array in arrays.items() if array is None]
-        queries = [(table.store.client, batches[table].query(table.state_arrays())) for table in missing]
-        arrays.update(zip(missing, pull_rows(queries), strict=True))
-    collected: dict[TableLookups, None] = {}
-    rows: dict[TableLookups, Tensor] = {}
-    starts, outputs = dict.fromkeys(batches, 0), []
-    for (table, given, finish, training), own in zip(features, ids, strict=True):
-        batch, start = batches[table], starts[table]
-        if table not in rows:
-            rows[table] = table.track(
-                batch, torch.from_numpy(arrays[table]).to(given.device), collected, training
-            )
-        starts[table] += len(own)
-        outputs.append(finish(rows[table].to(given.device), batch.distinct[1][start : starts[table]]))
-    return outputs
-
-
-@eager
-def prefetch(features: Sequence[tuple[TableLookups, Tensor]], operation: str) -> None:
-    if features:
-        with calling_all([table.store for table, _ in features], operation):
-            by_table = _by_table([(table, table.checked_ids(ids)) for table, ids in features])
-            batches = [table.expect(np.concatenate(own)) for table, own in by_table.items()]  # a copy
-            _start_fetch([batch for batch in batches if batch is not None])
-
-
 def push_own(tables: Iterable[TableLookups]) -> None:
     """Pushes the gradients that no keeper holds, and that wait for no Trainer."""
     TableLookups.apply_steps([(table, table.take_own()) for table in tables if not table.follows_trainer])
@@ -399,12 +343,6 @@ def push_own(tables: Iterable[TableLookups]) -> None:
 def push_for_trainer(rules: Iterable[tuple[TableLookups, Rule]]) -> None:
     """Call it inside the Trainer's `StoreCall`."""
     _push([table.make_push(table.take_own() or table.add_up([]), rule) for table, rule in rules])
-
-
-def _finish_backward(collected: dict[TableLookups, None]) -> None:
-    tables = list(collected)
-    collected.clear()
-    push_own([table for table in tables if table.finish_backward()])
 
 
 def _push(pushes: Sequence[_Push]) -> None:
@@ -418,7 +356,7 @@ def _push(pushes: Sequence[_Push]) -> None:
     push_all([(client, own, _shortest(rules[client])) for client, own in values.items()])
     upcoming = [table.note_push(rule) for table, _, rule in pushes]
     for place in range(max(map(len, upcoming), default=0)):
-        _start_fetch([batches[place] for batches in upcoming if place < len(batches)])
+        start_fetch([batches[place] for batches in upcoming if place < len(batches)])
 
 
 def _shortest(rules: dict[Key, Rule | None]) -> Rules:
@@ -426,7 +364,7 @@ def _shortest(rules: dict[Key, Rule | None]) -> Rules:
     return distinct.pop() if len(distinct) == 1 else rules
 
 
-def _start_fetch(batches: Sequence[_Batch]) -> None:
+def start_fetch(batches: Sequence[Batch]) -> None:
     if not batches:
         return
     for batch in batches:
@@ -435,14 +373,3 @@ def _start_fetch(batches: Sequence[_Batch]) -> None:
     fetch = prefetch_rows([(batch.client, partial(batch.query, batch.state_arrays)) for batch in batches])
     for place, batch in enumerate(batches):
         batch.fetch, batch.place_in_fetch, batch.version = fetch, place, batch.client.versions[batch.key]
-
-
-def _by_table(features: Iterable[tuple[TableLookups, np.ndarray]]) -> dict[TableLookups, list[np.ndarray]]:
-    by_table = defaultdict(list)
-    for table, ids in features:
-        by_table[table].append(ids)
-    return by_table
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

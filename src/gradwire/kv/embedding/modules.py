@@ -8,7 +8,6 @@ import numbers
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -19,9 +18,10 @@ from gradwire.collectives import eager
 from gradwire.errors import UsageError
 from gradwire.kv import protocol
 from gradwire.kv.client.client import RowQuery
-from gradwire.kv.embedding import loading, lookups, pooling, stand_ins
+from gradwire.kv.embedding import features, loading, pooling, stand_ins
 from gradwire.kv.embedding.ddp import DDPWatch
-from gradwire.kv.embedding.lookups import Feature, TableLookups
+from gradwire.kv.embedding.features import Feature
+from gradwire.kv.embedding.lookups import TableLookups
 from gradwire.kv.embedding.torch_hooks import TorchHooks
 from gradwire.kv.optimizers import Optimizer, UpdateSchedule
 from gradwire.kv.placement import EVICTIONS, Key, KeySpec
@@ -154,7 +154,7 @@ class _EmbeddingBase(nn.Module):
         Between a forward and its backward, the fetch starts once that step's gradient has been pushed.
         """
         if self._stand_in is None:
-            lookups.prefetch([(self._lookups, ids)], "Embedding.prefetch")
+            features.prefetch([(self._lookups, ids)], "Embedding.prefetch")
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -310,10 +310,10 @@ class Embedding(_EmbeddingBase):
     def forward(self, input: Tensor) -> Tensor:
         if self._stand_in is not None:
             return cast(Tensor, self._stand_in(input))
-        return lookups.look_up([self.__feature__(input)], "Embedding.forward")[0]
+        return features.look_up([self.__feature__(input)], "Embedding.forward")[0]
 
     def __feature__(self, input: Tensor) -> Feature:
-        return Feature(self._lookups, input, partial(pooling.expand, input), self.training)
+        return Feature(self._lookups, pooling.Pooling(input), self.training)
 
 
 class EmbeddingBag(_EmbeddingBase):
@@ -339,7 +339,9 @@ class EmbeddingBag(_EmbeddingBase):
     ) -> Tensor:
         if self._stand_in is not None:
             return cast(Tensor, self._stand_in(input, offsets, per_sample_weights))
-        return lookups.look_up([self.__feature__(input, offsets, per_sample_weights)], "Embedding.forward")[0]
+        return features.look_up([self.__feature__(input, offsets, per_sample_weights)], "Embedding.forward")[
+            0
+        ]
 
     @eager
     def __feature__(
@@ -350,10 +352,7 @@ class EmbeddingBag(_EmbeddingBase):
         except UsageError as error:
             raise UsageError(f"{self.store.settings.label}: kv: the bag {self.name!r} {error}") from None
         return Feature(
-            self._lookups,
-            input,
-            partial(pooling.pool, input, bounds, per_sample_weights, self.mode),
-            self.training,
+            self._lookups, pooling.Pooling(input, bounds, per_sample_weights, self.mode), self.training
         )
 
     def to_embedding_bag(self, ids: Tensor | None = None) -> nn.EmbeddingBag:

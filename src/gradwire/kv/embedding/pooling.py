@@ -3,6 +3,8 @@
 A position of -1 is padding.
 """
 
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,31 +18,90 @@ from gradwire.kv.store import tensors
 _NO_WEIGHTS = np.empty(0, np.float32)
 
 
-class _Bags(NamedTuple):
-    """As the kernels take them."""
+class Pooling(NamedTuple):
+    """What one call of a table asks for. Without `bounds`, from `bag_bounds`, that is a row for each id."""
 
-    positions: np.ndarray
-    bounds: np.ndarray
-    weights: np.ndarray
-    is_mean: bool
+    ids: Tensor
+    bounds: np.ndarray | None = None
+    weights: Tensor | None = None
+    mode: str = "sum"
+
+    @property
+    def suits_kernels(self) -> bool:
+        """They are for the CPU, where torch's backward sorts the ids and takes several times as long."""
+        ids, _, weights, mode = self
+        has_plain_weights = weights is None or (
+            mode == "sum"
+            and (weights.shape, weights.dtype, weights.device) == (ids.shape, torch.float32, ids.device)
+            and not weights.requires_grad
+        )
+        return ids.is_cpu and mode != "max" and has_plain_weights
+
+    def for_kernels(self, rows: np.ndarray, positions: np.ndarray) -> "Bags":
+        ids, bounds, weights, mode = self
+        if bounds is None:
+            return Bags(rows, (positions, _even_bounds(len(positions), 1), _NO_WEIGHTS, False), ids.shape)
+        # A copy, since the script may fill the tensor anew before backward.
+        factors = _NO_WEIGHTS if weights is None else tensors.host_array(weights, torch.float32).flatten()
+        return Bags(rows, (positions, bounds, factors, mode == "mean"), (len(bounds) - 1,))
+
+    def in_torch(self, rows: Tensor, positions: np.ndarray) -> Tensor:
+        ids, bounds, weights, mode = self
+        local_ids = torch.from_numpy(positions + 1).to(rows.device).view(ids.shape)
+        padded = nn.functional.pad(rows, (0, 0, 1, 0))
+        if bounds is None:
+            return nn.functional.embedding(local_ids, padded, padding_idx=0)
+        return nn.functional.embedding_bag(
+            local_ids.flatten(),
+            padded,
+            torch.from_numpy(bounds[:-1]).to(rows.device),
+            mode=mode,
+            per_sample_weights=None if weights is None else _flat_like(weights, ids),
+            padding_idx=0,
+        )
+
+
+class Bags(NamedTuple):
+    rows: np.ndarray
+    members: tuple[np.ndarray, np.ndarray, np.ndarray, bool]  # as the kernels take them
+    shape: tuple[int, ...]  # of the output, without its width
+
+    def pool(self) -> Tensor:
+        width = self.rows.shape[1]
+        out = np.empty((*self.shape, width), np.float32)
+        pooling.pool(self.rows, *self.members, out if out.ndim == 2 else out.reshape(-1, width))
+        return torch.from_numpy(out)
+
+
+# Takes the gradient of the rows of each `Bags`, or None where the backward pass did not reach the output.
+Receiver = Callable[[list[np.ndarray | None]], None]
+
+
+def pool_with_gradients(bags: Sequence[Bags], receive: Receiver) -> Sequence[Tensor]:
+    """The outputs of one node of autograd's graph, since a node costs more than pooling a thousand rows.
+
+    Its only input is an empty leaf. So it runs in just the passes that would give a parameter its `.grad`.
+    """
+    outputs: Sequence[Tensor] = _Pool.apply(torch.empty(0, device="cpu", requires_grad=True), bags, receive)
+    return outputs
 
 
 class _Pool(torch.autograd.Function):
-    """On the CPU, where torch's backward sorts the ids and takes several times as long."""
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, bags: Sequence[Bags], receive: Receiver) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.bags, ctx.receive = [(own.rows.shape, own.members) for own in bags], receive
+        return tuple([own.pool() for own in bags])
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, bags: _Bags, shape: tuple[int, ...]) -> Tensor:
-        ctx.bags, ctx.shape = bags, rows.shape
-        out = np.zeros((*shape, rows.shape[1]), np.float32)
-        pooling.pool(rows.detach().numpy(), *bags, out.reshape(-1, rows.shape[1]))
-        return torch.from_numpy(out)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        total = np.zeros(ctx.shape, np.float32)
-        pooling.unpool(total, *ctx.bags, _as_matrix(gradient))
-        return torch.from_numpy(total), None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        totals: list[np.ndarray | None] = []
+        for (shape, members), gradient in zip(ctx.bags, gradients, strict=True):
+            totals.append(None if gradient is None else np.empty(shape, np.float32))
+            if gradient is not None:
+                pooling.unpool(totals[-1], *members, _as_matrix(gradient))
+        ctx.receive(totals)
+        return None, None, None
 
 
 def _as_matrix(gradient: Tensor) -> np.ndarray:
@@ -50,37 +111,9 @@ def _as_matrix(gradient: Tensor) -> np.ndarray:
     return tensors.host_array(gradient, torch.float32).reshape(-1, gradient.shape[-1])
 
 
-def expand(ids: Tensor, rows: Tensor, positions: np.ndarray) -> Tensor:
-    """A row for each id."""
-    if rows.is_cpu:
-        return _Pool.apply(
-            rows, _Bags(positions, np.arange(len(positions) + 1), _NO_WEIGHTS, False), ids.shape
-        )
-    return nn.functional.embedding(*_for_torch(ids, rows, positions), padding_idx=0)
-
-
-def pool(
-    ids: Tensor, bounds: np.ndarray, weights: Tensor | None, mode: str, rows: Tensor, positions: np.ndarray
-) -> Tensor:
-    """A row for each bag. `bounds` are from `bag_bounds`."""
-    has_plain_weights = weights is None or (
-        mode == "sum"
-        and (weights.shape, weights.dtype, weights.device) == (ids.shape, torch.float32, ids.device)
-        and not weights.requires_grad
-    )
-    if rows.is_cpu and mode != "max" and has_plain_weights:
-        # A copy, since the script may fill the tensor anew before backward.
-        factors = _NO_WEIGHTS if weights is None else tensors.host_array(weights, torch.float32).flatten()
-        return _Pool.apply(rows, _Bags(positions, bounds, factors, mode == "mean"), (len(bounds) - 1,))
-    local_ids, padded = _for_torch(ids, rows, positions)
-    return nn.functional.embedding_bag(
-        local_ids.flatten(),
-        padded,
-        torch.from_numpy(bounds[:-1]).to(rows.device),
-        mode=mode,
-        per_sample_weights=None if weights is None else _flat_like(weights, ids),
-        padding_idx=0,
-    )
+@lru_cache(16)
+def _even_bounds(count: int, length: int) -> np.ndarray:
+    return np.arange(count + 1) * length
 
 
 def bag_bounds(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> np.ndarray:
@@ -88,7 +121,7 @@ def bag_bounds(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -
     if not isinstance(ids, Tensor):
         raise UsageError(f"needs a tensor of int64 or int32 ids, not {type(ids).__name__}")
     if ids.dim() == 2 and offsets is None:
-        return np.arange(len(ids) + 1) * ids.shape[1]
+        return _even_bounds(*ids.shape)
     if not (ids.dim() == 1 and isinstance(offsets, Tensor) and offsets.dim() == 1):
         found = tuple(offsets.shape) if isinstance(offsets, Tensor) else offsets
         raise UsageError(
@@ -114,10 +147,3 @@ def _flat_like(weights: Tensor, ids: Tensor) -> Tensor:
             f"per_sample_weights has shape {tuple(weights.shape)}, and the ids {tuple(ids.shape)}"
         )
     return weights.flatten()
-
-
-def _for_torch(ids: Tensor, rows: Tensor, positions: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Ids and rows with the padding at 0."""
-    return torch.from_numpy(positions + 1).to(rows.device).view(ids.shape), nn.functional.pad(
-        rows, (0, 0, 1, 0)
-    )

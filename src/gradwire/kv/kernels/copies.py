@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gradwire.kv.kernels import inlined_kernel, intrinsic, kernel
+from gradwire.kv.kernels import batch_kernel, inlined_kernel, intrinsic
 from gradwire.kv.kernels.prefetch import look_ahead_in
 
 Array = np.ndarray
@@ -30,10 +30,17 @@ def _copy_bytes(context: Any, destination: Any, source: Any, count: Any) -> Any:
 def _copy_row(destination: Array, to_row: int, source: Array, from_row: int) -> None:
     nbytes = source.shape[1] * source.itemsize
     to_start, from_start = np.int64(destination.ctypes.data), np.int64(source.ctypes.data)
-    _copy_bytes(to_start + to_row * nbytes, from_start + from_row * nbytes, nbytes)
+    to_start, from_start = to_start + to_row * nbytes, from_start + from_row * nbytes
+    # A copy of a known size needs no call, which for these short rows would cost more than the copy.
+    if nbytes == 64:
+        _copy_bytes(to_start, from_start, 64)
+    elif nbytes == 32:
+        _copy_bytes(to_start, from_start, 32)
+    else:
+        _copy_bytes(to_start, from_start, nbytes)
 
 
-@kernel
+@batch_kernel("out")
 def gather(matrix: Array, slots: Array, out: Array) -> None:
     """`out[:] = matrix[slots]`."""
     for i, r in enumerate(slots):
@@ -41,7 +48,7 @@ def gather(matrix: Array, slots: Array, out: Array) -> None:
         _copy_row(out, i, matrix, r)
 
 
-@kernel
+@batch_kernel("rows")
 def scatter(matrix: Array, slots: Array, rows: Array) -> None:
     """`matrix[slots] = rows`."""
     for i, r in enumerate(slots):

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.kv.kernels import inlined_kernel, kernel
+from gradwire.kv.kernels import batch_kernel, inlined_kernel
 from gradwire.kv.kernels.lanes import Lanes, in_lanes
+from gradwire.kv.kernels.prefetch import look_ahead_in
 
 Array = np.ndarray
 
@@ -53,6 +54,8 @@ def _add_columns(
         in_bag = np.int64(bags.ctypes.data) + bags.strides[0] * bag + 4 * column
         in_first_row = np.int64(rows.ctypes.data) + 4 * column
         for i in range(start, stop):
+            if not (to_rows or column):
+                look_ahead_in(rows, positions, np.int64(i))
             if positions[i] >= 0:
                 in_row = in_first_row + 4 * width * positions[i]
                 factor = weights[i] if len(weights) else share
@@ -77,13 +80,15 @@ def _add_bags(
         _add_columns(rows, members, bags, bag, column, 1, to_rows)
 
 
-@kernel
+@batch_kernel("positions")
 def pool(rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array) -> None:
-    """Adds to `bags`."""
+    """Fills `bags`."""
+    bags.fill(0)
     _add_bags(rows, positions, bounds, weights, is_mean, bags, False)
 
 
-@kernel
+@batch_kernel("positions")
 def unpool(rows: Array, positions: Array, bounds: Array, weights: Array, is_mean: bool, bags: Array) -> None:
-    """Adds to `rows`, in the order of `positions`."""
+    """Fills `rows`, adding in the order of `positions`."""
+    rows.fill(0)
     _add_bags(rows, positions, bounds, weights, is_mean, bags, True)

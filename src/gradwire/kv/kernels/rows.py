@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from gradwire.kv.kernels import inlined_kernel, intrinsic, kernel
+from gradwire.kv.kernels import batch_kernel, inlined_kernel, intrinsic, kernel
 
 Array = np.ndarray
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -25,7 +25,7 @@ def _mix(value: Any) -> Any:
 # an id's position in `known`, or zero when it is free.
 
 
-@kernel
+@batch_kernel("ids")
 def insert(index: Array, known: Array, count: int, ids: Array, slots: Array) -> int:
     """Appends the new `ids` to `known[:count]`, writes each id's position to `slots`, and gives the count.
 
@@ -58,7 +58,7 @@ def slot_of(index: Array, known: Array, row_id: int) -> int:
     return position
 
 
-@kernel
+@batch_kernel("ids")
 def find(index: Array, known: Array, ids: Array, slots: Array) -> None:
     for i, row_id in enumerate(ids):
         slots[i] = slot_of(index, known, row_id)
@@ -99,52 +99,88 @@ def new_index(entries: int) -> Array:
     return np.zeros(1 << int(entries / 0.7).bit_length(), np.int32)
 
 
-def distinct(ids: Array) -> tuple[Array, Array]:
-    """The distinct ids in order of first appearance, and each id's position among them."""
-    known, positions = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-    count = insert(new_index(2 * len(ids)), known, 0, ids, positions)  # room is cheaper than collisions
-    return known[:count], positions
-
-
 @intrinsic
 def _trailing_zeros(context: Any, word: Any) -> Any:
     return word(word), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.false_bit)
 
 
-@kernel
-def _ascending_by_bitmap(ids: Array, rows: int) -> Array:
-    one = np.uint64(1)
-    bitmap, found, count = np.zeros((rows + 63) // 64, np.uint64), np.empty(len(ids) + 1, np.int64), 0
+@intrinsic
+def _count_ones(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, _, arguments: builder.ctpop(arguments[0])
+
+
+@batch_kernel("ids")
+def _rank_in_bitmap(ids: Array, rows: int, known: Array, positions: Array) -> int:
+    """An id's position is the number of bits that are set before its own."""
+    one, words = np.uint64(1), (rows + 63) // 64
+    bitmap, before, count = np.zeros(words, np.uint64), np.empty(words, np.uint64), np.uint64(0)
     for row_id in ids:
         bitmap[np.uint64(row_id >> 6)] |= one << np.uint64(row_id & 63)
     for i, word in enumerate(bitmap):
-        while True:
-            # Most words have two bits at most, and a write that does not count costs less than a branch.
-            for _ in range(2):
-                found[np.uint64(count)] = 64 * i + np.int64(_trailing_zeros(word))
-                count += word != 0
-                word &= word - one
-            if not word:
-                break
-    return found[:count]
+        before[i] = count
+        count += _count_ones(word)
+    for i, row_id in enumerate(ids):
+        at = np.uint64(row_id >> 6)
+        position = before[at] + _count_ones(bitmap[at] & ((one << np.uint64(row_id & 63)) - one))
+        known[position], positions[i] = row_id, position
+    return int(count)
+
+
+def _suits_bitmap(ids: Array, rows: int) -> bool:
+    return 0 < rows <= 512 * len(ids)
+
+
+def distinct(ids: Array, rows: int = 0) -> tuple[Array, Array]:
+    """The distinct ids, and each id's position among them.
+
+    They come in order of first appearance. But given that they are in `range(rows)`, they may come ascending,
+    which is faster here and for whoever fetches their rows.
+    """
+    known, positions = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    if _suits_bitmap(ids, rows):
+        count = _rank_in_bitmap(ids, rows, known, positions)
+    else:
+        count = insert(new_index(2 * len(ids)), known, 0, ids, positions)  # room is cheaper than collisions
+    return known[:count], positions
 
 
 def ascending(ids: Array, rows: int) -> Array:
     """The distinct ids in order. They must be in `range(rows)`."""
-    return _ascending_by_bitmap(ids, rows) if rows <= 512 * len(ids) else np.sort(distinct(ids)[0])
+    found, _ = distinct(ids, rows)
+    return found if _suits_bitmap(ids, rows) else np.sort(found)
 
 
-@kernel
+@batch_kernel("ids")
+def all_below(ids: Array, limit: int) -> bool:
+    """Whether all are in `range(limit)`."""
+    strays = np.int64(0)
+    for i in range(len(ids)):
+        strays += np.uint64(ids[i]) >= np.uint64(limit)
+    return not strays
+
+
+@batch_kernel("rows")
+def all_finite(rows: Array) -> bool:
+    flat, is_finite = rows.ravel(), True
+    for i in range(len(flat)):
+        is_finite &= abs(flat[i]) < np.float32(np.inf)
+    return is_finite
+
+
+@batch_kernel("rows")
 def add_rows(total: Array, positions: Array, rows: Array) -> None:
     """`total[positions[i]] += rows[i]`, in the order of `i`."""
     for i, r in enumerate(positions):
         for j in range(rows.shape[1]):
-            total[r, j] += rows[i, j]
+            total[np.uint64(r), j] += rows[i, j]
 
 
-def sum_duplicates(ids: list[Array], rows: list[Array]) -> tuple[Array, Array]:
-    """Merges row-sparse terms into one with distinct ids, adding in the order given."""
-    merged_ids, positions = distinct(ids[0] if len(ids) == 1 else np.concatenate(ids))
+def sum_duplicates(ids: list[Array], rows: list[Array], limit: int = 0) -> tuple[Array, Array]:
+    """Merges row-sparse terms into one with distinct ids, adding in the order given.
+
+    `limit` is the `rows` of `distinct`.
+    """
+    merged_ids, positions = distinct(ids[0] if len(ids) == 1 else np.concatenate(ids), limit)
     total = np.zeros((len(merged_ids), rows[0].shape[1]), rows[0].dtype)
     start = 0
     for term in rows:
@@ -174,13 +210,21 @@ def owners(ids: Array, parts: int) -> Array:
     return result
 
 
-@kernel
+@batch_kernel("ids")
 def deal(ids: Array, starts: Array, positions: Array, dealt: Array) -> None:
     """A stable sort by owner. It gives where each part starts, the positions in `ids`, and the ids there.
 
     `starts` comes as zeros, two more than there are parts. Returning arrays would cost more than the sort.
     """
     parts = owners(ids, len(starts) - 2)
+    if len(starts) == 4:  # with two parts, the counts below would each wait for the one before
+        low, high = 0, len(ids) - parts.sum()
+        starts[1], starts[2] = high, len(ids)
+        for i, part in enumerate(parts):
+            place = np.uint64(high if part else low)
+            positions[place], dealt[place] = i, ids[i]
+            low, high = low + 1 - part, high + part
+        return
     for part in parts:
         starts[np.uint64(part + 2)] += 1
     for part in range(2, len(starts)):
@@ -189,6 +233,18 @@ def deal(ids: Array, starts: Array, positions: Array, dealt: Array) -> None:
         place = np.uint64(starts[np.uint64(part + 1)])
         positions[place], dealt[place] = i, ids[i]
         starts[np.uint64(part + 1)] += 1
+
+
+@batch_kernel("ids")
+def find_blocks(ids: Array, parts: int, blocks: Array) -> None:
+    """`blocks[:] = ids // parts`."""
+    if parts & (parts - 1) == 0:
+        shift = _trailing_zeros(parts)
+        for i in range(len(ids)):
+            blocks[i] = ids[i] >> shift
+    else:
+        for i in range(len(ids)):
+            blocks[i] = ids[i] // parts
 
 
 @kernel

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.kv.kernels import inlined_kernel, kernel
+from gradwire.kv.kernels import batch_kernel, inlined_kernel, kernel
 from gradwire.kv.kernels.lanes import Lanes, in_lanes
 from gradwire.kv.kernels.prefetch import look_ahead, look_ahead_in
 
@@ -27,7 +27,7 @@ def _clip(x: Any, limit: Any) -> Any:
     return limit if x > limit else (-limit if x < -limit else x)
 
 
-@kernel
+@batch_kernel("grad")
 def sgd(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip = h[LR], h[WD], h[RESCALE], h[CLIP]
     for i, r in enumerate(slots):
@@ -37,7 +37,7 @@ def sgd(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> Non
             weight[r, j] = w - lr * (_clip(rescale * grad[i, j], clip) + wd * w)
 
 
-@kernel
+@batch_kernel("grad")
 def sgd_momentum(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
     for i, r in enumerate(slots):
@@ -49,7 +49,7 @@ def sgd_momentum(weight: Array, state: Array, slots: Array, grad: Array, h: Arra
             weight[r, j] = w + m
 
 
-@kernel
+@batch_kernel("grad")
 def nag(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, momentum = h[LR], h[WD], h[RESCALE], h[CLIP], h[A]
     for i, r in enumerate(slots):
@@ -62,7 +62,7 @@ def nag(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> Non
             weight[r, j] = w + (momentum * m - descent)
 
 
-@kernel
+@batch_kernel("grad")
 def adam(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     """`h[LR]` already holds the bias correction."""
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
@@ -95,7 +95,7 @@ def _adagrad(w: Lanes, squares: Lanes, grad: Lanes, *numbers: Lanes) -> tuple[La
 _adagrad_8, _adagrad_1 = in_lanes(8, _adagrad), in_lanes(1, _adagrad)
 
 
-@kernel
+@batch_kernel("grad")
 def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     numbers = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     size, nbytes = h.itemsize, h.itemsize * grad.shape[1]
@@ -110,7 +110,7 @@ def adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) ->
             at += size
 
 
-@kernel
+@batch_kernel("grad")
 def rowwise_adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     history, width, zero = state[0], grad.shape[1], h.dtype.type(0)
@@ -129,7 +129,7 @@ def rowwise_adagrad(weight: Array, state: Array, slots: Array, grad: Array, h: A
             weight[r, j] = w - lr * (_clip(rescale * grad[i, j], clip) / root + wd * w)
 
 
-@kernel
+@batch_kernel("grad")
 def adadelta(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     wd, rescale, clip, epsilon, rho, rest = h[WD], h[RESCALE], h[CLIP], h[EPSILON], h[A], h[ONE_MINUS_A]
     for i, r in enumerate(slots):
@@ -144,7 +144,7 @@ def adadelta(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -
             weight[r, j] = w - (delta + wd * w)
 
 
-@kernel
+@batch_kernel("grad")
 def rmsprop(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     gamma1, rest, limit = h[A], h[ONE_MINUS_A], h[WEIGHT_LIMIT]
@@ -158,7 +158,7 @@ def rmsprop(weight: Array, state: Array, slots: Array, grad: Array, h: Array) ->
             weight[r, j] = _clip(w - lr * g / np.sqrt(squares + epsilon), limit)
 
 
-@kernel
+@batch_kernel("grad")
 def rmsprop_centered(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, epsilon = h[LR], h[WD], h[RESCALE], h[CLIP], h[EPSILON]
     gamma1, rest, gamma2, limit = h[A], h[ONE_MINUS_A], h[B], h[WEIGHT_LIMIT]
@@ -178,7 +178,7 @@ def rmsprop_centered(weight: Array, state: Array, slots: Array, grad: Array, h: 
             weight[r, j] = _clip(w + delta, limit)
 
 
-@kernel
+@batch_kernel("grad")
 def ftrl(weight: Array, state: Array, slots: Array, grad: Array, h: Array) -> None:
     lr, wd, rescale, clip, l1, beta = h[LR], h[WD], h[RESCALE], h[CLIP], h[A], h[B]
     for i, r in enumerate(slots):

@@ -143,7 +143,7 @@ class Table:
     def slots(self, ids: np.ndarray, state_arrays: int = 0) -> np.ndarray:
         """Where rows are. A growing table adds the missing ones, if they fit with `state_arrays`."""
         slots = self.placement.slots(self.part, ids)
-        if len(slots) and int(slots.view(np.uint64).max()) >= self.count:
+        if not row_kernels.all_below(slots, self.count):
             stray = ids[(slots < 0) | (slots >= self.count)][0]
             raise UsageError(f"id {stray} is out of range for key {self.key!r} of {self.placement.rows} rows")
         return slots
@@ -203,7 +203,8 @@ class Table:
         if is_lazy:
             places, rows = listed[0], terms[0].rows
             if len(terms) > 1:
-                places, rows = row_kernels.sum_duplicates(listed, [term.rows for term in terms])
+                limit = 0 if self.placement.spec.max_bytes else self.count
+                places, rows = row_kernels.sum_duplicates(listed, [term.rows for term in terms], limit)
             slots, rows = self._slots_to_update(places, rows)
             update(self.weight, self.state, slots, rows, numbers)
             return
