@@ -23,10 +23,11 @@ from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import gradwire as gw
+from gradwire.feed import Feed, Packed, Parquet, Tar  # like the peers, before the clock starts
 
 PROCESSES = 2
 FILES = 8
-IMAGES, ROWS, DOCUMENTS = 1024, 1 << 16, 1 << 15
+IMAGES, ROWS, DOCUMENTS = 4096, 1 << 18, 1 << 17
 CROP, LENGTH = 224, 1024
 
 Loader = Callable[[str, Path, int], Iterable[Any]]
@@ -118,7 +119,7 @@ def _optimize(records: Callable[[int], Iterator[Any]], folder: Path, **options: 
 
 def feed(source: Callable[[str], Any], url: str, cache: Path, batch_size: int) -> Iterable[Any]:
     os.environ["GRADWIRE_CACHE_DIR"] = str(cache)
-    return gw.Feed(source(f"{url}/files"), batch_size=batch_size, shuffle=True, feeders=PROCESSES)
+    return Feed(source(f"{url}/files"), batch_size=batch_size, shuffle=True, feeders=PROCESSES)
 
 
 def web_dataset(url: str, cache: Path, batch_size: int) -> Iterable[Any]:
@@ -159,19 +160,19 @@ WORKLOADS = {
     "images": Workload(
         *(write_images, 64, "image", IMAGES),
         {
-            "gradwire": partial(feed, partial(gw.feed.Tar, transform=cropped)),
+            "gradwire": partial(feed, partial(Tar, transform=cropped)),
             "WebDataset": web_dataset,
             "LitData": partial(lit_data, transform=cropped),
         },
     ),
     "rows": Workload(
         *(write_rows, 1024, "features", ROWS),
-        {"gradwire": partial(feed, gw.feed.Parquet), "LitData": lit_data, **_hugging_face_both_ways("files")},
+        {"gradwire": partial(feed, Parquet), "LitData": lit_data, **_hugging_face_both_ways("files")},
     ),
     "tokens": Workload(
         *(write_tokens, 32, "input_ids", DOCUMENTS * 512 // LENGTH),
         {
-            "gradwire": partial(feed, lambda files: gw.feed.Packed(gw.feed.Parquet(files), LENGTH)),
+            "gradwire": partial(feed, lambda files: Packed(Parquet(files), LENGTH)),
             "LitData": lit_tokens,
             **_hugging_face_both_ways("packed"),
         },
