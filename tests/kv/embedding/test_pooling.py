@@ -36,6 +36,8 @@ def test_any_bags_equal_torchs(seed):
     offsets = lengths.cumsum(0)[: None if has_last else -1]
     if seed % 5 == 0:
         ids, offsets = ids.repeat(3, 1), None
+    elif seed % 5 == 1:
+        ids, offsets = ids.unsqueeze(1), None
     weights = seeded(seed, *ids.shape) if mode == "sum" and seed % 3 else None
     assert_trains_alike(bag, layer, ids, offsets, weights)
 

@@ -71,7 +71,7 @@ class _Outputs:
         self, features: Sequence[Feature], rows: dict[TableLookups, Any], positions: Sequence[np.ndarray]
     ) -> list[Tensor]:
         outputs: dict[int, Tensor] = {}
-        fused: dict[int, Bags] = {}
+        fused: dict[int, tuple[Bags, np.ndarray]] = {}
         leaves: dict[TableLookups, Tensor] = {}
         for place, ((table, pooling, training), own) in enumerate(zip(features, positions, strict=True)):
             self._training[table] = training
@@ -84,10 +84,10 @@ class _Outputs:
                         leaves[table].register_post_accumulate_grad_hook(partial(self._from_leaf, table))
                 outputs[place] = pooling.in_torch(leaves[table].to(device), own)
             elif learns:
-                fused[place] = pooling.for_kernels(rows[table], own)
+                fused[place] = pooling.for_kernels(own, table.padding is not None), rows[table]
                 self._fused.append(table)
             else:
-                outputs[place] = pooling.for_kernels(rows[table], own).pool()
+                outputs[place] = pooling.for_kernels(own, table.padding is not None).pool(rows[table])
         if fused:
             outputs.update(
                 zip(fused, pool_with_gradients([*fused.values()], self._from_kernels), strict=True)

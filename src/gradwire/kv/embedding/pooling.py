@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwire.errors import UsageError
-from gradwire.kv.kernels import pooling
+from gradwire.kv.kernels import copies, pooling
+from gradwire.kv.kernels.rows import add_rows
 from gradwire.kv.store import tensors
 
 _NO_WEIGHTS = np.empty(0, np.float32)
@@ -37,13 +38,14 @@ class Pooling(NamedTuple):
         )
         return ids.is_cpu and mode != "max" and has_plain_weights
 
-    def for_kernels(self, rows: np.ndarray, positions: np.ndarray) -> "Bags":
+    def for_kernels(self, positions: np.ndarray, has_padding: bool) -> "Bags":
         ids, bounds, weights, mode = self
-        if bounds is None:
-            return Bags(rows, (positions, _even_bounds(len(positions), 1), _NO_WEIGHTS, False), ids.shape)
+        is_single = (bounds is None or ids.shape[1:] == (1,)) and weights is None and not has_padding
         # A copy, since the script may fill the tensor anew before backward.
         factors = _NO_WEIGHTS if weights is None else tensors.host_array(weights, torch.float32).flatten()
-        return Bags(rows, (positions, bounds, factors, mode == "mean"), (len(bounds) - 1,))
+        if bounds is None:
+            return Bags((positions, _even_bounds(len(positions), 1), factors, False), ids.shape, is_single)
+        return Bags((positions, bounds, factors, mode == "mean"), (len(bounds) - 1,), is_single)
 
     def in_torch(self, rows: Tensor, positions: np.ndarray) -> Tensor:
         ids, bounds, weights, mode = self
@@ -62,45 +64,55 @@ class Pooling(NamedTuple):
 
 
 class Bags(NamedTuple):
-    rows: np.ndarray
     members: tuple[np.ndarray, np.ndarray, np.ndarray, bool]  # as the kernels take them
     shape: tuple[int, ...]  # of the output, without its width
+    is_single: bool  # each is just one row, and simpler kernels take a third of the time
 
-    def pool(self) -> Tensor:
-        width = self.rows.shape[1]
-        out = np.empty((*self.shape, width), np.float32)
-        pooling.pool(self.rows, *self.members, out if out.ndim == 2 else out.reshape(-1, width))
+    def pool(self, rows: np.ndarray) -> Tensor:
+        out = np.empty((*self.shape, rows.shape[1]), np.float32)
+        matrix = out if out.ndim == 2 else out.reshape(-1, rows.shape[1])
+        if self.is_single:
+            copies.gather(rows, self.members[0], matrix)
+        else:
+            pooling.pool(rows, *self.members, matrix)
         return torch.from_numpy(out)
+
+    def unpool(self, gradient: Tensor, shape: tuple[int, int]) -> np.ndarray:
+        """The gradient of rows of that shape."""
+        matrix = _as_matrix(gradient)
+        if self.is_single and matrix.flags.c_contiguous:
+            add_rows(total := np.zeros(shape, np.float32), self.members[0], matrix)
+        else:
+            pooling.unpool(total := np.empty(shape, np.float32), *self.members, matrix)
+        return total
 
 
 # Takes the gradient of the rows of each `Bags`, or None where the backward pass did not reach the output.
 Receiver = Callable[[list[np.ndarray | None]], None]
 
 
-def pool_with_gradients(bags: Sequence[Bags], receive: Receiver) -> Sequence[Tensor]:
+def pool_with_gradients(calls: Sequence[tuple[Bags, np.ndarray]], receive: Receiver) -> Sequence[Tensor]:
     """The outputs of one node of autograd's graph, since a node costs more than pooling a thousand rows.
 
     Its only input is an empty leaf. So it runs in just the passes that would give a parameter its `.grad`.
     """
-    outputs: Sequence[Tensor] = _Pool.apply(torch.empty(0, device="cpu", requires_grad=True), bags, receive)
+    outputs: Sequence[Tensor] = _Pool.apply(torch.empty(0, device="cpu", requires_grad=True), calls, receive)
     return outputs
 
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, bags: Sequence[Bags], receive: Receiver) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, leaf: Tensor, calls: Sequence[tuple[Bags, np.ndarray]], receive: Receiver
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.bags, ctx.receive = [(own.rows.shape, own.members) for own in bags], receive
-        return tuple([own.pool() for own in bags])
+        ctx.calls, ctx.receive = [(bags, rows.shape) for bags, rows in calls], receive
+        return tuple([bags.pool(rows) for bags, rows in calls])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        totals: list[np.ndarray | None] = []
-        for (shape, members), gradient in zip(ctx.bags, gradients, strict=True):
-            totals.append(None if gradient is None else np.empty(shape, np.float32))
-            if gradient is not None:
-                pooling.unpool(totals[-1], *members, _as_matrix(gradient))
-        ctx.receive(totals)
+        pairs = zip(ctx.calls, gradients, strict=True)
+        ctx.receive([None if own is None else bags.unpool(own, shape) for (bags, shape), own in pairs])
         return None, None, None
 
 
