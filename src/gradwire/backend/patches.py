@@ -40,14 +40,25 @@ def _monitored_barrier(original: Callable[..., None], ours: type) -> Callable[..
 
 
 def _batch_isend_irecv(original: Callable[..., list[Any]], ours: type) -> Callable[..., list[Any]]:
-    """torch would start the transfers one by one, and NCCL's can then wait for each other for ever."""
+    """Before 2.14, torch would start NCCL's transfers one by one, and they can wait for each other for ever.
+
+    From then on it asks the group for a native backend, and ours have none for the CPU.
+    """
 
     def call(p2p_op_list: list[Any]) -> list[Any]:
-        first = p2p_op_list[0] if p2p_op_list else None
-        if not (isinstance(first, dist.P2POp) and isinstance(first.group, ours) and first.tensor.is_cuda):
+        groups = [op.group if isinstance(op, dist.P2POp) else None for op in p2p_op_list]
+        if not (groups and isinstance(groups[0], ours) and all(group is groups[0] for group in groups)):
             return original(p2p_op_list)
-        with torch_compat.coalescing(first.group, first.tensor.device, async_ops=True) as batch:
-            original(p2p_op_list)
+        if not (tensor := p2p_op_list[0].tensor).is_cuda:
+            return list(map(_start, p2p_op_list))
+        with torch_compat.coalescing(groups[0], tensor.device, async_ops=True) as batch:
+            for op in p2p_op_list:
+                _start(op)
         return list(batch.works)
 
     return call
+
+
+def _start(op: Any) -> Any:
+    peer = {"group_dst" if op.op is dist.isend else "group_src": op.group_peer}
+    return op.op(op.tensor, group=op.group, tag=op.tag, **peer)
