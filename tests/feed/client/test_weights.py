@@ -79,6 +79,14 @@ def test_copied_batches_that_were_fetched_ahead_draw_a_warning_if_they_differ(
     assert caplog.text.count("optimizer.weighted") == 1
 
 
+def test_a_step_that_is_rolled_back_before_backward_is_no_fetching_ahead(second_worker, model, caplog):
+    feed, weights = second_worker()
+    start = feed.state_dict()
+    next(iter(feed))
+    feed.load_state_dict(start)
+    assert claims(feed, model, weights, torch.clone) == WEIGHTS and not caplog.text
+
+
 def test_a_second_pass_through_one_graph_has_the_same_weight(second_worker, model, caplog):
     feed, weights = second_worker()
     first, _, last = feed

@@ -258,6 +258,8 @@ class Feed:
         samples, total = len(plan.share_at(at.position)), plan.samples_at(at.position)
         with meter.span("data"):
             batch = self._placer.hand_over(self._next_batch(plan, total))
+        if at.last_share is None:
+            self._shares.forget_unused()
         at.position, at.last_share, at.is_restored = at.position + total, (samples, total), False
         at.size, at.order, at.fingerprint = plan.size, plan.order, self._fingerprint
         self._shares.add(batch, samples, total, pads=plan.pads)

@@ -61,6 +61,11 @@ class ShareLog:
         for follower in self.followers:
             follower.after_fetch()
 
+    def forget_unused(self) -> None:
+        """After a recovery or a load: a batch whose step was cut short is no sign of fetching ahead."""
+        for follower in self.followers:
+            follower.forget_unused()
+
     def has_changed_within(self, batches: int) -> bool:
         return self._alike < min(batches, len(self.recent))
 
@@ -100,6 +105,9 @@ class ShareWeights:
         elif self._hook is None and self._model is not None and (model := self._model()) is not None:
             with contextlib.suppress(RuntimeError):  # a scripted module takes no hooks
                 self._hook = model.register_forward_pre_hook(_Hook(self), with_kwargs=True, prepend=True)
+
+    def forget_unused(self) -> None:
+        self._count, self._noted = self._log.count, {}
 
     def note_inputs(self, inputs: Any) -> None:
         if self._is_claimed:
