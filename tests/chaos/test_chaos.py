@@ -27,6 +27,14 @@ def test_faults_change_no_bit(reference, tmp_path):
     harness.survive(tmp_path, SHAPE, faults, reference, LIMITS)
 
 
+def test_a_shards_worker_that_is_stuck_before_it_serves_is_evicted(reference, tmp_path):
+    faults = [
+        plan.Fault("kill", "worker", 1, 2, "forward", 1),
+        plan.Fault("stuck thread", "worker", 1, 2, "recovery", 1, follows=True),
+    ]
+    harness.survive(tmp_path, plan.Shape(servers=0, feeders=0, replicas=2), faults, reference, LIMITS)
+
+
 @pytest.mark.service
 def test_a_partition_changes_no_bit(reference, tmp_path):
     require_program("nft", "install nftables")

@@ -112,7 +112,7 @@ class RemoteLink(ShardLink):
         self._wait: Wait | None = None  # made only once a request is slow
         self._line, self._operation = Line(), "opening"
         require_descriptors(settings.label)
-        address = member.get(address_key(role, rank), settings.start_timeout_s, owner=(role, rank))
+        address = member.get_address(address_key(role, rank), (role, rank))
         self._connection = connect(
             Endpoint(*address),
             settings.secret,

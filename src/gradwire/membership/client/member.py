@@ -27,7 +27,7 @@ from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
 from gradwire.runtime.clock import POLL_S
 from gradwire.runtime.context import context
 from gradwire.runtime.spare import ELASTIC_FUNCTION, spare
-from gradwire.runtime.stalls import EVERY_WORKER, Findings, Stalls
+from gradwire.runtime.stalls import EVERY_WORKER, Findings, Holdup, Stalls
 from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
 
@@ -120,14 +120,30 @@ class Member:
         _check_value(key, value)
         self._use_store("put", key=key, value=value)
 
-    def get(self, key: str, timeout_s: float | None = None, owner: Identity | None = None) -> Any:
+    def get(
+        self,
+        key: str,
+        timeout_s: float | None = None,
+        owner: Identity | None = None,
+        on_wait: Callable[[], None] | None = None,
+    ) -> Any:
         """Waits for the key. Raises `PeerError` if `owner`, who is to put it, ends without doing so."""
         packed_owner = owner and [Role(owner[0]).value, owner[1]]
         try:
-            return self._use_store("get", timeout_s, key=key, owner=packed_owner)
+            return self._use_store("get", timeout_s, on_wait=on_wait, key=key, owner=packed_owner)
         except DeadlineError:
             source = f" from {owner[0]} {owner[1]}" if owner else ""
             raise DeadlineError(f"{self.settings.label} waited {timeout_s:g} s for {key!r}{source}") from None
+
+    def get_address(self, key: str, owner: Identity) -> Any:
+        """`get`, for what a process puts in each generation. The stall timeout evicts one that never does."""
+        wait = Wait.for_peers(self.settings)
+
+        def on_wait() -> None:
+            with contextlib.suppress(DeadlineError):  # where nobody can be evicted, the start timeout holds
+                wait.check(lambda: f"the address of {owner[0]} {owner[1]}", Holdup([owner]))
+
+        return self.get(key, self.settings.start_timeout_s, owner, on_wait)
 
     def delete(self, key: str) -> None:
         self._use_store("delete", key=key)

@@ -30,7 +30,7 @@ class StandInMember:
     def put(self, key, value):
         self._cluster.values[key] = value
 
-    def get(self, key, timeout_s, owner):
+    def get_address(self, key, owner):
         return self._cluster.values[key]
 
     def members(self, role):

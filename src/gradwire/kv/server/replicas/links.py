@@ -46,7 +46,7 @@ class KeeperLink:
         key, owner = keeper_address_key(settings.role, rank), (settings.role, rank)
         with self._explaining():
             self._connection = connect(
-                Endpoint(*member.get(key, settings.start_timeout_s, owner=owner)),
+                Endpoint(*member.get_address(key, owner)),
                 settings.secret,
                 generation=settings.generation,
                 peer=self._label,
