@@ -19,7 +19,7 @@ from tests.feed.sources.files.writers import pa, pq, tar_bytes, write
 
 LINES = b'{"a": 1}\n{"a": "\xc3\xa9"}\n'
 COMPRESSORS = {
-    "gzip": gzip.compress,
+    "gzip": lambda data: gzip.compress(data, mtime=0),  # test ids must be equal in every process
     "bz2": bz2.compress,
     "xz": lzma.compress,
     "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
