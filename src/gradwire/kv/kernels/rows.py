@@ -236,15 +236,17 @@ def deal(ids: Array, starts: Array, positions: Array, dealt: Array) -> None:
 
 
 @batch_kernel("ids")
+def _shift_right(ids: Array, bits: int, out: Array) -> None:
+    for i in range(len(ids)):
+        out[i] = ids[i] >> bits
+
+
 def find_blocks(ids: Array, parts: int, blocks: Array) -> None:
-    """`blocks[:] = ids // parts`."""
-    if parts & (parts - 1) == 0:
-        shift = _trailing_zeros(parts)
-        for i in range(len(ids)):
-            blocks[i] = ids[i] >> shift
+    """`blocks[:] = ids // parts`. NumPy divides faster than a kernel can, but gives up the GIL."""
+    if parts & (parts - 1):
+        np.floor_divide(ids, parts, out=blocks)
     else:
-        for i in range(len(ids)):
-            blocks[i] = ids[i] // parts
+        _shift_right(ids, parts.bit_length() - 1, blocks)
 
 
 @kernel
