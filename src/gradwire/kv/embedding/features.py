@@ -83,11 +83,13 @@ class _Outputs:
                     if learns:
                         leaves[table].register_post_accumulate_grad_hook(partial(self._from_leaf, table))
                 outputs[place] = pooling.in_torch(leaves[table].to(device), own)
-            elif learns:
-                fused[place] = pooling.for_kernels(own, table.padding is not None), rows[table]
+                continue
+            bags = pooling.for_kernels(own, table.padding is not None)
+            if learns:
+                fused[place] = bags, rows[table]
                 self._fused.append(table)
             else:
-                outputs[place] = pooling.for_kernels(own, table.padding is not None).pool(rows[table])
+                outputs[place] = bags.pool(rows[table])
         if fused:
             outputs.update(
                 zip(fused, pool_with_gradients([*fused.values()], self._from_kernels), strict=True)

@@ -339,9 +339,8 @@ class EmbeddingBag(_EmbeddingBase):
     ) -> Tensor:
         if self._stand_in is not None:
             return cast(Tensor, self._stand_in(input, offsets, per_sample_weights))
-        return features.look_up([self.__feature__(input, offsets, per_sample_weights)], "Embedding.forward")[
-            0
-        ]
+        feature = self.__feature__(input, offsets, per_sample_weights)
+        return features.look_up([feature], "Embedding.forward")[0]
 
     @eager
     def __feature__(
