@@ -162,10 +162,10 @@ def test_forget_scaled_step():
 
 
 def test_a_backend_takes_our_options_and_single_tensor_calls():
-    options = compat.gloo_options("127.0.0.1", timedelta(seconds=5), threads=3)
+    options = compat.gloo_options("127.0.0.1", timedelta(seconds=5), is_lazy=False)
     compat.set_timeout(options, timedelta(seconds=7))
     backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
-    assert (backend.options._timeout.seconds, backend.options._threads) == (7, 3)
+    assert (backend.options._timeout.seconds, backend.options._threads) == (7, 1)
     source, gathered, reduced = torch.tensor([1.0, 2.0]), torch.zeros(2), torch.zeros(2)
     compat.allgather_single(backend, gathered, source).wait()
     compat.reduce_scatter_single(backend, reduced, source, dist.ReduceScatterOptions()).wait()
@@ -232,7 +232,7 @@ def test_add_nccl_gives_both_groups_one_backend(monkeypatch):
     def stand_in(store, rank, size, options):
         return dist.ProcessGroupGloo(store, rank, size, options)
 
-    stand_in.Options = lambda: compat.gloo_options("127.0.0.1", timedelta(seconds=5), threads=1)
+    stand_in.Options = lambda: compat.gloo_options("127.0.0.1", timedelta(seconds=5), is_lazy=False)
     monkeypatch.setattr(dist, "ProcessGroupNCCL", stand_in, raising=False)
     creation = dist.distributed_c10d._DistributedBackendOptions()
     creation.store, creation.group_rank, creation.group_size = dist.HashStore(), 0, 1

@@ -125,6 +125,7 @@ class ProcessGroup(torch_compat.ProcessGroup):
         if call.factor is not None:
             tensor.mul_(call.factor)
         operation = operations.allreduce(arguments.with_rows(tensor), call.op, None, in_place=True)
+        operation.overlaps = call.is_async and torch_compat.is_in_backward()  # as DDP's buckets are
         return self._start(operation, call, tensors)
 
     @_by_device

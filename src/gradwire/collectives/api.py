@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from gradwire.collectives import derivatives, operations
+from gradwire.collectives import derivatives, operations, plans
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
 from gradwire.collectives.world import Ranks, resolve
@@ -19,15 +19,21 @@ from gradwire.collectives.world import Ranks, resolve
 @eager
 def allreduce(tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None) -> Tensor:
     """A new tensor with the "mean", "sum", "min", "max", "product" or "adasum" of all ranks' tensors."""
-    return derivatives.run(resolve(group), operations.allreduce(tensor, op, name, in_place=False), tensor)
+    members = resolve(group)
+    if (result := plans.allreduce(members, tensor, op, name, False)) is not None:
+        return result
+    return derivatives.run(members, operations.allreduce(tensor, op, name, in_place=False), tensor)
 
 
 @eager
 def allreduce_(tensor: Tensor, op: str = "mean", *, name: str | None = None, group: Ranks = None) -> Tensor:
     """`allreduce` into `tensor`, which is returned. A leaf, such as a parameter, changes outside autograd."""
+    members = resolve(group)
+    if (result := plans.allreduce(members, tensor, op, name, True)) is not None:
+        return result
     if derivatives.has_history(tensor):
         return tensor.copy_(allreduce(tensor, op, name=name, group=group))
-    return resolve(group).run(operations.allreduce(tensor, op, name, in_place=True))
+    return members.run(operations.allreduce(tensor, op, name, in_place=True))
 
 
 @eager

@@ -12,10 +12,11 @@ from typing import Any, Protocol
 
 import torch
 
+from gradwire.collectives.header import Match
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.exchange import Exchange
 from gradwire.collectives.mesh.links import PeerLinks
-from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.operation import Operation
 from gradwire.collectives.transports.base import Transport
 from gradwire.collectives.transports.nccl import NcclTransport
 from gradwire.errors import PeerError, UsageError

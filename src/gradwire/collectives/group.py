@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire.collectives.future import Future, outcome
+from gradwire.collectives.header import JOIN, Match
 from gradwire.collectives.negotiation.engine import GroupEngine
-from gradwire.collectives.negotiation.matching import JOIN
-from gradwire.collectives.operation import Match, Operation, StandIn
+from gradwire.collectives.operation import Operation, StandIn
 from gradwire.collectives.transports.base import Alone
 from gradwire.errors import UsageError
 

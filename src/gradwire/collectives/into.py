@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gradwire.collectives import operations
 from gradwire.collectives.group import Communicator
-from gradwire.collectives.operation import Match, Misfit, Operation
+from gradwire.collectives.header import Match
+from gradwire.collectives.operation import Misfit, Operation
 from gradwire.collectives.tensors import (
     Form,
     check_writable,

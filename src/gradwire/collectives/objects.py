@@ -10,7 +10,8 @@ import torch
 from gradwire.collectives.compiled import eager
 from gradwire.collectives.future import Future
 from gradwire.collectives.group import Communicator
-from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.header import Match
+from gradwire.collectives.operation import Operation
 from gradwire.collectives.operations import check_name
 from gradwire.collectives.transports.base import Transport, offsets
 from gradwire.collectives.world import Ranks, resolve

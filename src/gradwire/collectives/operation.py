@@ -1,20 +1,14 @@
 """One collective call, from its submission to its result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from gradwire.collectives.header import Match, describe
 from gradwire.collectives.transports.base import Transport
 
 _CPU = torch.device("cpu")
-
-
-class Match(NamedTuple):
-    """What all ranks know about an operation once they have paired it."""
-
-    notes: Sequence[Any]  # by position in the group; None for the absent
-    absent: Sequence[int]  # the positions that have joined, and only stand in
 
 
 class Misfit(NamedTuple):
@@ -39,6 +33,8 @@ class Operation:
     # Keeps the inputs allocated until the kernels have run, or the caller's stream waits for them.
     held_for_gpu: list[Any] | None = None
     timeout_s: float | None = None  # how long it may wait for the peers, besides the job's stall timeout
+    # Whether its transfers may run beside those of others that say so. It must share no tensor with them.
+    overlaps = False
     submitted_at = 0.0
     serial = 0  # how many operations the group ran before this one; the same on every rank
     finished = False
@@ -68,7 +64,3 @@ class Operation:
 
 # Builds what a joined rank runs in place of the others' operation, from that operation's name and signature.
 StandIn = Callable[[str | None, Mapping[str, Any]], Operation]
-
-
-def describe(name: str | None, signature: Mapping[str, Any]) -> str:
-    return str(signature["kind"]) if name is None else f"{signature['kind']} {name!r}"

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradwire.collectives import tensors
 from gradwire.collectives.group import Communicator
-from gradwire.collectives.operation import Match, Operation
+from gradwire.collectives.header import Match
+from gradwire.collectives.operation import Operation
 from gradwire.collectives.reduction import Reduction, reduce_each, reduce_flat, reduce_one
 from gradwire.collectives.sparse import empty_sparse, gather_rows, sum_sparse
 from gradwire.collectives.tensors import (
@@ -45,7 +46,10 @@ def allreduce(tensor: Tensor, op: str, name: str | None, *, in_place: bool) -> O
     def run(transport: Transport, match: Match) -> Tensor:
         out = source if direct else torch.empty_like(source)
         reduce_flat(transport, source, out, _UNSCALED[op], len(match.absent))
-        return tensor if direct else unflatten(tensor, out, in_place)
+        if direct:
+            return tensor
+        transport.finish()
+        return unflatten(tensor, out, in_place)
 
     return Operation(name, signature, run, device=device, joinable=True)
 

@@ -38,7 +38,10 @@ class Reduction(NamedTuple):
 
 
 def reduce_flat(transport: Transport, source: Tensor, out: Tensor, how: Reduction, absent: int = 0) -> None:
-    """`out` may be `source`. A mean leaves out `absent` ranks, which have joined and send zeros."""
+    """`out` may be `source`. A mean leaves out `absent` ranks, which have joined and send zeros.
+
+    Like `Transport.start_allreduce`, it may return before the result is there.
+    """
     op, prescale, postscale, run_length = how
     if op == "mean" and (prescale != 1 or postscale != 1):
         total = how.summand(source)
@@ -52,9 +55,9 @@ def reduce_flat(transport: Transport, source: Tensor, out: Tensor, how: Reductio
     elif absent and op == "mean":
         mean_by_sum(transport, source, out, transport.size - absent)
     else:
-        transport.allreduce(source, out, op)
+        transport.start_allreduce(source, out, op)
     if postscale != 1:
-        out.copy_(_times(out, postscale, out.dtype))
+        transport.then(lambda: out.copy_(_times(out, postscale, out.dtype)))
 
 
 def reduce_one(transport: Transport, tensor: Tensor, how: Reduction, in_place: bool) -> Tensor:
@@ -63,7 +66,10 @@ def reduce_one(transport: Transport, tensor: Tensor, how: Reduction, in_place: b
     source = flat_view(tensor) if direct else flatten(tensor)
     out = source if direct else torch.empty_like(source)
     reduce_flat(transport, source, out, how)
-    return tensor if direct else unflatten(tensor, out, in_place)
+    if direct:
+        return tensor
+    transport.finish()
+    return unflatten(tensor, out, in_place)
 
 
 def reduce_each(
@@ -100,8 +106,9 @@ def _reduce_packed(
     reduce_flat(transport, packed, packed, how)
     parts = packed.split_with_sizes([source.numel() for source in sources])
     if in_place and all(map(is_flattenable, tensors)):
-        torch_compat.copy_each(sources, parts)
+        transport.then(lambda: torch_compat.copy_each(sources, parts))
         return tensors
+    transport.finish()
     # Copies, because a view would keep the whole pack alive, and be saved with it.
     return [unflatten(tensor, part.clone(), in_place) for tensor, part in zip(tensors, parts, strict=True)]
 

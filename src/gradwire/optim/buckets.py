@@ -1,6 +1,7 @@
 """Groups parameters into buckets, and averages one bucket's gradients over a transport."""
 
 from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,10 @@ def in_use(gradients: Gradients) -> set[int]:
 
 
 class Averaging(NamedTuple):
-    """One bucket's reduction. A parameter for which no rank has a gradient gets none, as in one process."""
+    """One bucket's reduction. A parameter for which no rank has a gradient gets none, as in one process.
+
+    The lists that it gives are filled as the transport finishes.
+    """
 
     transport: Transport
     parameters: Sequence[Tensor]
@@ -105,22 +109,30 @@ class Averaging(NamedTuple):
     def whole(self) -> list[Tensor | None]:
         """The mean gradients. Large ones that nothing else refers to are overwritten."""
         means, large, small = self._sort()
-        for index, gradient in large.items():
-            source, exclusive = self._outgoing(gradient)
-            out = source if exclusive else torch.empty_like(source)
-            self.transport.allreduce(source, out, "mean")
-            if out.dtype is not gradient.dtype and gradient.is_contiguous() and self._may_overwrite(gradient):
+
+        def arrive(index: int, gradient: Tensor, out: Tensor, may_overwrite: bool) -> None:
+            if out.dtype is not gradient.dtype and gradient.is_contiguous() and may_overwrite:
                 out = gradient.view(-1).copy_(out)  # memory that is already mapped
             in_place = out.data_ptr() == gradient.data_ptr()
             mean = self._incoming(out, gradient.dtype)
             means[index] = gradient if in_place else mean.view(gradient.shape)
-        if packed := list(small.values()):
-            source = self._on_wire(flatten(packed))
-            out = source if len(packed) > 1 else torch.empty_like(source)  # one tensor is not copied
-            self.transport.allreduce(source, out, "mean")
+
+        def unpack(out: Tensor) -> None:
             unpacked = unflatten(self._incoming(out, packed[0].dtype), packed)
             for index, mean in zip(small, unpacked, strict=True):
                 means[index] = mean
+
+        for index, gradient in large.items():
+            may_overwrite = self._may_overwrite(gradient)
+            source, exclusive = self._outgoing(gradient)
+            out = source if exclusive else torch.empty_like(source)
+            self.transport.start_allreduce(source, out, "mean")
+            self.transport.then(partial(arrive, index, gradient, out, may_overwrite))
+        if packed := list(small.values()):
+            source = self._on_wire(flatten(packed))
+            out = source if len(packed) > 1 else torch.empty_like(source)  # one tensor is not copied
+            self.transport.start_allreduce(source, out, "mean")
+            self.transport.then(partial(unpack, out))
         return means
 
     def sliced(self, counts: Sequence[Sequence[int]]) -> tuple[list[Tensor | None], list[Tensor]]:
@@ -129,22 +141,27 @@ class Averaging(NamedTuple):
         Sparse means stay whole. Also gives tensors that together hold all those values.
         """
         (means, large, small), own = self._sort(), self.transport.index
+        stores = [stored_values(mean) for mean in means if mean is not None]
+
+        def arrive(gradients: dict[int, Tensor], out: Tensor) -> None:
+            stores.append(out := self._incoming(out, next(iter(gradients.values())).dtype))
+            runs = out.split_with_sizes([counts[index][own] for index in gradients])
+            for index, run in zip(gradients, runs, strict=True):
+                means[index] = run
+
         for index, gradient in large.items():
             source, exclusive = self._outgoing(gradient)
             out = source.split_with_sizes(counts[index])[own]
             out = out if exclusive else torch.empty_like(out)
-            self.transport.reducescatter(source, counts[index], out, "mean")
-            means[index] = self._incoming(out, gradient.dtype)
-        stores = [stored_values(mean) for mean in means if mean is not None]
+            self.transport.start_reducescatter(source, counts[index], out, "mean")
+            self.transport.then(partial(arrive, {index: gradient}, out))
         if small:
             cut = [gradient.reshape(-1).split_with_sizes(counts[index]) for index, gradient in small.items()]
             runs, totals = by_owner(cut, [counts[index] for index in small])
             source = self._on_wire(torch.cat(runs))
             out = source.new_empty(totals[own])
-            self.transport.reducescatter(source, totals, out, "mean")
-            stores.append(out := self._incoming(out, next(iter(small.values())).dtype))
-            for index, run in zip(small, out.split_with_sizes([counts[i][own] for i in small]), strict=True):
-                means[index] = run
+            self.transport.start_reducescatter(source, totals, out, "mean")
+            self.transport.then(partial(arrive, small, out))
         return means, stores
 
     def _sort(self) -> tuple[list[Tensor | None], dict[int, Tensor], dict[int, Tensor]]:

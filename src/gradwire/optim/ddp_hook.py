@@ -33,6 +33,7 @@ class _Exchange:
             devices=None if buffer.is_cpu else [buffer.device]
         )
         operation = operations.allreduce(buffer, "mean", f"DDP's bucket {bucket.index()}", in_place=True)
+        operation.overlaps = True
         in_background = not is_last and overlap_pays(self.group, buffer)
         future = self.group.submit(operation, in_background=in_background)
         with self._lock:

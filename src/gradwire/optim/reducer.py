@@ -249,6 +249,7 @@ class Reducer(GradientListener):
 
         def run(transport: Transport, match: Match) -> None:
             averaged: _Averaged = average(transport, match)
+            transport.finish()
             if self.slices is not None:
                 means, stores = averaged.means
                 self.slices.keep_only(bucket, next(iter(averaged.notes.values())).kept)
@@ -356,6 +357,7 @@ class Reducer(GradientListener):
         counts = None if is_weighed else step.counts
         note = _Note(forms_of(gradients), counts, timing, list(self._refilled), kept, *ending)
         operation = self._operation(index, gradients, note, in_use(gradients) if in_background else ())
+        operation.overlaps = True
         future = self._group.communicator.submit(operation, in_background=in_background)
         self._launched[index] = (future, gradients)
 

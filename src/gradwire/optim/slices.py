@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -210,9 +211,15 @@ class Slices:
         flag = self.probe.grad[:1]
         while self._sums:
             flag.add_(self._sums.pop().to(flag.device), alpha=0)  # adds nothing, unless the sum is not finite
-        return self._group.operation(
-            "overflow", lambda transport, _: transport.allreduce(flag, flag, "sum"), device=flag.device
-        )
+
+        def run(transport: Transport, match: Match) -> None:
+            if None in match.notes:  # from a GPU, which would have to be waited for, or a joined rank
+                transport.allreduce(flag, flag, "sum")
+            elif any(match.notes):
+                flag.fill_(torch.nan)
+
+        note = bool(flag) if flag.is_cpu else None
+        return self._group.operation("overflow", run, note=note, device=flag.device)
 
     def prepare_step(self) -> None:
         self.probe.grad = None
@@ -247,12 +254,13 @@ def _gather(transport: Transport, slices: Sequence[Slice]) -> None:
         if slice_.flat.nbytes < transport.pack_below_bytes:
             small[id(slice_.flat)] = slice_
         else:
-            transport.allgather(slice_.flat, slice_.counts)
+            transport.start_allgather(slice_.flat, slice_.counts)
     for pack in plan_buckets([slice_.flat for slice_ in small.values()], _PACK_BYTES):
         members = [small[id(flat)] for flat in pack]
         runs, totals = by_owner([slice_.runs for slice_ in members], [slice_.counts for slice_ in members])
         packed = torch.cat(runs)
-        transport.allgather(packed, totals)
-        torch.split_with_sizes_copy(packed, [run.numel() for run in runs], out=runs)
+        transport.start_allgather(packed, totals)
+        transport.then(partial(torch.split_with_sizes_copy, packed, [run.numel() for run in runs], out=runs))
+    transport.finish()
     for slice_ in slices:
         slice_.write_back()

@@ -183,10 +183,11 @@ def forget_scaled_step(scaler: torch.amp.GradScaler) -> None:
 # Process groups
 
 
-def gloo_options(address: str, timeout: timedelta, threads: int) -> Any:
+def gloo_options(address: str, timeout: timedelta, *, is_lazy: bool) -> Any:
+    """A lazy backend connects to each peer at the first call that needs it."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-    options._timeout, options._threads = timeout, threads
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=is_lazy)]
+    options._timeout, options._threads = timeout, 1
     return options
 
 

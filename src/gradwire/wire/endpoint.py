@@ -10,6 +10,8 @@ from gradwire.wire.connection import Connection
 from gradwire.wire.forks import close_in_children
 from gradwire.wire.frames import Limits
 
+_PROBE_TIMEOUT_S = 60.0
+
 
 class Endpoint(NamedTuple):
     """Plain data: it travels in headers as a list, and `Endpoint(*that)` restores it."""
@@ -17,6 +19,13 @@ class Endpoint(NamedTuple):
     address: str
     port: int
     local_name: str = ""  # of an abstract Unix socket, which leaves no file behind
+
+    def is_local(self) -> bool:
+        """Whether the listener is on this host, as `connect` would find. Sends nothing."""
+        sock = _connect_locally(self.local_name, _PROBE_TIMEOUT_S) if self.local_name else None
+        if sock is not None:
+            sock.close()
+        return sock is not None
 
     def __str__(self) -> str:
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"

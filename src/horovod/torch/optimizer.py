@@ -98,6 +98,7 @@ class _Launch:
         current, group = session.for_collective(), group_of(self.process_set)
         how = self.reduction(tensors)
         operation = operations.grouped_allreduce(tensors, how, f"gradient.{name}", in_place=True)
+        operation.overlaps = True
         # Any wait on a group runs what is queued there, but a script may first wait on another process set.
         in_background = len(current.process_sets) > 1 or (early and overlap_pays(group, tensors[0]))
         return group.submit(operation, rows=names, in_background=in_background)

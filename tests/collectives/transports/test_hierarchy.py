@@ -27,7 +27,7 @@ class Hosts:
     def run(self, check):
         host_of = self.host_of
 
-        def is_local(links, peer):
+        def is_local(links, peer, location):
             return host_of[links.ranks[peer]] == host_of[gw.rank()]
 
         def on_hosts():

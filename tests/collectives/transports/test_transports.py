@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.collectives.transports import process_group
+from gradwire.collectives.transports import gloo
 from tests.collectives.transports.suite import TransportSuite
 from tests.support.gpus import nccl_pool, one_gpu_pool
 from tests.support.pool import shared_pool
@@ -33,7 +33,7 @@ class TestGloo(TransportSuite):
 
     def test_a_reduction_longer_than_the_scratch_space(self, pool):
         def check():
-            window = process_group._SCRATCH_BYTES // 2 // 3 // 4
+            window = gloo.WINDOW_BYTES // 3 // 4
             # The third window holds a single element, and only for rank 0.
             base = torch.arange(6 * window + 1, dtype=torch.float32)
             own = (3 * base + 3).tensor_split(3)[gw.rank()]

@@ -1,9 +1,11 @@
 """How the workers of one `init` find and call each other."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradwire.errors import DeadlineError, Error, PeerError
 from gradwire.job import Role
@@ -13,12 +15,27 @@ from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Endpoint, Listener, connect
 
 CHECK_INTERVAL_S = 0.1
+_LONGEST_PAUSE_S = 3.0
 
 T = TypeVar("T")
 
 
+class Backoff:
+    """Spaces out the questions that a waiting worker puts to the coordinator, which all workers share."""
+
+    def __init__(self) -> None:
+        self._pause_s, self._due_at = 2 * CHECK_INTERVAL_S, 0.0
+
+    def is_due(self) -> bool:
+        """The first call starts the clock."""
+        now, due_at = time.monotonic(), self._due_at
+        if now >= due_at:
+            self._due_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s, _LONGEST_PAUSE_S)
+        return 0 < due_at <= now
+
+
 class PeerDirectory:
-    """Publishes this worker's endpoint, and opens one connection per group and pair of workers.
+    """Publishes this worker's endpoint, and opens a connection for each group and peer that needs one.
 
     The higher rank of a pair calls the lower. Workers count their own calls of `init`, and only equal counts
     meet, so a connection never joins two sides of a `shutdown`.
@@ -37,19 +54,41 @@ class PeerDirectory:
 
     def link(self, group_key: str, peer: int, check: Callable[[], None]) -> Connection:
         """Waits for the connection to one peer, as long as the peer lives and `check` does not raise."""
-        while True:
-            endpoint = self._look_up(peer)
-            if endpoint is not None:
-                mine_to_call = peer < self._settings.rank
-                connection = (
-                    self._call(group_key, peer, endpoint) if mine_to_call else self._claim(group_key, peer)
-                )
-                if connection is not None:
-                    connection.peer = f"worker {peer}"
-                    # A round sends before it waits, so keepalive alone would miss a host that has vanished.
-                    limit_unacknowledged_time(connection, self._settings.evict_after_s)
-                    return connection
-            check()
+        if peer < self._settings.rank:
+            connection = self._call(group_key, peer, self._look_up(peer, None, check))
+        else:
+            backoff = Backoff()
+            while (claimed := self._claim(group_key, peer)) is None:
+                if self.departure(peer) or backoff.is_due():
+                    with suppress(DeadlineError):
+                        self._look_up(peer, 0)  # it may have left without calling
+                check()
+            connection = claimed
+        connection.peer = f"worker {peer}"
+        # A round sends before it waits, so keepalive alone would miss a host that has vanished.
+        limit_unacknowledged_time(connection, self._settings.evict_after_s)
+        return connection
+
+    @property
+    def location(self) -> tuple[Any, ...]:
+        """Plain data, for the peers' `is_local`."""
+        return self._settings.host, *self._listener.endpoint
+
+    def is_local(self, location: Sequence[Any]) -> bool:
+        """Whether a peer is on this host. Only one with our host's name or address is put to the proof."""
+        host, address, *rest = location
+        is_likely = host == self._settings.host or address == self._listener.endpoint.address
+        return is_likely and Endpoint(address, *rest).is_local()
+
+    def publish_failure(self, group_key: str, cause: str) -> None:
+        """For a group that has failed before its members were linked."""
+        with suppress(Error):
+            self.member.put(f"{self.prefix}/{group_key}/failure", cause)
+
+    def find_failure(self, group_key: str) -> str | None:
+        with suppress(Error):
+            return self.member.get(f"{self.prefix}/{group_key}/failure", 0)
+        return None
 
     def departure(self, peer: int) -> str | None:
         return self.member.departure(Role.WORKER, peer)
@@ -74,11 +113,10 @@ class PeerDirectory:
             for connection in self._unclaimed.values():
                 connection.close()
 
-    def _look_up(self, peer: int) -> Endpoint | None:
-        try:
-            published = self.member.get(f"{self.prefix}/{peer}", CHECK_INTERVAL_S, owner=(Role.WORKER, peer))
-        except DeadlineError:
-            return None
+    def _look_up(
+        self, peer: int, timeout_s: float | None, check: Callable[[], None] | None = None
+    ) -> Endpoint:
+        published = self.member.get(f"{self.prefix}/{peer}", timeout_s, (Role.WORKER, peer), check)
         if not published or self.departure(peer):
             raise PeerError(f"worker {peer} {self.departure(peer) or 'has left the job'}")
         return Endpoint(*published)

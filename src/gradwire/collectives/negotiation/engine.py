@@ -6,26 +6,30 @@ nothing outstanding stays away, which delays nobody: no operation can complete w
 
 One thread at a time leads the rounds. A caller that blocks leads them itself, saving two thread switches;
 a background thread leads while only futures are outstanding.
+
+An operation that `overlaps` may still be in flight between hosts when the next round begins. So the headers
+of a step's buckets run ahead of their data, and the network never waits for a round.
 """
+
+from __future__ import annotations
 
 import copy
 import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgpack
-import torch
 
+from gradwire.collectives.header import JOIN, CallHeader, Match
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.links import PeerLinks
-from gradwire.collectives.negotiation.matching import JOIN, CallHeader, Matcher, disagreement, name_ranks
-from gradwire.collectives.operation import Match, Operation, StandIn
-from gradwire.collectives.transports.routes import Routes
-from gradwire.collectives.transports.shared import SharedMemoryTransport
+from gradwire.collectives.negotiation.matching import Matcher, disagreement, name_ranks
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
-from gradwire.job import Settings, usable_cores
+from gradwire.job import Settings
 from gradwire.runtime.blocked import BlockedThreads, Ledger
 from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.context import context
@@ -34,11 +38,24 @@ from gradwire.runtime.threads import Background
 from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
 
+if TYPE_CHECKING:
+    from gradwire.collectives.operation import Operation, StandIn
+    from gradwire.collectives.transports.routes import Routes
+
 MAX_OUTSTANDING = 65536
 _IDLE_PAUSES_S = (0.0, 0.0002, 0.001, 0.005)
 _DRAIN_S = 3.0
 _NAMES_IN_A_REPORT = 5
 _TIMEOUT_REMEDY = "if that is normal, raise the timeout of the call or its process group"
+
+
+class Plan(Protocol):
+    """A call that was made before, in a form that needs no operation while all ranks repeat it."""
+
+    def attempt(self, source: Any, out: Any) -> list[bytes] | None:
+        """Takes part in one round. Gives its messages, unless all were alike and the result is in `out`."""
+
+    def operation(self, source: Any, out: Any) -> Operation: ...
 
 
 class GroupEngine:
@@ -51,13 +68,15 @@ class GroupEngine:
         self._ranks, self._position = links.ranks, links.position
         links.on_wait = self._while_waiting
         self._pack = msgpack.Packer().pack
-        self._cores = usable_cores()
+        self.plans: dict[Hashable, Plan | None] = {}  # whoever calls `repeat` keeps them here
 
         # Guarded by `_lock`.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._unannounced: list[Operation] = []
         self._outstanding: dict[Operation, None] = {}  # oldest first
+        self._in_flight: set[Operation] = set()  # those of them that have run, and are in the pipeline
+        self._in_flight_since = 0.0
         self._settled = 0  # how many operations have paired and ended, our own or not
         self._led = False
         self._sleepers = 0
@@ -67,11 +86,12 @@ class GroupEngine:
         self._closing = False
 
         # Used only by the thread that leads.
-        self._routes: Routes | None = None
+        self.routes: Routes | None = None
         self._matcher = Matcher(len(links.ranks))
         self._announced: dict[str | None, deque[Operation]] = {}
         self._join: Operation | None = None
         self._awaited: Operation | None = None  # by that thread
+        self._attempt: tuple[Plan, Any, Any, float] | None = None  # a call that has no operation yet
         self._serial = 0
         self._idle_rounds = 0
         self._stall, self._reported_at = Wait(settings.label), 0.0
@@ -82,10 +102,7 @@ class GroupEngine:
 
     @property
     def competes_for_cores(self) -> bool:
-        """Whether moving CPU tensors in the background would only take time from the script's own threads."""
-        routes = self._routes
-        in_memory = routes is not None and isinstance(routes.cpu, SharedMemoryTransport)
-        return in_memory and torch.get_num_threads() * self._settings.local_size >= self._cores
+        return (routes := self.routes) is not None and routes.competes_for_cores
 
     def run(self, operation: Operation) -> None:
         """Submits an operation and waits until it has finished, with a result or an error."""
@@ -97,6 +114,34 @@ class GroupEngine:
         else:
             self._wait(operation, None)
         meter.waited(operation.submitted_at)
+
+    def repeat(self, plan: Plan, source: Any, out: Any) -> Operation | None:
+        """`run`, by a plan. Gives None if the result is in `out`, and otherwise the finished operation."""
+        started = time.monotonic()
+        with self._lock:
+            is_busy = self._led or self._outstanding or self._failure or self._matcher.unmatched
+            if leads := not (is_busy or self._matcher.joined):
+                self._led, self._attempt = True, (plan, source, out, started)
+        if not leads:
+            self.run(operation := plan.operation(source, out))
+            return operation
+        ending: list[bytes] | BaseException | None
+        try:
+            ending = plan.attempt(source, out)
+        except BaseException as error:
+            ending = error
+        if ending is None and self._awaited is None:
+            self._attempt = None
+            self._serial += 1
+            with self._lock:
+                self._settled += 1
+                self._resign()
+            meter.waited(started)
+            return None
+        operation = self._awaited or self._adopt_attempt()
+        self._lead(operation, partial(self._end_attempt, operation, out, ending))
+        meter.waited(started)
+        return operation
 
     def submit(self, operation: Operation, *, in_background: bool = True) -> None:
         """Without `in_background`, nothing need happen before somebody waits."""
@@ -211,10 +256,16 @@ class GroupEngine:
                 self._led = True
             self._lead(None)
 
-    def _lead(self, awaited: Operation | None) -> None:
+    def _lead(self, awaited: Operation | None, first: Callable[[], None] | None = None) -> None:
         self._awaited = awaited
         try:
-            while self._outstanding and not (awaited and awaited.finished):
+            if first is not None:
+                first()
+            while True:
+                if self._in_flight and self._await_flights(awaited):
+                    continue
+                if not self._outstanding or (awaited and awaited.finished):
+                    break
                 self._round()
         except Error as error:
             self._fail(error)
@@ -227,16 +278,58 @@ class GroupEngine:
                 raise
         finally:
             with self._lock:
-                self._led, self._awaited = False, None
-                if self._sleepers:
-                    self._changed.notify_all()
-                if self._outstanding:
-                    self._wake_background()
+                self._resign()
+
+    def _resign(self) -> None:
+        self._led, self._awaited = False, None
+        if self._sleepers:
+            self._changed.notify_all()
+        if self._outstanding:
+            self._wake_background()
+
+    def _await_flights(self, awaited: Operation | None) -> bool:
+        """False once the leader has something else to do. It must join no round that it does not need,
+        since the peers may stay away from that one for good.
+        """
+
+        def is_idle() -> bool:
+            if awaited is not None:
+                return awaited in self._in_flight
+            return 0 < len(self._in_flight) == len(self._outstanding)
+
+        with self._lock:
+            if self._sleep(lambda: not is_idle(), CHECK_INTERVAL_S):
+                return False
+        self._links.check()
+        return True
+
+    def _adopt_attempt(self) -> Operation:
+        """Gives a planned call its operation after all: it is slow, it has failed, or the ranks differ."""
+        assert self._attempt is not None
+        (plan, source, out, started), self._attempt = self._attempt, None
+        operation = self._awaited = plan.operation(source, out)
+        operation.submitted_at = started
+        with self._lock:
+            self._outstanding = {operation: None, **self._outstanding}
+        return operation
+
+    def _end_attempt(
+        self, operation: Operation, out: Any, ending: list[bytes] | BaseException | None
+    ) -> None:
+        if isinstance(ending, BaseException):
+            raise ending
+        if ending is None:
+            operation.result = out
+            self._serial += 1
+            self._finish(operation)
+        else:
+            assert self.routes is not None
+            self._pair(self.routes, [operation], ending)
 
     def _round(self) -> None:
-        routes = self._routes
+        routes = self.routes
         if routes is None:
-            routes = self._routes = self._make_routes(self._links)
+            routes = self.routes = self._make_routes(self._links)
         if self._idle_rounds:
             self._pause()
         with self._lock:
@@ -244,23 +337,30 @@ class GroupEngine:
         message = self._pack([(op.name, op.signature, op.note, op.joinable) for op in fresh])
         messages = routes.exchange.exchange(message)
         matcher, size = self._matcher, len(messages)
-        if len(fresh) == 1 and messages.count(message) == size and not (matcher.unmatched or matcher.joined):
-            # All ranks made the same call, and nothing else is waiting.
-            operation = fresh[0]
-            if operation.signature["kind"] != JOIN:
-                self._idle_rounds = 0
-                self._execute(routes, operation, Match([operation.note] * size, ()))
-                return
+        is_alike = fresh and messages.count(message) == size and not (matcher.unmatched or matcher.joined)
+        if not is_alike or JOIN in [operation.signature["kind"] for operation in fresh]:
+            self._pair(routes, fresh, messages)
+            return
+        # All ranks made the same calls, and nothing else is waiting.
+        self._idle_rounds = 0
+        for operation in fresh:
+            self._execute(routes, operation, Match([operation.note] * size, ()))
+
+    def _pair(self, routes: Routes, fresh: list[Operation], messages: list[bytes]) -> None:
         for operation in fresh:
             if operation.signature["kind"] == JOIN:
                 self._join = operation
             else:
                 self._announced.setdefault(operation.name, deque()).append(operation)
         self._idle_rounds += 1
+        headers_in = {
+            message: [CallHeader(*header) for header in msgpack.unpackb(message, use_list=False)]
+            for message in set(messages)
+        }
         for position, theirs in enumerate(messages):
-            for header in msgpack.unpackb(theirs, use_list=False):
+            for header in headers_in[theirs]:
                 self._idle_rounds = 0
-                for headers in matcher.add(position, CallHeader(*header)):
+                for headers in self._matcher.add(position, header):
                     self._settle(routes, headers)
 
     def _pause(self) -> None:
@@ -301,24 +401,32 @@ class GroupEngine:
         self._execute(routes, operation, Match(notes, absent))
 
     def _execute(self, routes: Routes, operation: Operation, match: Match) -> None:
-        if operation.in_inference_mode != torch.is_inference_mode_enabled():
-            with torch.inference_mode(operation.in_inference_mode):
-                return self._execute(routes, operation, match)
         operation.serial = self._serial
         self._serial += 1
         started = time.monotonic()
-        if operation.device is None:
-            operation.result = operation.run(routes.cpu, match)
+        is_in_flight = routes.run(operation, match)
+        if not self._in_flight:
+            meter.transfer_s += time.monotonic() - max(started, self._in_flight_since)
+        if is_in_flight:
+            with self._lock:
+                if not self._in_flight:
+                    self._in_flight_since = time.monotonic()
+                self._in_flight.add(operation)
+            routes.pipeline.follow(self._finish, operation)
         else:
-            operation.result = routes.run_on_device(operation, match)
-        meter.transfer_s += time.monotonic() - started
-        self._finish(operation)
+            self._finish(operation)
 
     def _finish(self, operation: Operation) -> None:
+        """Also on the pipeline's thread. The leader may rely on the rest once `_in_flight` is empty."""
         with self._lock:
             operation.finished = True
             self._settled += 1
             self._outstanding.pop(operation, None)
+            if operation in self._in_flight:
+                now = time.monotonic()
+                meter.transfer_s += now - self._in_flight_since
+                self._in_flight_since = now
+                self._in_flight.remove(operation)
             if self._sleepers:
                 self._changed.notify_all()
 
@@ -326,6 +434,10 @@ class GroupEngine:
         """Reports a stall, and ends it at a deadlock or a limit. `silent` ranks are not in this round."""
         if self._closing:
             raise UsageError("gw.shutdown() was called before the other ranks made this call")
+        if self._attempt is not None:
+            self._adopt_attempt()
+        if self._in_flight and self.routes is not None:
+            self.routes.pipeline.raise_failure()
         with self._lock:
             outstanding = list(self._outstanding)
         if not outstanding:
@@ -387,7 +499,7 @@ class GroupEngine:
             if self._failure is not None:
                 return
             self._failure = failure
-        routes, self._routes = self._routes, None
+        routes, self.routes, self.plans = self.routes, None, {}
         try:
             self._links.close(None if orderly or self._closing else str(failure))
             if routes is not None:

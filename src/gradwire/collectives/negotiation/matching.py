@@ -2,18 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
-from gradwire.collectives.operation import describe
+from gradwire.collectives.header import JOIN, CallHeader, describe
 
-JOIN = "join"
-
-
-class CallHeader(NamedTuple):
-    name: str | None
-    signature: Mapping[str, Any]
-    note: Any
-    joinable: bool
+_RANKS_NAMED = 32
 
 
 class Matcher:
@@ -24,7 +16,7 @@ class Matcher:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self.unmatched: dict[str | None, list[deque[CallHeader]]] = {}
+        self.unmatched: dict[str | None, dict[int, deque[CallHeader]]] = {}  # no queue is empty
         self.joined: dict[int, CallHeader] = {}  # in order of arrival
 
     def add(self, position: int, header: CallHeader) -> Iterator[dict[int, CallHeader]]:
@@ -33,15 +25,15 @@ class Matcher:
             self.joined[position] = header
             names = list(self.unmatched)
         else:
-            if header.name not in self.unmatched:
-                self.unmatched[header.name] = [deque() for _ in range(self._size)]
-            self.unmatched[header.name][position].append(header)
+            self.unmatched.setdefault(header.name, {}).setdefault(position, deque()).append(header)
             names = [header.name]
         for name in names:
-            while name in self.unmatched and not self.missing(name):
+            while self._is_complete(name):
                 queues = self.unmatched[name]
-                headers = {position: queue.popleft() for position, queue in enumerate(queues) if queue}
-                if not any(queues):
+                headers = {position: queues[position].popleft() for position in sorted(queues)}
+                if rest := {position: queue for position, queue in queues.items() if queue}:
+                    self.unmatched[name] = rest
+                else:
                     del self.unmatched[name]
                 yield headers
         if len(self.joined) == self._size:
@@ -49,10 +41,13 @@ class Matcher:
             yield joins
 
     def missing(self, name: str | None) -> list[int]:
-        queues = self.unmatched.get(name) or [deque()] * self._size
-        return [
-            position for position, queue in enumerate(queues) if not queue and position not in self.joined
-        ]
+        queues = self.unmatched.get(name, ())
+        return [at for at in range(self._size) if at not in queues and at not in self.joined]
+
+    def _is_complete(self, name: str | None) -> bool:
+        """Counting first keeps a round's cost linear in the group's size."""
+        queues = self.unmatched.get(name)
+        return bool(queues and len(queues) + len(self.joined) >= self._size and not self.missing(name))
 
 
 def disagreement(headers: Mapping[int, CallHeader], ranks: Sequence[int]) -> str | None:
@@ -76,4 +71,7 @@ def disagreement(headers: Mapping[int, CallHeader], ranks: Sequence[int]) -> str
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
+    return (
+        f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"
+    )

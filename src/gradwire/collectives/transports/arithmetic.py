@@ -44,6 +44,11 @@ def check_allreduce_op(op: str, dtype: torch.dtype) -> None:
         raise UsageError(f"adasum needs a floating-point tensor, not {dtype}")
 
 
+def holds_partial_results(dtype: torch.dtype, op: str) -> bool:
+    """Whether parts can be combined a few at a time, with no wider dtype."""
+    return dtype in _FULL_PRECISION or (dtype in _NATIVE_INTEGERS and op != "mean")
+
+
 def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
     """Combines two or more parts from left to right. `out` may be one of them.
 
@@ -51,7 +56,7 @@ def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str) -> None:
     toward zero.
     """
     dtype = out.dtype
-    if dtype in _FULL_PRECISION or (dtype in _NATIVE_INTEGERS and op != "mean"):
+    if holds_partial_results(dtype, op):
         _fold(out, parts, op)
     elif dtype is torch.bfloat16 and len(parts) == 2:
         _fold(out, parts, op)  # torch widens each operation by itself, and this range is float32's

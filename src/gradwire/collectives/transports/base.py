@@ -1,8 +1,8 @@
 """What every transport does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 from torch import Tensor
@@ -42,6 +42,25 @@ class Transport(ABC):
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self.allgather(tensor, only(root, tensor.numel(), self.size))
+
+    # These three may return before the data has moved, so that several transfers overlap. Leave their
+    # tensors alone until `then` or `finish`. The engine waits for whatever an operation has left unfinished.
+
+    def start_allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
+        self.allreduce(source, out, op)
+
+    def start_reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
+        self.reducescatter(source, counts, out, op)
+
+    def start_allgather(self, out: Tensor, counts: Sequence[int]) -> None:
+        self.allgather(out, counts)
+
+    def then(self, sequel: Callable[[], object]) -> None:
+        """Calls it, perhaps on another thread, after all that has been started. It must not use us."""
+        sequel()
+
+    def finish(self) -> None:  # noqa: B027 (most transports leave nothing unfinished)
+        """Waits for all that has been started."""
 
     def close(self) -> None:  # noqa: B027 (most transports hold nothing)
         """Frees what the transport holds, without waiting for peers."""
@@ -99,3 +118,12 @@ def only(owner: int, count: int, size: int) -> list[int]:
 def offsets(counts: Sequence[int]) -> list[int]:
     """Where each run starts, and then where the last one ends."""
     return [0, *accumulate(counts)]
+
+
+def windows(length: int, most: int) -> list[slice]:
+    """Cuts `length` into the fewest pieces of at most `most`, and evenly, so that none is a sliver."""
+    return (
+        [slice(*ends) for ends in pairwise(offsets(even_counts(length, -(-length // most))))]
+        if length
+        else []
+    )

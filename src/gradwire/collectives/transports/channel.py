@@ -16,12 +16,12 @@ processor, let a waiter sleep in the kernel, and are not locks: a rank that dies
 import ctypes
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
-from gradwire.collectives.mesh.exchange import PIECE_BYTES, Exchange
+from gradwire.collectives.mesh.exchange import PIECE_BYTES, PairwiseExchange
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.job import usable_cores
 from gradwire.wire import SharedMemory
@@ -51,10 +51,20 @@ def create_segment(size: int) -> SharedMemory:
     return segment
 
 
-class SlotChannel(Exchange):
-    """`positions` are those of the group that share `segment`; ranks here are indices into them."""
+class SlotChannel(PairwiseExchange):
+    """`positions` are those of the group that share `segment`; ranks here are indices into them.
 
-    def __init__(self, segment: SharedMemory, links: PeerLinks, positions: Sequence[int]) -> None:
+    A thread that does not lead the engine must leave the links alone, and so gives a `check` of its own.
+    """
+
+    def __init__(
+        self,
+        segment: SharedMemory,
+        links: PeerLinks,
+        positions: Sequence[int],
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        self._check = check
         self.size = size = len(positions)
         self.index = index = positions.index(links.position)
         self._segment, self._links, self._positions = segment, links, positions
@@ -92,10 +102,20 @@ class SlotChannel(Exchange):
     def step(self) -> list[int]:
         """Publishes our slot and waits for all the others. Gives the addresses of the slots, by rank."""
         self.meet()
-        published = self._addresses[self._parity]
-        self._parity ^= 1
-        self.own_slot = self._addresses[self._parity][self.index]
-        return published
+        return self._addresses[self.turn()]
+
+    def turn(self) -> int:
+        """Makes a step of the meeting that has just been. Gives the parity of the slots that it published."""
+        parity = self._parity
+        self._parity = parity ^ 1
+        self.own_slot = self._addresses[parity ^ 1][self.index]
+        return parity
+
+    def slots_like(self, tensor: torch.Tensor) -> list[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """For each parity, the slots of the ranks before us and of those after us, in this tensor's form."""
+        with torch.inference_mode(False):
+            rows = [[self._view(tensor, at).view(tensor.shape) for at in row] for row in self._offsets]
+        return [(row[: self.index], row[self.index + 1 :]) for row in rows]
 
     def published(self, own: torch.Tensor, *, in_lanes: bool) -> list[torch.Tensor]:
         """What each rank published in the last step, or sent us in its lane, as tensors like `own`."""
@@ -106,10 +126,7 @@ class SlotChannel(Exchange):
                 self._views.clear()
             starts = [at + in_lanes * self.lane(r, self.index) for r, at in enumerate(self._offsets[key[0]])]
             with torch.inference_mode(False):
-                views = self._views[key] = [
-                    torch.frombuffer(self._segment.view, dtype=own.dtype, count=own.numel(), offset=start)
-                    for start in starts
-                ]
+                views = self._views[key] = [self._view(own, start) for start in starts]
         parts = views.copy()
         parts[self.index] = own
         return parts
@@ -127,14 +144,14 @@ class SlotChannel(Exchange):
             return SharedMemory(offer.descriptors[0])
         segment = SharedMemory.create(nbytes, "commit")
         for position in self._positions[1:]:
-            self._links.send(position, None, [segment.descriptor])
+            self._links.send(position, None, descriptors=[segment.descriptor])
         return segment
 
     def close(self) -> None:
         self._views.clear()
         self._segment.close()
 
-    def _swap(self, piece: bytes) -> list[bytes]:
+    def swap(self, piece: bytes) -> list[bytes]:
         memory, slots = self._segment.view, self._message_offsets[self._message_parity]
         self._message_parity ^= 1
         at = slots[self.index]
@@ -145,6 +162,9 @@ class SlotChannel(Exchange):
             at = slots[peer] + 4
             pieces[peer] = memory[at : at + _LENGTH.unpack_from(memory, at - 4)[0]].tobytes()
         return pieces
+
+    def _view(self, like: torch.Tensor, offset: int) -> torch.Tensor:
+        return torch.frombuffer(self._segment.view, dtype=like.dtype, count=like.numel(), offset=offset)
 
     def _wait(self, semaphore: ctypes.c_void_p) -> None:
         """Spins for microseconds, offers the core to others for a millisecond, then sleeps."""
@@ -162,7 +182,10 @@ class SlotChannel(Exchange):
             deadline = divmod(time.time_ns() + int(CHECK_INTERVAL_S * 1e9), 10**9)
             if not self._libc.sem_timedwait(semaphore, (ctypes.c_long * 2)(*deadline)):
                 return
-            self._links.check(lambda: self._silent(awaited))
+            if self._check is None:
+                self._links.check(lambda: self._silent(awaited))
+            else:
+                self._check()
 
     def _silent(self, first: int) -> list[int]:
         """The group positions that have not signalled this step. Signals before `first` are consumed."""

@@ -14,6 +14,11 @@ from gradwire.trace.meter import meter
 _REDUNDANT_BYTES = 16 << 10
 
 
+def takes_one_step(nbytes: int, size: int) -> bool:
+    """Whether every rank reduces the whole of such a tensor."""
+    return 0 < nbytes <= (SLOT_BYTES if size == 2 else _REDUNDANT_BYTES)
+
+
 class SharedMemoryTransport(Transport):
     name = "shm"
     pack_below_bytes = 128 << 10
@@ -23,9 +28,10 @@ class SharedMemoryTransport(Transport):
         self.index, self.size = channel.index, channel.size
 
     def allreduce(self, source: Tensor, out: Tensor, op: str) -> None:
-        if (nbytes := source.nbytes) <= (SLOT_BYTES if self.size == 2 else _REDUNDANT_BYTES):
-            if nbytes:
-                self._reduce_everywhere(source, out, op)
+        if not source.nbytes:
+            return
+        if takes_one_step(source.nbytes, self.size):
+            self._reduce_everywhere(source, out, op)
             return
         count = SLOT_BYTES // source.itemsize
         blocks = source.split(count)

@@ -51,16 +51,16 @@ class CoordinatorConnection(ABC):
                 return None
             self._pending[request_id] = replies
         try:
-            self.send({**request, "id": request_id})
+            if not self._try_to_send({**request, "id": request_id}):
+                return None
             with contextlib.suppress(queue.Empty):
                 return _await_reply(replies, timeout_s, on_wait)
             # The coordinator decides whether a wait ran out, so a short one still finds what is there.
             if request["op"] in ("get", "wait_for"):
-                self.send({"op": "cancel", "request": request_id, "key": request.get("key")})
+                if not self._try_to_send({"op": "cancel", "request": request_id, "key": request.get("key")}):
+                    return None
                 with contextlib.suppress(queue.Empty):
                     return _await_reply(replies, CANCEL_TIMEOUT_S, None)
-        except PeerError:
-            return None
         finally:
             self._pending.pop(request_id, None)
         return {"error": ["DeadlineError", f"the coordinator did not answer {request['op']!r} in time"]}
@@ -72,6 +72,12 @@ class CoordinatorConnection(ABC):
             waiting = list(self._pending.values())
         for replies in waiting:
             replies.put(None)
+
+    def _try_to_send(self, request: Message) -> bool:
+        with contextlib.suppress(PeerError):
+            self.send(request)
+            return True
+        return False
 
     def _deliver(self, message: Message) -> None:
         if "id" not in message:

@@ -21,7 +21,7 @@ from gradwire.membership.client.connection import CANCEL_TIMEOUT_S, WireConnecti
 from gradwire.membership.client.in_process import InProcessConnection
 from gradwire.membership.client.subscriptions import Subscriptions
 from gradwire.membership.client.termination import SigtermHandler
-from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identity, Message
+from gradwire.membership.protocol import CHECKPOINTED_STATUS, ORDERLY, Generation, Identity, Message
 from gradwire.membership.records import Crash, MemberRecord, list_ranks
 from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
 from gradwire.runtime.clock import POLL_S
@@ -132,6 +132,8 @@ class Member:
         try:
             return self._use_store("get", timeout_s, on_wait=on_wait, key=key, owner=packed_owner)
         except DeadlineError:
+            if timeout_s is None:
+                raise  # from `on_wait`
             source = f" from {owner[0]} {owner[1]}" if owner else ""
             raise DeadlineError(f"{self.settings.label} waited {timeout_s:g} s for {key!r}{source}") from None
 
@@ -176,6 +178,11 @@ class Member:
         The news can trail the end of the process's other connections by half a second.
         """
         return self._departures.get((role, rank))
+
+    def casualties(self) -> list[tuple[int, str]]:
+        """The workers that have not ended in good order, and how, oldest first. A local read."""
+        departures = self._departures.copy().items()
+        return [(rank, how) for (role, rank), how in departures if role is Role.WORKER and how != ORDERLY]
 
     def expects_replacement(self, role: Role, rank: int) -> bool:
         """Whether a process that has ended may yet be replaced. A local read."""

@@ -26,10 +26,8 @@ from gradwire.job import Role, Slot, label, number
 from gradwire.membership.coordinator.clients import LATER, ClientState
 from gradwire.membership.coordinator.deadlocks import DeadlockDetector
 from gradwire.membership.coordinator.store import JobStore
-from gradwire.membership.protocol import Identity, Message
+from gradwire.membership.protocol import ORDERLY, Identity, Message
 from gradwire.membership.records import Crash, MemberRecord
-
-_ORDERLY = "exited"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +139,7 @@ class Registry:
         self._unannounced.append(record.pack())
         if len(self._departed[Role.WORKER]) >= self.counts[Role.WORKER]:
             self.end()
-        if role is not Role.FEEDER and how != _ORDERLY:
+        if role is not Role.FEEDER and how != ORDERLY:
             self.disrupt(f"{label(role, rank)} {how}")
         self._release_leavers()
         if client:
@@ -392,7 +390,7 @@ class Registry:
     def _do_leave(self, client: ClientState, request: Message) -> None:
         crash = Crash(*request["crash"]) if request["crash"] else None
         self._tell("leave", client, crash=crash)
-        self.close(client, f"raised {crash.summary}" if crash else _ORDERLY)
+        self.close(client, f"raised {crash.summary}" if crash else ORDERLY)
 
     def _do_report_exit(self, client: ClientState, request: Message) -> None:
         self.depart((Role(request["role"]), request["rank"]), request["how"])
@@ -543,7 +541,7 @@ class Registry:
         processes = [*self.members[Role.WORKER].values(), *self.members[Role.SERVER].values()]
         is_settled = not self._flags["disruption"] and all(
             client.regroup_id is None
-            and client.record.departure in ((None, _ORDERLY) if client in self.connected else (_ORDERLY,))
+            and client.record.departure in ((None, ORDERLY) if client in self.connected else (ORDERLY,))
             for client in processes
         )
         return [client for client in processes if client in self.connected] if is_settled else []

@@ -18,14 +18,15 @@ Nothing is left to copy when the call returns, so the script may then change any
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradwire.collectives import world
 from gradwire.collectives.gpu import await_gpu_results
-from gradwire.collectives.operation import Match, Operation
-from gradwire.collectives.transports.base import Neighbours, Transport, only
+from gradwire.collectives.header import Match
+from gradwire.collectives.operation import Operation
+from gradwire.collectives.transports.base import Neighbours, Transport
 from gradwire.state import copies, parts
 from gradwire.state.elastic.contents import Contents
 from gradwire.state.elastic.implicit import ImplicitParts
@@ -62,6 +63,19 @@ class _Announcement(NamedTuple):
     common_digest: int
     is_divided: bool
     host: str
+
+
+class _AllTo(Sequence[int]):
+    """One rank's counts for an alltoall. As lists, all ranks' would take the square of their number."""
+
+    def __init__(self, target: int, count: int, size: int) -> None:
+        self._target, self._count, self._ranks = target, count, range(size)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return self._count * (self._ranks[rank] == self._target)
 
 
 class Commits:
@@ -194,6 +208,6 @@ def _trade(
     block = _claim(buffer, sizes[rank] + sum(kept.values()), live)
     own, received = block[: sizes[rank]], block[sizes[rank] :]
     live.write_snapshot(own)
-    counts = [only(keeper, size, transport.size) for keeper, size in zip(keepers, sizes, strict=True)]
+    counts = [_AllTo(keeper, size, transport.size) for keeper, size in zip(keepers, sizes, strict=True)]
     transport.alltoall(own, counts, received)
     return {rank: own, **dict(zip(kept, received.split_with_sizes(list(kept.values())), strict=True))}
