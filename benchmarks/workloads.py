@@ -27,6 +27,7 @@ class Workload:
     uses_adam: bool
     steps_per_turn: int
     device: torch.device | str = "cpu"
+    bucket_mb: int | None = None
 
     def optimizer(self, parameters: Iterable[Tensor], *, fused: bool) -> Optimizer:
         if self.uses_adam:
@@ -49,15 +50,22 @@ class Workload:
     def ddp(self, *, tuned: bool) -> Step:
         """Tuned means bucket views, a static graph and fused Adam."""
         model = DistributedDataParallel(
-            self.model().to(self.device), gradient_as_bucket_view=tuned, static_graph=tuned
+            self.model().to(self.device),
+            gradient_as_bucket_view=tuned,
+            static_graph=tuned,
+            bucket_cap_mb=self.bucket_mb,
         )
         return self.step(model, self.optimizer(model.parameters(), fused=tuned))
 
     def gradwire(self, *, shard: bool, compression: str | None = None) -> Step:
         model = self.model().to(self.device)
         optimizer = self.optimizer(model.parameters(), fused=True)
+        bucket_bytes = self.bucket_mb and self.bucket_mb << 20
         return self.step(
-            model, gw.DistributedOptimizer(optimizer, model, shard=shard, compression=compression)
+            model,
+            gw.DistributedOptimizer(
+                optimizer, model, shard=shard, compression=compression, bucket_bytes=bucket_bytes
+            ),
         )
 
     def alone(self) -> Step:
@@ -70,6 +78,16 @@ WORKLOADS = {
     "cnn": Workload(Net, (32, 1, 28, 28), uses_adam=False, steps_per_turn=6),
     "wide": Workload(lambda: mlp(784, 2048, 2048, 2048, 10), (32, 784), uses_adam=True, steps_per_turn=4),
 }
+# Each layer is a bucket. The norms keep a deep model's gradients from vanishing.
+MANY_BUCKETS = Workload(
+    lambda: nn.Sequential(
+        *(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.ReLU()) for _ in range(32))
+    ),
+    (32, 512),
+    uses_adam=True,
+    steps_per_turn=2,
+    bucket_mb=1,
+)
 GPU_WORKLOADS = {
     "deep": Workload(lambda: mlp(784, *[2048] * 8, 10), (8192, 784), uses_adam=True, steps_per_turn=4),
 }

@@ -13,10 +13,12 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+from tests.support import delay_line
 from tests.support.requirements import SYSTEM_PATH, missing, require_program
 
 
@@ -104,9 +106,12 @@ class Host:
 
 
 class Network:
-    """`rate` limits what each host sends, in tc's units. A network of one host has loopback only."""
+    """`rate` limits what each host sends, in tc's units. A network of one host has loopback only.
 
-    def __init__(self, count, *, rate=None):
+    Two hosts may instead be joined by a cable that takes `delay_s` each way.
+    """
+
+    def __init__(self, count, *, rate=None, delay_s=None):
         if reason := unavailable():
             missing(reason)
         self.hosts = []
@@ -124,7 +129,7 @@ class Network:
             for host in self:
                 host.shell(f"mount --bind {self.hosts_file} /etc/hosts")
             if count > 1:
-                self._wire(rate)
+                self._wire(rate, delay_s)
         except BaseException:
             self.close()
             raise
@@ -181,14 +186,20 @@ class Network:
         self._resources.callback(host.close)
         return host
 
-    def _wire(self, rate):
+    def _wire(self, rate, delay_s):
         self._switch = self._add("switch", None)
         self._switch.shell("ip link add bridge0 type bridge; ip link set bridge0 up")
-        for host in self:
-            self._switch.shell(
-                f"ip link add {host.name} type veth peer name eth0 netns {host.pid};"
-                f"ip link set {host.name} master bridge0 up"
-            )
+        if delay_s is not None:
+            self._switch.start(sys.executable, delay_line.__file__, delay_s, log=self.folder / "delay.log")
+            self._switch.shell("timeout 30 sh -c 'until ip link show end1; do sleep 0.05; done'")
+        for number, host in enumerate(self):
+            if delay_s is None:
+                self._switch.shell(
+                    f"ip link add {host.name} type veth peer name eth0 netns {host.pid};"
+                    f"ip link set {host.name} master bridge0 up"
+                )
+            else:
+                self._switch.shell(f"ip link set end{number} netns {host.pid} name eth0 mtu {delay_line.MTU}")
             host.shell(f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
             if rate is not None:
                 host.shell(f"tc qdisc add dev eth0 root tbf rate {rate} burst 512kb latency 50ms")

@@ -30,12 +30,12 @@ class SharedMemory:
         self.descriptor = descriptor
         try:
             self.nbytes = os.fstat(descriptor).st_size
-            self._mapping = mmap.mmap(descriptor, self.nbytes)
+            self.mapping = mmap.mmap(descriptor, self.nbytes)
         except BaseException:
             self._close_descriptor()
             raise
-        self.view = memoryview(self._mapping)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+        self.view = memoryview(self.mapping)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping))
 
     @classmethod
     def create(cls, nbytes: int, label: str) -> "SharedMemory":
@@ -54,7 +54,7 @@ class SharedMemory:
         # Not `release()`: torch.frombuffer keeps a reference to the view, but holds no export on it.
         self.view = memoryview(b"")
         with contextlib.suppress(BufferError):
-            self._mapping.close()
+            self.mapping.close()
 
     def __del__(self) -> None:
         self._close_descriptor()

@@ -68,6 +68,7 @@ class SlotChannel(PairwiseExchange):
         self.size = size = len(positions)
         self.index = index = positions.index(links.position)
         self._segment, self._links, self._positions = segment, links, positions
+        self._memory = segment.mapping
         self._peers = [peer for peer in range(size) if peer != index]
 
         def semaphore(sender: int, receiver: int) -> ctypes.c_void_p:
@@ -152,15 +153,17 @@ class SlotChannel(PairwiseExchange):
         self._segment.close()
 
     def swap(self, piece: bytes) -> list[bytes]:
-        memory, slots = self._segment.view, self._message_offsets[self._message_parity]
+        memory, slots = self._memory, self._message_offsets[self._message_parity]
         self._message_parity ^= 1
-        at = slots[self.index]
-        memory[at : at + 4 + len(piece)] = _LENGTH.pack(len(piece)) + piece
+        framed, at = _LENGTH.pack(len(piece)) + piece, slots[self.index]
+        if memory[at : at + len(framed)] != framed:  # writing it again would take it from the peers' caches
+            memory[at : at + len(framed)] = framed
         self.meet()
         pieces = [piece] * self.size
         for peer in self._peers:
-            at = slots[peer] + 4
-            pieces[peer] = memory[at : at + _LENGTH.unpack_from(memory, at - 4)[0]].tobytes()
+            at = slots[peer]
+            if memory[at : at + len(framed)] != framed:
+                pieces[peer] = memory[at + 4 : at + 4 + _LENGTH.unpack_from(memory, at)[0]]
         return pieces
 
     def _view(self, like: torch.Tensor, offset: int) -> torch.Tensor:

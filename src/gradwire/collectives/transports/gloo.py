@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwire.collectives.mesh.exchange import PIECE_BYTES
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.mesh.tree import connect_tree
 from gradwire.collectives.transports import algorithms
@@ -33,7 +32,10 @@ from gradwire.trace.meter import meter
 # Up to this many ranks, each connects and sends to every other.
 DIRECT_RANKS = 4
 # A message costs Gloo up to a millisecond on busy cores, but larger windows leave less to overlap.
-WINDOW_BYTES = 4 << 20
+WINDOW_BYTES = 8 << 20
+# Up to here, a hop costs two ranks more than each doing all of the arithmetic.
+_REDUNDANT_BYTES = 2 << 20
+_SMALL_BYTES = 192 << 10  # of all ranks together
 _CONNECT_TAG, _ABORT_TAG, _FIRST_WINDOW_TAG = range(3)
 _WINDOW_TAGS = LANES << 20
 _ABORT_S = 1.0
@@ -52,7 +54,7 @@ def is_small(nbytes: int, size: int) -> bool:
     """Gloo hands each call through two threads, which costs several times a message's round trip. So small
     tensors go over the group's own links instead, at once.
     """
-    return nbytes <= PIECE_BYTES // size
+    return nbytes <= _SMALL_BYTES // size
 
 
 class _Lane:
@@ -216,7 +218,7 @@ def _allreduce(
     out: Tensor,
     op: str,
 ) -> None:
-    if lane.size == 2:  # as many bytes, in one hop
+    if lane.size == 2 and source.nbytes <= _REDUNDANT_BYTES:  # as many bytes, in one hop
         reducescatter(lane, [source, source], out, op)
         return
     counts = even_counts(len(source), lane.size)
