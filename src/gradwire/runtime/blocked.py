@@ -67,7 +67,7 @@ class Judge(Protocol):
 
 class _Note(NamedTuple):
     call: str | None
-    detail: str | None
+    details: Sequence[str]
     raises: bool
     made_at: float
     probe: int  # the last one that had been answered by then
@@ -88,8 +88,8 @@ class BlockedThreads:
     def watch(self, keeper: KeepsLedger) -> None:
         self._keepers[id(keeper)] = keeper
 
-    def note(self, call: str | None, detail: str | None, raises: bool) -> None:
-        """See `Wait.blocked`."""
+    def note(self, call: str | None, details: Sequence[str], raises: bool) -> None:
+        """See `Wait.blocked`. A thread that waits on behalf of others says what for in `details`."""
         if self.judge is None:
             return
         thread, now = threading.get_ident(), time.monotonic()
@@ -98,7 +98,7 @@ class BlockedThreads:
             self.judge.accept_deadlock()
             raise MismatchError(verdict)
         before = self._notes.get(thread)
-        self._notes[thread] = _Note(call, detail, raises, now, self._probe, before.probe if before else 0)
+        self._notes[thread] = _Note(call, details, raises, now, self._probe, before.probe if before else 0)
         if call is not None:
             self.judge.suspect_deadlock()
 
@@ -134,7 +134,7 @@ class BlockedThreads:
         keepers = (reference() for reference in self._keepers.valuerefs())
         return Report(
             calls=[note.call for note in notes.values() if note.call],
-            details=[note.detail for note in notes.values() if note.detail],
+            details=[detail for note in notes.values() for detail in note.details],
             raisers=len(self._raisers),
             ledgers=[ledger for keeper in keepers if keeper and (ledger := keeper.ledger())],
             threads=idle,
@@ -158,7 +158,7 @@ class Line:
 
     def awaited(self, call: str | None = None) -> None:
         """Like `Wait.blocked`, for a thread that waits for the next message. A deadlock raises elsewhere."""
-        context.part(BlockedThreads).note(call, None, raises=False)
+        context.part(BlockedThreads).note(call, (), raises=False)
 
     def close(self) -> None:
         self._is_open = False

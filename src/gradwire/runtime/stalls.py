@@ -69,12 +69,13 @@ class Stalls:
     def __init__(self) -> None:
         self.investigator: Investigator | None = None
         self._surveying = threading.Lock()
-        self._notes: dict[int, tuple[Holdup, float]] | None = None  # by thread, during a survey
+        self._notes: dict[int | str, tuple[Holdup, float]] | None = None  # by thread, during a survey
 
     def note(self, holdup: Holdup, waited_s: float = 0.0) -> None:
         """A waiting thread calls this every `POLL_S`. One wait may have several clocks."""
         if (notes := self._notes) is not None:
-            thread = threading.get_ident()
+            # A shard's one thread checks the waits of many.
+            thread = threading.get_ident() if holdup.waiter is None else repr(holdup)
             earlier, longest_s = notes.get(thread, (holdup, 0.0))
             notes[thread] = earlier if holdup is ELSEWHERE else holdup, max(waited_s, longest_s)
 

@@ -68,6 +68,10 @@ class Wait:
             return clock.POLL_S / 4
         return clock.Deadline(min(self._warn_after_s, self._expire_after_s), self.started).sleep_s
 
+    @property
+    def is_slow(self) -> bool:
+        return time.monotonic() - self.started >= _SLOW_S
+
     def check(self, awaited: Callable[[], str], holdup: Holdup = ELSEWHERE) -> None:
         """Warns or raises when it is time. `awaited` completes "waited 60 s for ...", and runs only then.
 
@@ -115,14 +119,14 @@ class Wait:
     def _error(self, what: str, cause: str = "") -> DeadlineError:
         return DeadlineError(f"{self._label} waited {self._timeout_s:g} s for {what}; {self._remedy}{cause}")
 
-    def blocked(self, call: str | None = None, *, detail: str | None = None, raises: bool = True) -> None:
+    def blocked(self, call: str | None = None, *, raises: bool = True) -> None:
         """Says that only another worker's call can end this wait. Raises `MismatchError` if none can come.
 
         Call it every `sleep_s`, each time after finding the wait unfinished, and with no lock held. Whatever
         could end the wait must be counted in a `Ledger`, or come from the coordinator.
 
-        `call` completes "worker 0 is in ...", for a thread of the script. One that waits on its behalf may
-        add a `detail`. Without `raises`, some other blocked thread must raise, and so end this wait.
+        `call` completes "worker 0 is in ...", for a thread of the script. Without `raises`, some other
+        blocked thread must raise, and so end this wait.
         """
-        if time.monotonic() - self.started >= _SLOW_S:
-            context.part(BlockedThreads).note(call, detail, raises)
+        if self.is_slow:
+            context.part(BlockedThreads).note(call, (), raises)

@@ -72,11 +72,15 @@ class Connection:
         """Whether bytes were read ahead. A selector does not report those."""
         return bool(self._buffered)
 
-    def close(self) -> None:
-        """Ends the connection, and wakes any thread that waits on it. May be repeated."""
+    def interrupt(self) -> None:
+        """Ends the stream, but keeps the descriptor, so that a poller reports it. `close` must follow."""
         if self._pid == os.getpid():
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Ends the connection, and wakes any thread that waits on it. May be repeated."""
+        self.interrupt()
         self._socket.close()
         while self._descriptors:
             os.close(self._descriptors.pop())

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import tracemalloc
-from unittest.mock import Mock
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ from gradwire.kv.placement import KeySpec
 from gradwire.kv.protocol import DENSE, PACKED, ROWS, Mode
 from gradwire.kv.server.service import ShardService
 from gradwire.kv.server.shard import Shard
-from gradwire.kv.server.workers import StoreWorkers
+from gradwire.kv.server.workers import MustWait, StoreWorkers
 from gradwire.membership import Member
 from gradwire.wire import connect, frames
 
@@ -189,22 +189,18 @@ def test_fuzzed_bytes_leave_the_store_intact(bench, edits):
         exchange(connection, data)
 
 
-def test_a_stalled_wait_warns_and_then_ends_naming_the_absent(caplog):
-    workers = StoreWorkers(3, Settings(stall_warning_s=0.01, stall_timeout_s=0.5))
-    with workers.changed, pytest.raises(DeadlineError, match="for workers 1, 2 to push key 'w'"):
-        workers.wait(0, lambda: [1, 2], "push key 'w'")
-    assert "for workers 1, 2 to push" in caplog.text
-
-
-def test_a_shard_waits_in_silence_and_asleep_when_the_stall_warning_is_zero(caplog):
-    workers, missing = (
-        StoreWorkers(2, Settings(stall_warning_s=0, stall_timeout_s=0.2)),
-        Mock(return_value=[1]),
-    )
-    with workers.changed, pytest.raises(DeadlineError):
-        workers.wait(0, missing, "push key 'w'")
-    assert not caplog.records
-    assert missing.call_count < 5
+@pytest.mark.parametrize("warning_s", [0, 0.01])
+def test_a_stalled_wait_warns_if_asked_and_then_ends_naming_the_absent(caplog, warning_s):
+    workers = StoreWorkers(3, Settings(stall_warning_s=warning_s, stall_timeout_s=0.3))
+    request, resumed = partial(workers.wait, 0, lambda: [1, 2], "push key 'w'", "w"), threading.Event()
+    with pytest.raises(MustWait) as postponed:
+        request()
+    postponed.value.waiter.on_end(resumed.set)
+    while not resumed.wait(0.05):
+        postponed.value.waiter.check()
+    with pytest.raises(DeadlineError, match="for workers 1, 2 to push key 'w'"):
+        request()
+    assert ("for workers 1, 2 to push" in caplog.text) == bool(warning_s)
 
 
 @pytest.mark.parametrize(("warning_s", "warns"), [(0, False), (0.01, True)])

@@ -59,15 +59,13 @@ class JobDirectory(FeederDirectory):
 
     def watch(self, notice: Notice) -> None:
         def on_news(record: MemberRecord) -> None:
-            if record.role != Role.FEEDER:
-                return
             self._ranks = self._ranks | {record.rank}
             if record.departure is not None:
                 notice(record.label, None)
             elif record.info is not None:
                 notice(record.label, FeederInfo.from_plain(record.info))
 
-        self._unsubscribe = self._member.subscribe(on_news)
+        self._unsubscribe = self._member.subscribe(Role.FEEDER, on_news)
 
     def absence(self) -> str | None:
         if self._member.ended.is_set():

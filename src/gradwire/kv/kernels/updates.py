@@ -1,7 +1,7 @@
 """The optimizers, each as one pass over weights, state and gradient.
 
-Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is a single long
-row, unless the kernel is row-wise. `h` holds the hyper-parameters in the weights' dtype, so that no step is
+Row `i` of `grad` updates row `slots[i]` of `weight` and of each `state[k]`. A dense update is cut into long
+rows, unless the kernel is row-wise. `h` holds the hyper-parameters in the weights' dtype, so that no step is
 widened to float64. All arrays are contiguous, and of that dtype.
 
 Numba's cache watches only this file, so clear it after a change to `look_ahead` or to `lanes`.

@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import logging
+import os
 import resource
 
 from gradwire import membership
 from gradwire.errors import UsageError
-from gradwire.job import Role, Settings
+from gradwire.job import Role, Settings, usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,7 +32,10 @@ def main() -> None:
     member = membership.join(settings)
 
     from gradwire.kv.server.service import ShardService  # Numba is slow to import, and joining has a deadline
+    from gradwire.kv.table.cores import use_cores
 
+    share = os.environ.get("OMP_NUM_THREADS", "")  # the launcher's for this process, or the user's
+    use_cores(int(share) if share.isdecimal() else usable_cores())
     service = ShardService(member)
     member.ended.wait()
     service.close()

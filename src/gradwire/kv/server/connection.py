@@ -5,22 +5,32 @@ import mmap
 import os
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire.errors import ProtocolError
 from gradwire.kv import protocol
-from gradwire.kv.peers import await_input, new_poller, tune
+from gradwire.kv.peers import tune
 from gradwire.kv.protocol import Request
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.server.sharing import SharedLinks
+from gradwire.kv.server.workers import MustWait
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, SharedWeights
 from gradwire.kv.table.table import Table
 from gradwire.runtime.blocked import Line
 from gradwire.wire import Connection, Head, SharedMemory
 
 _POOLED_BYTES = 64 << 10
+
+
+class _Call(NamedTuple):
+    operation: str
+    request: Request
+    arguments: Any
+    wants_reply: bool
+    places: dict[int, int]  # these two are filled for the reply
+    payloads: list[np.ndarray]
 
 
 class WorkerConnection:
@@ -49,35 +59,46 @@ class WorkerConnection:
         self._arena = Arena(ARENA_BYTES)
         self._freed_pooled: deque[int] = deque()
         self._error: list[str] | None = None
+        self._unfinished: _Call | None = None
         self._bare_request = Request(worker, (), ())
 
-    def run(self) -> bool:
-        """Returns when the worker says goodbye, and tells whether that is for good."""
+    def welcome(self) -> None:
         descriptors = [self._weights.memory.descriptor] if self._weights else []
         self.line.messages += 1
         self._connection.send([None, None, [], {}], descriptors=descriptors)
         self._connection.liveness_check = self.line.awaited
         tune(self._connection)
-        poller = new_poller(self._connection)
+
+    def serve(self) -> bool | None:
+        """Carries out the requests that have arrived. After a goodbye, tells whether that is for good.
+
+        Raises `MustWait` for one that needs other workers, and starts with that one the next time.
+        """
         while True:
-            await_input(self._connection, poller)
-            if (head := self._connection.receive_head()).header in (None, protocol.REGROUPING):
-                return head.header is None
-            places: dict[int, int] = {}
-            wants_reply, result, payloads = self._carry_out(head, places)
-            if wants_reply:
+            if (call := self._unfinished) is None:
+                if (head := self._connection.receive_head()).header in (None, protocol.REGROUPING):
+                    return head.header is None
+                call = self._unfinished = self._receive(head)
+                self.line.messages += 1
+            result = self._handle(call)
+            self._unfinished = None
+            if call.wants_reply:
                 error, self._error = self._error, None
+                # A block is free once its last view has died, and this reply should say so.
+                places, payloads, call = call.places, () if error else call.payloads, None
                 freed = [self._freed_shared.popleft() for _ in range(len(self._freed_shared))]
                 self.line.messages += 1
-                self._connection.send([error, result, freed, places], () if error else payloads)
-            del payloads
+                self._connection.send([error, result, freed, places], payloads)
+            if not self._connection.has_buffered:
+                return None
 
-    def _carry_out(self, head: Head, places: dict[int, int]) -> tuple[bool, Any, list[np.ndarray]]:
+    def _receive(self, head: Head) -> _Call:
         for descriptor in head.descriptors:
             os.close(descriptor)
         if len(head.header) == 3 and not head.sizes:
             operation, arguments, wants_reply = head.header
-            return wants_reply, self._handle(operation, self._bare_request, arguments, wants_reply), []
+            return _Call(operation, self._bare_request, arguments, wants_reply, {}, [])
+        places: dict[int, int] = {}
         operation, arguments, input_sizes, output_sizes, offset, wants_reply = head.header
         sizes = [*input_sizes, *output_sizes]
         if (
@@ -104,14 +125,15 @@ class WorkerConnection:
                 places[position] = place
             return offset is None or position in places
 
-        result = self._handle(operation, Request(self.worker, inputs, outputs, share), arguments, wants_reply)
-        return wants_reply, result, outputs if offset is None else []
+        request = Request(self.worker, inputs, outputs, share)
+        return _Call(operation, request, arguments, wants_reply, places, outputs if offset is None else [])
 
-    def _handle(self, operation: str, request: Request, arguments: Any, wants_reply: bool) -> Any:
-        self.line.messages += 1
-        if not (wants_reply and self._error):
+    def _handle(self, call: _Call) -> Any:
+        if not (call.wants_reply and self._error):
             try:
-                return self._shard.handle(operation, request, arguments)
+                return self._shard.handle(call.operation, call.request, call.arguments)
+            except MustWait:
+                raise
             except Exception as error:
                 self._error = self._error or protocol.pack_error(error)
         return None

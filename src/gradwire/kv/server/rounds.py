@@ -79,6 +79,7 @@ class KeyRounds:
             if len(pushes) == 1:
                 raise
             self._failure = protocol.pack_error(error)  # the round was everybody's, so everybody hears
+        self._workers.wake(self)
 
     def await_round(self, worker: int) -> None:
         """Returns once this worker's pushes are applied."""
@@ -87,7 +88,7 @@ class KeyRounds:
             return [rank for rank, queue in enumerate(self._queues) if self._queues[worker] and not queue]
 
         if self._queues[worker]:
-            self._workers.wait(worker, missing, f"push key {self.table.key!r}")
+            self._workers.wait(worker, missing, f"push key {self.table.key!r}", self)
         if self._failure is not None:
             raise protocol.unpack_error(self._failure)
 
@@ -95,4 +96,4 @@ class KeyRounds:
         def missing() -> list[int]:
             return sorted(filter(self._workers.is_running, self.unjoined))
 
-        self._workers.wait(worker, missing, f"init key {self.table.key!r}")
+        self._workers.wait(worker, missing, f"init key {self.table.key!r}", self)

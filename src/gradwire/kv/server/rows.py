@@ -28,7 +28,7 @@ class RowRequests:
         }
     )
 
-    def __init__(self, lock: threading.Condition, rounds_of: Callable[[Key], KeyRounds]) -> None:
+    def __init__(self, lock: threading.Lock, rounds_of: Callable[[Key], KeyRounds]) -> None:
         self._lock = lock
         self._rounds_of = rounds_of
 

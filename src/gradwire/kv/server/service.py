@@ -1,10 +1,10 @@
-"""Serves shards to workers, one thread for each connection. Runs in a server, or inside a worker."""
+"""Serves shards to workers. Runs in a server, or inside a worker."""
 
 import contextlib
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from gradwire.kv import protocol
 from gradwire.kv.peers import FEWER_STORES, address_key, await_departure, require_descriptors
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.connection import WorkerConnection
+from gradwire.kv.server.loop import ServingLoop
 from gradwire.kv.server.replicas.copies import FormerShard
 from gradwire.kv.server.replicas.deltas import Place
 from gradwire.kv.server.replicas.keeper import Keeper
@@ -21,10 +22,10 @@ from gradwire.kv.server.replicas.links import KeeperLinks
 from gradwire.kv.server.replicas.replicator import Replicator
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.server.sharing import SharedLinks
+from gradwire.kv.server.workers import MustWait
 from gradwire.kv.shared_memory import SharedWeights
 from gradwire.membership import Member, MemberRecord
 from gradwire.runtime.blocked import Line
-from gradwire.runtime.threads import Background
 from gradwire.wire import Connection, Listener, SharedMemory
 
 _HELLO_TIMEOUT_S = 60.0
@@ -53,6 +54,16 @@ class _Caller:
     links: dict[int, tuple[_HostedStore, bool]] = field(default_factory=dict)  # and whether each is main
 
 
+@dataclass
+class _Session:
+    connection: Connection
+    take_turn: Callable[["_Session"], bool]
+    greeted: tuple[WorkerConnection, _Caller] | None = None
+
+    def serve(self) -> bool:
+        return self.take_turn(self)
+
+
 class ShardService:
     """Holds this process's shard of every store.
 
@@ -68,6 +79,7 @@ class ShardService:
         self._generation: int | None = settings.generation
         self._keeper = Keeper(member) if settings.replicas > 1 else None
         self._keeper_links = KeeperLinks(member)
+        self._loop = ServingLoop()
         self._listener = Listener(
             settings.secret,
             address=settings.bind_address,
@@ -76,7 +88,7 @@ class ShardService:
             on_connection=self._start_serving,
         )
         self.endpoint = self._listener.endpoint
-        self._subscriptions = [member.subscribe(self._on_news)]
+        self._subscriptions = [member.subscribe(Role.WORKER, self._on_news)]
         if settings.role is Role.SERVER:
             self._subscriptions.append(member.on_generation(lambda _: self.advance()))
         self._announce()
@@ -90,6 +102,7 @@ class ShardService:
         for unsubscribe in self._subscriptions:
             unsubscribe()
         self._listener.close()
+        self._loop.close()
         if self._keeper:
             self._keeper.close()
 
@@ -102,10 +115,10 @@ class ShardService:
             stores, self._stores, self._generation = list(self._stores.values()), {}, None
             for store in stores:
                 for connection in store.connections:
-                    connection.close()
+                    connection.interrupt()
                 for worker in range(store.shard.workers.count):
                     store.shard.workers.depart(worker, "is of a past generation", orderly=False)
-            # With its connection closed and its waits failed, a thread has only work of its own to finish.
+            # With its connection ended and its waits failed, a session has only work of its own to finish.
             self._changed.wait_for(lambda: not any(store.connections for store in stores))
             self._retired.update({store.id: store for store in stores if store.shard.has_commit})
 
@@ -147,7 +160,7 @@ class ShardService:
 
     def _start_serving(self, connection: Connection) -> None:
         try:
-            Background("kv", self._serve, connection)
+            self._loop.add(_Session(connection, self._take_turn))
         except RuntimeError:
             label = self._member.settings.label
             refusal = Error(f"{label} cannot start another thread; raise `ulimit -u`, {FEWER_STORES}")
@@ -156,30 +169,35 @@ class ShardService:
                     os.close(descriptor)
                 connection.send([protocol.pack_error(refusal), None, [], {}])
 
-    def _serve(self, connection: Connection) -> None:
-        with connection:
-            try:
-                served, caller = self._greet(connection)
-            except Exception as error:
-                with contextlib.suppress(Error):
-                    connection.send([protocol.pack_error(error), None, [], {}])
-                return
-            how, orderly = self._run(served, caller)
-            self._release(caller, list(caller.links), how, orderly=orderly)
-
-    def _run(self, served: WorkerConnection, caller: _Caller) -> tuple[str | None, bool]:
-        """How the worker left, if it is known, and whether in good order."""
+    def _take_turn(self, session: _Session) -> bool:
+        connection = session.connection
+        is_new = session.greeted is None
         try:
-            is_for_good = served.run()
-            return _FAREWELLS[is_for_good], is_for_good
+            served, caller = session.greeted = session.greeted or self._greet(connection)
         except Exception as error:
-            if isinstance(error, PeerError) or caller.generation != self._generation:
-                return None, False
-            how = f"sent a frame that was refused ({error})"
-            _log.warning("%s: worker %d %s", self._member.settings.label, served.worker, how)
-            return how, False
-        finally:
-            served.line.close()
+            with connection, contextlib.suppress(Error):
+                connection.send([protocol.pack_error(error), None, [], {}])
+            return False
+        how, orderly = None, False
+        try:
+            if is_new:
+                served.welcome()
+                if not connection.has_buffered:
+                    return True
+            if caller.generation == self._generation:
+                if (is_for_good := served.serve()) is None:
+                    return True
+                how, orderly = _FAREWELLS[is_for_good], is_for_good
+        except MustWait:
+            raise
+        except Exception as error:
+            if not isinstance(error, PeerError) and caller.generation == self._generation:
+                how = f"sent a frame that was refused ({error})"
+                _log.warning("%s: worker %d %s", self._member.settings.label, served.worker, how)
+        served.line.close()
+        with connection:
+            self._release(caller, list(caller.links), how, orderly=orderly)
+        return False
 
     def _greet(self, connection: Connection) -> tuple[WorkerConnection, _Caller]:
         hello = connection.receive_head(_HELLO_TIMEOUT_S)
@@ -268,9 +286,8 @@ class ShardService:
         return store
 
     def _on_news(self, record: MemberRecord) -> None:
-        if record.role is Role.WORKER:
-            with self._changed:
-                self._note_departure(record.rank)
+        with self._changed:
+            self._note_departure(record.rank)
 
     def _note_departure(self, worker: int) -> None:
         """Asks the member, because a record may be about a rank of another generation."""

@@ -21,7 +21,7 @@ from gradwire.kv.rule import Rule
 from gradwire.kv.server.replicas.replicator import Replicator
 from gradwire.kv.server.rounds import KeyRounds
 from gradwire.kv.server.rows import RowRequests
-from gradwire.kv.server.workers import StoreWorkers
+from gradwire.kv.server.workers import MustWait, StoreWorkers
 from gradwire.kv.table.factory import new_table
 from gradwire.kv.table.files import ShardFiles
 from gradwire.kv.table.table import Table, Term
@@ -33,11 +33,12 @@ _OPERATIONS = (
     | {"commit", "roll_back", "declare", "load"}
 )
 _OPERATIONS_WHILE_BLANK = {"roll_back", "declare", "set_rule", "barrier", "verify", "check_room", "load"}
+_INIT = "init"  # a topic to wait for. The others are a key's rounds, and a worker, for its next push
 _Rules = Sequence[Rule | None]  # one for each item of a push
 
 
 class Shard:
-    """Thread-safe. An operation blocks its thread while it waits for other workers."""
+    """Thread-safe. An operation that needs other workers raises `MustWait`, and is repeated later."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Shard:
         self.mode = mode
         self.workers = StoreWorkers(workers, settings)
         self.tables: dict[Key, Table] = {}
-        self._lock = self.workers.changed
+        self._lock = self.workers.lock
         self._files = ShardFiles(self.tables, self._lock, index, shard_count)
         self._rounds: dict[Key, KeyRounds] = {}
         self._rows = RowRequests(self._lock, self._rounds_of)
@@ -116,7 +117,7 @@ class Shard:
                 rounds.unfilled -= len(rows)
             self._rounds.update(made)
             self.tables.update({key: rounds.table for key, rounds in made.items()})
-            self._lock.notify_all()
+            self.workers.wake(_INIT)
 
     def match(self, request: Request, specs: Sequence[Any]) -> None:
         """The other ranks' side of an init: waits for rank 0's, and compares."""
@@ -126,7 +127,7 @@ class Shard:
                 return [] if key in self._rounds and not self._rounds[key].unfilled else [0]
 
             with self._lock:
-                self.workers.wait(request.worker, missing, f"init key {spec.key!r}")
+                self.workers.wait(request.worker, missing, f"init key {spec.key!r}", _INIT)
             first = self.tables[spec.key].placement.spec
             if _without_seed(first) != _without_seed(spec):
                 raise MismatchError(
@@ -138,8 +139,9 @@ class Shard:
         """Ends a worker's init. Asynchronous pushes wait for this, so that all start from rank 0's value."""
         with self._lock:
             for key in keys:
-                self._rounds_of(key).unjoined.discard(request.worker)
-            self._lock.notify_all()
+                (rounds := self._rounds_of(key)).unjoined.discard(request.worker)
+                if not any(map(self.workers.is_running, rounds.unjoined)):
+                    self.workers.wake(rounds)
 
     def set_rule(self, request: Request, rule: Any) -> None:
         """For the asynchronous pushes of workers that set no optimizer themselves."""
@@ -167,6 +169,7 @@ class Shard:
         with self._lock:
             if sequence <= self._sequences[worker]:
                 raise _out_of_order(worker, sequence)
+            pushed = sequence
             try:
                 if self.mode.synchronous:
                     self._push_into_rounds(request, items, threshold, rules)
@@ -174,9 +177,12 @@ class Shard:
                     self._push_alone(
                         request, items, threshold, [own or self.shared_rule for own in rules], sender
                     )
+            except MustWait:
+                pushed = self._sequences[worker]
+                raise
             finally:
-                self._sequences[worker] = sequence
-                self._lock.notify_all()
+                self._sequences[worker] = pushed
+                self.workers.wake(worker)
 
     def push_small(self, request: Request, key: Key, value: bytes, sequence: int, rule: Any) -> None:
         """A synchronous `push` of one dense value."""
@@ -186,7 +192,7 @@ class Shard:
             if sequence <= self._sequences[worker]:
                 raise _out_of_order(worker, sequence)
             self._sequences[worker] = sequence
-            self._lock.notify_all()
+            self.workers.wake(worker)
             weight = rounds.table.weight
             if rounds.is_full(worker) or len(value) != weight.nbytes:
                 raise ProtocolError(f"worker {worker} is too many rounds ahead, or sent the wrong size")
@@ -222,7 +228,9 @@ class Shard:
         worker, counts = request.worker, []
         if self._sequences[worker] < after:
             with self._lock:
-                self.workers.wait(worker, lambda: [worker] * (self._sequences[worker] < after), "end a push")
+                self.workers.wait(
+                    worker, lambda: [worker] * (self._sequences[worker] < after), "end a push", worker
+                )
         for (key, state_arrays), raw_ids, raw in zip(items, request.inputs, request.outputs, strict=True):
             with self._reading(worker, key) as table:
                 ids = typed(raw_ids, np.int64, -1)
@@ -360,6 +368,7 @@ class Shard:
         admitted = self._admit(request, items, threshold, rules)
         for (key, _, number), (rounds, term), rule in zip(items, admitted, rules, strict=True):
             rounds.clocks[worker] += 1
+            self.workers.wake(rounds)
             if term is not None and number > self.applied.get((key, sender), 0):
                 rounds.table.apply([term], rule)
                 self.applied[key, sender] = number
@@ -371,7 +380,7 @@ class Shard:
             self._require_workers()
             return [r for r, clock in enumerate(rounds.clocks) if clock < step and self.workers.is_running(r)]
 
-        self.workers.wait(worker, behind, f"catch up on key {rounds.table.key!r}")
+        self.workers.wait(worker, behind, f"catch up on key {rounds.table.key!r}", rounds)
 
     def _settled(self, worker: int, key: Key) -> Table:
         rounds = self._rounds_of(key)

@@ -6,6 +6,7 @@ from typing import Any
 from gradwire.kv import protocol
 from gradwire.kv.protocol import Request
 from gradwire.kv.server.shard import Shard
+from gradwire.kv.server.workers import MustWait
 
 
 class SharedLinks:
@@ -18,21 +19,28 @@ class SharedLinks:
         self._admit, self._release = admit, release
         self._shards: dict[int, Shard] = {}
         self._errors: dict[int, list[str]] = {}  # that have yet to be reported
+        self._progress: tuple[int, int, int, list[Any]] | None = None
 
     def handle(self, operation: str, request: Request, parts: Sequence[Any]) -> list[Any]:
-        """Gives an error and a result for each part that wants a reply. One store's error is no other's."""
-        replies = []
-        first_input = first_output = 0
-        for link, arguments, input_count, output_count, wants_reply in parts:
+        """Gives an error and a result for each part that wants a reply. One store's error is no other's.
+
+        After `MustWait`, the same request goes on from the part that has to wait.
+        """
+        done, first_input, first_output, replies = self._progress or (0, 0, 0, [])
+        self._progress = None
+        for link, arguments, input_count, output_count, wants_reply in parts[done:]:
             inputs = request.inputs[first_input : first_input + input_count]
             outputs = request.outputs[first_output : first_output + output_count]
-            first_input, first_output = first_input + input_count, first_output + output_count
             result = None
             if not (wants_reply and link in self._errors):
                 try:
                     result = self._run(link, operation, Request(request.worker, inputs, outputs), arguments)
+                except MustWait:
+                    self._progress = done, first_input, first_output, replies
+                    raise
                 except Exception as error:
                     self._errors.setdefault(link, protocol.pack_error(error))
+            done, first_input, first_output = done + 1, first_input + input_count, first_output + output_count
             if wants_reply:
                 replies.append((self._errors.pop(link, None), result))
         return replies

@@ -158,7 +158,7 @@ class ShardsParticipant(StoreParticipant):
                     contents.renamed(dumped["entries"], self._match.renames),
                     client.local_tables,
                 )
-                with client.local_shard.workers.changed:  # a prefetch may be adding rows
+                with client.local_shard.workers.lock:  # a prefetch may be adding rows
                     contents.restore(tables, dumped | {"entries": entries}, strict=not self._match.is_warm)
             # With other workers, some residuals would be lost and rank 0's would be sent several times.
             residuals = {} if resized and store.is_distributed else state["residuals"]

@@ -62,7 +62,7 @@ class ShardFiles:
 
     OPERATIONS = frozenset({"start_save", "finish_save", "verify", "check_room"})
 
-    def __init__(self, tables: dict[Key, Table], lock: threading.Condition, index: int, count: int) -> None:
+    def __init__(self, tables: dict[Key, Table], lock: threading.Lock, index: int, count: int) -> None:
         self._tables = tables
         self._lock = lock
         self._index = index

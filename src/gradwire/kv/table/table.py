@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from gradwire.kv.kernels import rows as row_kernels
 from gradwire.kv.placement import KeyPlacement
 from gradwire.kv.rule import ROW_WISE, STATE_COUNTS, Rule, state_width, wide_states
 from gradwire.kv.table.changes import ChangeLog, Changes
+from gradwire.kv.table.cores import in_pieces
 from gradwire.kv.table.undo import Undo
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ MAX_GROWN_ROWS = (1 << 31) - 2  # the index holds int32
 # A growing table keeps 8 bytes of id for a row, and up to 12 of index.
 _BOOKKEEPING_BYTES = 20
 _LINE_BYTES = 64
+_SHORT_ROW, _LONG_ROW = 256, 4096
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -33,6 +35,22 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     memory = np.zeros(nbytes + _LINE_BYTES, np.uint8)
     start = -memory.ctypes.data % _LINE_BYTES
     return memory[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def _add(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:
+    in_pieces(lambda run: np.add(first[run], second[run], out=out[run]), len(out), out.nbytes)
+
+
+def _update_rows(
+    kernel: Callable[..., None],
+    weight: np.ndarray,
+    state: np.ndarray,
+    slots: np.ndarray,
+    rows: np.ndarray,
+    numbers: np.ndarray,
+) -> None:
+    """The slots are distinct, so the result is the same however they are divided."""
+    in_pieces(lambda run: kernel(weight, state, slots[run], rows[run], numbers), len(slots), rows.nbytes)
 
 
 class Term(NamedTuple):
@@ -206,16 +224,17 @@ class Table:
                 limit = 0 if self.placement.spec.max_bytes else self.count
                 places, rows = row_kernels.sum_duplicates(listed, [term.rows for term in terms], limit)
             slots, rows = self._slots_to_update(places, rows)
-            update(self.weight, self.state, slots, rows, numbers)
+            _update_rows(update, self.weight, self.state, slots, rows, numbers)
             return
         total = terms[0].rows if terms[0].places is None else np.empty_like(self.weight)
         self._sum_densely(terms, total)
-        if rule.kernel in ROW_WISE:
-            update(self.weight, self.state, np.arange(self.count), total, numbers)
-            return
-        size = self.weight.size
-        state = self.state.reshape(len(self.state), 1, size)
-        update(self.weight.reshape(1, size), state, np.zeros(1, np.int64), total.reshape(1, size), numbers)
+        size, width = self.weight.size, self.placement.width
+        if rule.kernel not in ROW_WISE:  # any cut will do, and long rows are the fastest
+            width = _LONG_ROW if size and not size % _LONG_ROW else width if width >= _SHORT_ROW else size
+        count = size // width if width else 0
+        weight, total = self.weight.reshape(count, width), total.reshape(count, width)
+        state = self.state if rule.kernel in ROW_WISE else self.state.reshape(len(self.state), count, width)
+        _update_rows(update, weight, state, np.arange(count), total, numbers)
 
     def _slots_to_update(self, places: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots, ready to be written, and their gradients."""
@@ -229,12 +248,12 @@ class Table:
             out.fill(0)
             rest.insert(0, first)
         elif rest and rest[0].places is None:
-            np.add(first.rows, rest.pop(0).rows, out=out)
+            _add(first.rows, rest.pop(0).rows, out)
         elif out is not first.rows:
             np.copyto(out, first.rows)
         for term in rest:
             if term.places is None:
-                out += term.rows
+                _add(out, term.rows, out)
             else:
                 row_kernels.add_rows(out, term.places, term.rows)
 

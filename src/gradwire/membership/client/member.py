@@ -65,7 +65,9 @@ class Member:
         self.deadlocks = 0
         self.termination = SigtermHandler(self._can_stop_at_a_commit)
         self._pid = os.getpid()
-        self._left = self._is_subscribed = self._is_in_loop = False
+        self._left = self._is_in_loop = False
+        self._subscribed: set[Role] = set()
+        self._place: Message | None = None  # in the generation that is about to be announced
         self._dismissal: str | None = None
         self._flags: Message = {}
         self._departures: dict[Identity, str] = {}
@@ -189,15 +191,15 @@ class Member:
         is_given_up = role is Role.FEEDER and rank in self._flags["lost_feeders"]
         return self.settings.elastic and not is_given_up and not self.ended.is_set()
 
-    def subscribe(self, callback: Callable[[MemberRecord], None]) -> Callable[[], None]:
-        """Calls back with a record for each join and departure, past ones first. Returns the undo.
+    def subscribe(self, role: Role, callback: Callable[[MemberRecord], None]) -> Callable[[], None]:
+        """Calls back with a record for each join and departure in a role, past ones first. Returns the undo.
 
         A departure's record has `departure` set. Callbacks share one thread, and may use this member.
         """
-        undo = self._subscriptions.subscribe("records", callback)
-        if not self._is_subscribed:
-            self._is_subscribed = True
-            self._request("subscribe")
+        undo = self._subscriptions.subscribe(role, callback)
+        if role not in self._subscribed:
+            self._subscribed.add(role)
+            self._request("subscribe", role=role.value)
         return undo
 
     def on_generation(self, callback: Callable[[Generation], None]) -> Callable[[], None]:
@@ -427,9 +429,12 @@ class Member:
         for packed in event["records"]:
             self._learn(MemberRecord.unpack(packed))
 
+    def _on_place(self, event: Message) -> None:
+        self._place = event["place"]
+
     def _on_generation(self, event: Message) -> None:
         generation, settings = Generation.unpack(event["generation"]), self.settings
-        place = event["places"].get(settings.process_id)
+        place, self._place = self._place, None
         if settings.role is Role.WORKER and place is None:  # retired, or still to join
             if self.is_newcomer:
                 self.settings = replace(settings, generation=generation.number)
@@ -439,10 +444,8 @@ class Member:
             settings, generation=generation.number, workers=len(generation.workers), **(place or {})
         )
         self._departures = {who: how for who, how in self._departures.items() if who[0] is Role.FEEDER}
-        outdated = [(Role.WORKER, rank) for rank in range(generation.previous_size)]
-        self._subscriptions.forget(
-            "records", outdated + [(Role.SERVER, r) for r in generation.replaced_servers]
-        )
+        self._subscriptions.forget(Role.WORKER, range(generation.previous_size))
+        self._subscriptions.forget(Role.SERVER, generation.replaced_servers)
         self._on_flags(event)
         self._latest, self._may_suspect_at = generation, 0.0
         self._subscriptions.publish("generations", None, generation)
@@ -457,7 +460,7 @@ class Member:
             if self.is_newcomer and record.role is not Role.FEEDER:
                 return  # of a generation that this process is not in
             self._departures.setdefault(identity, record.departure)
-        self._subscriptions.publish("records", identity, record)
+        self._subscriptions.publish(record.role, record.rank, record)
 
     def _disconnect(self) -> None:
         engine = self.settings.engine

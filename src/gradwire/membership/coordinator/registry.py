@@ -10,8 +10,8 @@ generation before the next one's start. A plan may name a process that has just 
 forms, and is disrupted at once. Workers leave the loop all together or not at all, so a loss finds either
 everybody ready to recover or nobody.
 
-Cost: a join is sent to subscribers only, so a job starts in time linear in its size. Departures go to
-everybody, in batches.
+Cost: a join, and a worker's breaking off, go only to those who subscribe to that role. So a job starts and
+regroups with a few messages for each process. Departures go to everybody, in batches.
 """
 
 import time
@@ -63,7 +63,8 @@ class Registry:
         self._dismissed: dict[int, str] = {}
         self._departed: dict[Role, dict[int, str]] = {role: {} for role in Role}
         self._unannounced: list[list[Any]] = []
-        self._subscribers: set[ClientState] = set()
+        self._broken_off: list[list[Any]] = []  # likewise, but only for subscribers
+        self._subscribers: dict[Role, set[ClientState]] = {role: set() for role in Role}
         self.store = JobStore(self._why_unanswerable)
         # Requests that wait, each filed under the one change that can answer it.
         self._quorums: dict[tuple[Role, int], dict[tuple[ClientState, int], str]] = defaultdict(dict)
@@ -106,7 +107,8 @@ class Registry:
 
     def disconnect(self, client: ClientState) -> None:
         """Stop sending to a client. Its owner then says how the process ended, with `close`."""
-        self._subscribers.discard(client)
+        for subscribers in self._subscribers.values():
+            subscribers.discard(client)
         self.connected.discard(client)
         self.store.forget_drafts(client)
         self._deadlocks.forget(client)
@@ -155,7 +157,7 @@ class Registry:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._unannounced)
+        return bool(self._unannounced or self._broken_off)
 
     def announce(self) -> None:
         """Tell everybody of the departures since the last call, and fail the waits that they doom."""
@@ -163,6 +165,8 @@ class Registry:
             records, self._unannounced = self._unannounced, []
             self._broadcast({"event": "records", "records": records})
             self.store.fail_doomed_waits()
+        records, self._broken_off = self._broken_off, []
+        self._publish(Role.WORKER, records)
 
     def end(self) -> None:
         if not self.ended:
@@ -221,14 +225,13 @@ class Registry:
         departures = self._renumber(workers, servers)
         self.store.start_generation()
         self._flags |= {"disruption": None, "resize_wanted": False}
-        places = {
-            process_id: {"rank": slot.rank, **_neighbourhood(slot)}
-            for process_id, slot in plan.workers.items()
-        }
-        places |= {process_id: {} for process_id in plan.new_servers}
-        self._broadcast({"event": "generation", "generation": packed, "places": places, "flags": self._flags})
-        for client in (*workers, *servers):
-            self._publish(client.record)
+        for worker, slot in zip(workers, plan.workers.values(), strict=True):
+            worker.send({"event": "place", "place": {"rank": slot.rank, **_neighbourhood(slot)}})
+        for server in servers:
+            server.send({"event": "place", "place": {}})
+        self._broadcast({"event": "generation", "generation": packed, "flags": self._flags})
+        for role, clients in ((Role.WORKER, workers), (Role.SERVER, servers)):
+            self._publish(role, [client.record.pack() for client in clients])
         self._unswitched = self.connected.intersection(self.members[Role.SERVER].values())
         for worker in workers:
             self._held.append((worker, worker.regroup_id))
@@ -354,7 +357,7 @@ class Registry:
             predecessor.is_member = False
         self.members[role][rank], client.is_member = client, True
         if self._departed[role].pop(rank, None) is None:
-            self._publish(client.record)
+            self._publish(client.record.role, [client.record.pack()])
         else:  # everybody has to take back the departure
             self.announce()
             self._broadcast({"event": "records", "records": [client.record.pack()]})
@@ -371,15 +374,15 @@ class Registry:
             "flags": self._flags,
         }
 
-    def _publish(self, record: MemberRecord) -> None:
-        event = {"event": "records", "records": [record.pack()]}
-        for subscriber in list(self._subscribers):
+    def _publish(self, role: Role, records: list[list[Any]]) -> None:
+        event = {"event": "records", "records": records}
+        for subscriber in list(self._subscribers[role]) if records else ():
             subscriber.send(event)
 
     def _do_describe(self, client: ClientState, request: Message) -> None:
         client.record = replace(client.record, info=request["info"])
         if client.is_member:
-            self._publish(client.record)
+            self._publish(client.record.role, [client.record.pack()])
 
     def _do_heartbeat(self, client: ClientState, request: Message) -> None:
         """`handle` has noted the time and the step."""
@@ -396,8 +399,8 @@ class Registry:
         self.depart((Role(request["role"]), request["rank"]), request["how"])
 
     def _do_subscribe(self, client: ClientState, request: Message) -> None:
-        self._subscribers.add(client)
-        client.send({"event": "records", "records": [r for role in Role for r in self._records(role)]})
+        self._subscribers[role := Role(request["role"])].add(client)
+        client.send({"event": "records", "records": self._records(role)})
 
     def _do_members(self, client: ClientState, request: Message) -> list[Any]:
         return self._records(Role(request["role"]))
@@ -513,8 +516,8 @@ class Registry:
         crash = Crash(*request["crash"]) if request["crash"] else None
         client.regroup_id, client.report, client.is_in_loop = request["id"], request["report"], True
         if client.is_member and crash is not None:
-            # The others, servers included, must stop waiting for this worker as if it had ended.
-            self._unannounced.append(replace(client.record, departure="broke off to recover").pack())
+            # Shards must stop waiting for this worker as if it had ended. For the rest, it is a disruption.
+            self._broken_off.append(replace(client.record, departure="broke off to recover").pack())
             self.disrupt(f"{client.record.label} raised {crash.summary}")
         elif client.is_member:
             self.request_resize()

@@ -37,13 +37,15 @@ class _Held(NamedTuple):
     workers: int
     rank: int | None
     is_divided: bool
-    snapshots: list[int]
+    snapshots: list[int] | None  # None for all, since every worker gets every report
 
     @classmethod
     def of(cls, commit: Commit) -> "_Held":
-        return cls(
-            commit.number, commit.step, commit.workers, commit.rank, commit.is_divided, [*commit.snapshots]
-        )
+        snapshots = None if len(commit.snapshots) == commit.workers else [*commit.snapshots]
+        return cls(commit.number, commit.step, commit.workers, commit.rank, commit.is_divided, snapshots)
+
+    def has(self, earlier: int) -> bool:
+        return self.snapshots is None or earlier in self.snapshots
 
 
 class _Report(NamedTuple):
@@ -67,15 +69,19 @@ class _Plan(NamedTuple):
     sources: list[int]  # the earlier rank whose private state each worker takes
     needs_all: bool
 
-    def wanted(self, rank: int) -> set[int]:
-        return set(range(self.commit.workers)) if self.needs_all else {self.sources[rank]}
+    def lacking(self) -> list[int]:
+        """The earlier ranks whose snapshot some worker needs, and does not have."""
+        if not self.needs_all:
+            wishes = zip(self.sources, self.holdings, strict=True)
+            return sorted({source for source, held in wishes if not (held and held.has(source))})
+        partial = [held for held in self.holdings if held is None or held.snapshots is not None]
+        return [e for e in range(self.commit.workers) if not all(held and held.has(e) for held in partial)]
 
-    def holders_of(self, earlier: int) -> list[int]:
-        return [rank for rank, held in enumerate(self.holdings) if held and earlier in held.snapshots]
+    def holder_of(self, earlier: int) -> int | None:
+        return next((rank for rank, held in enumerate(self.holdings) if held and held.has(earlier)), None)
 
     def lost(self) -> list[int]:
-        wanted = set().union(*map(self.wanted, range(len(self.holdings))))
-        return [earlier for earlier in sorted(wanted) if not self.holders_of(earlier)]
+        return [earlier for earlier in self.lacking() if self.holder_of(earlier) is None]
 
 
 class WorkerRecovery:
@@ -189,7 +195,9 @@ def _agree(reports: Sequence[_Report], commits: Commits) -> _Plan | None:
     commit = next(held for held in holdings if held)
     if commit.workers == len(reports):
         return _Plan(commit, holdings, list(range(len(reports))), needs_all=False)
-    sources = [min(commit.snapshots) if held is None or held.rank is None else held.rank for held in holdings]
+    sources = [
+        min(commit.snapshots or [0]) if held is None or held.rank is None else held.rank for held in holdings
+    ]
     return _Plan(commit, holdings, sources, commit.is_divided)
 
 
@@ -197,10 +205,10 @@ def _hand_over(plan: _Plan, commits: Commits) -> Commit:
     """Sends each worker what it lacks of the commit. Snapshots go to all, in case of another loss."""
     rank, everyone = world.rank(), range(len(plan.holdings))
     snapshots = commits.held[0].snapshots if commits.held else {}
-    for earlier in range(plan.commit.workers):
-        holders = plan.holders_of(earlier)
-        if any(earlier in plan.wanted(other) for other in everyone if other not in holders):
-            snapshots.setdefault(earlier, _copy_from(holders[0], snapshots.get(earlier), everyone))
+    for earlier in plan.lacking():
+        holder = plan.holder_of(earlier)
+        assert holder is not None
+        snapshots.setdefault(earlier, _copy_from(holder, snapshots.get(earlier), everyone))
     lacking = [other for other in everyone if plan.holdings[other] is None]
     source = next(other for other in everyone if other not in lacking)
     if lacking and rank in (source, *lacking):

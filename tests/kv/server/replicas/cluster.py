@@ -39,7 +39,7 @@ class StandInMember:
     def departure(self, role, rank):
         return None
 
-    def subscribe(self, callback):
+    def subscribe(self, *arguments):
         return lambda: None
 
     on_generation = subscribe
