@@ -133,7 +133,9 @@ def test_a_process_that_dies_before_joining_is_not_waited_for(job, threads):
 def test_subscribers_hear_of_the_past_and_may_call_the_member(job):
     first, news = job.join(0), queue.SimpleQueue()
     for role in (WORKER, SERVER):
-        first.subscribe(role, lambda record: news.put((record.label, record.departure, first.add("calls", 1))))
+        first.subscribe(
+            role, lambda record: news.put((record.label, record.departure, first.add("calls", 1)))
+        )
     job.join(0, role=SERVER).leave()
     heard = [news.get(timeout=60) for _ in range(3)]
     assert heard == [("worker 0", None, 1), ("server 0", None, 2), ("server 0", "exited", 3)]
