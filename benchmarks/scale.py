@@ -1,4 +1,4 @@
-"""Counts the messages, sockets and rounds of a start, a step, a commit and a recovery, in jobs of several sizes.
+"""Counts the messages, sockets and rounds of a start, a step, a commit and a recovery, at several sizes.
 
 The workers are threads of a few processes that never import torch: see `tests/support/simulated.py`. Their
 headers have the fields of the real ones. Times would mean nothing here, so there are none.

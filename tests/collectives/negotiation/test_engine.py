@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ import gradwire as gw
 from gradwire.collectives import operations, world
 from gradwire.collectives.negotiation.engine import GroupEngine
 from gradwire.collectives.operation import Operation
+from gradwire.collectives.transports import gloo
 from gradwire.collectives.transports.routes import Routes
 from gradwire.job import Settings
 from gradwire.runtime import clock
@@ -173,6 +175,51 @@ def test_a_peer_killed_in_the_middle_of_a_transfer_is_named(transport):
     for error in (first, last):
         assert isinstance(error, gw.PeerError)
         assert "allreduce 'weights' failed" in str(error) and "worker 1" in str(error)
+
+
+def test_later_operations_pair_while_one_that_overlaps_is_in_flight_and_others_wait_for_it():
+    def check():
+        def start(name, tensor):
+            operation = operations.allreduce(tensor, "sum", name, in_place=True)
+            operation.overlaps = True
+            return world.current().default_group.submit(operation)
+
+        def held_trade(lane, shifts):
+            assert released.wait(60)
+            trade(lane, shifts)
+
+        released, trade = threading.Event(), gloo._Lane.trade
+        with Restarted(transport="gloo"), mock.patch.object(gloo._Lane, "trade", held_trade):
+            first, second = start("first", torch.ones(1 << 20)), start("second", torch.ones(1 << 20))
+            barrier, engine = gw.barrier_async(), world.current().default_group.engine
+            wait_until(lambda: len(engine._in_flight) == 2, "both to be in flight")
+            assert not (first.done() or barrier.done())
+            released.set()
+            barrier.wait()
+            assert first.done() and second.done()
+            return first.wait().unique().item(), second.wait().unique().item()
+
+    assert shared_pool(2).run(check) == [(2, 2)] * 2
+
+
+def test_a_transfer_in_flight_has_its_deadline_and_gloo_lets_go_of_the_tensor():
+    def check():
+        with Restarted(transport="gloo"):
+            operation = operations.allreduce(torch.ones(1 << 20), "sum", "bucket", in_place=True)
+            operation.overlaps, group = True, world.current().default_group
+            gw.barrier()
+            if gw.rank() == 1:
+                operation.run = lambda transport, match: transport._backend
+                backend = group.run(operation)  # which keeps its sockets open
+                await_signal("let go")
+                return backend.size()
+            operation.timeout_s = 1
+            with pytest.raises(gw.DeadlineError, match="allreduce 'bucket' waits for its data"):
+                group.run(operation)
+            wait_until(lambda: not gloo.has_abandoned_calls(), "the abort", 20)
+            signal_peers("let go")
+
+    shared_pool(2).run(check)
 
 
 def test_operations_end_with_their_cause_even_if_a_transport_cannot_close():

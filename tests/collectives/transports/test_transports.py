@@ -1,9 +1,14 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import gradwire as gw
+from gradwire.collectives.mesh import tree
 from gradwire.collectives.transports import gloo
+from tests.collectives.restart import Restarted
 from tests.collectives.transports.suite import TransportSuite
+from tests.optim.reference import compare, large_mlp
 from tests.support.gpus import nccl_pool, one_gpu_pool
 from tests.support.pool import shared_pool
 
@@ -41,6 +46,33 @@ class TestGloo(TransportSuite):
             assert torch.equal(gw.allreduce_(base + gw.rank(), "max"), base + 2)
 
         pool.run(check)
+
+
+class AsInALargeGroup:
+    """Three ranks that go through a tree, connect late, and halve and double, with short windows."""
+
+    def run(self, check):
+        def patched():
+            with (
+                mock.patch.multiple(gloo, DIRECT_RANKS=2, WINDOW_BYTES=200_000),
+                mock.patch.object(tree, "FAN_OUT", 2),
+                Restarted(transport="gloo"),
+            ):
+                return check()
+
+        return shared_pool(3).run(patched)
+
+
+class TestGlooInALargeGroup(TransportSuite):
+    transport_name = "gloo"
+
+    @pytest.fixture
+    def pool(self):
+        return AsInALargeGroup()
+
+    @pytest.mark.parametrize("shard", [False, True])
+    def test_training_with_many_buckets_matches_one_process(self, pool, shard):
+        pool.run(lambda: compare(make_model=large_mlp, shard=shard, bucket_bytes=1) and None)
 
 
 @pytest.mark.gpu
