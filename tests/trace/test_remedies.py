@@ -14,6 +14,7 @@ def worker(rank=0, steps=100, transfer_s=0.0, moved_bytes=0, **seconds):
 
 
 NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication": 6}
+SLOW_LINK = NETWORK | {"compute": 1}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,10 @@ NETWORK = {"transfer_s": 6, "moved_bytes": 1 << 30, "compute": 4, "communication
             r"step: try larger batches, or .*no_sync",
         ),
         ([worker(**NETWORK)], {"api": "horovod"}, "Compression.fp16.*backward_passes_per_step"),
+        ([worker(**NETWORK)], {}, r"no_sync\(\)$"),
+        ([worker(**SLOW_LINK)], {}, "or torch's local SGD or PowerSGD hook"),
+        ([worker(**SLOW_LINK)], {"api": "gradwire"}, "bf16.*or DDP with torch's local SGD or PowerSGD"),
+        ([worker(**SLOW_LINK)], {"one_host": True}, r"no_sync\(\)$"),
         ([worker(**NETWORK)], {"kvstore": "dist_sync", "workers": 2}, "more --servers.*dist_async"),
         ([worker(data=6, compute=4, recovery=5)], {"feed": "feeders", "feeders": 2}, "60% .* about 3 more"),
         (  # the breakdown says "communication 60%"

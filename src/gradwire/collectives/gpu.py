@@ -79,6 +79,8 @@ class GpuRunner:
         self._links, self._exchange, self._staged, self._order = links, exchange, staged, order
         self._choice = choice
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._device: torch.device | None = None  # of the last launch, as are
+        self._gpus: dict[int, str] = {}  # everybody's, by position
         self._transports: dict[tuple[str, ...], NcclTransport] = {}
         self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()  # with each `held_for_gpu`
         self._closed = threading.Event()
@@ -116,11 +118,12 @@ class GpuRunner:
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device, priority=-1)
         stream = self._streams[device]
-        gpus: list[str] = []
 
         def latest_of(proposal: int) -> int:
-            shared = self._exchange.share((proposal, _identity(device)))
-            gpus.extend(gpu for _, gpu in shared)
+            """A rank names its GPU only when that changes, so that the ranks' messages are alike."""
+            shared = self._exchange.share((proposal, None if device == self._device else _identity(device)))
+            self._device = device
+            self._gpus.update((at, gpu) for at, (_, gpu) in enumerate(shared) if gpu)
             return int(max(at for at, _ in shared))
 
         with (
@@ -128,7 +131,7 @@ class GpuRunner:
             torch.cuda.device(device),
             torch.cuda.stream(stream),
         ):
-            transport = self._transport(tuple(gpus), device)
+            transport = self._transport(tuple(self._gpus.values()), device)
             announce(transport)
             stream.wait_event(operation.ready_on_gpu)
             held = operation.held_for_gpu = [operation.run]

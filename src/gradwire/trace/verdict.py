@@ -13,6 +13,8 @@ MIN_STEPS = 5
 _NOTABLE = 0.2
 _VISIBLE = 0.02
 _SLOWER = 1.3
+# From this share on, halving the bytes would still leave the link as the largest cost.
+_LINK_BOUND = 0.67
 # Pairing a collective takes up to about this long even when no rank is late.
 _LATENCY_S = 0.002
 
@@ -83,7 +85,7 @@ def judge(workers: Sequence[Worker], facts: Mapping[str, Any]) -> Verdict:
     if cause == "communication":
         aside = f", besides {moved} spent waiting in it for late workers" if moved else ""
         return Verdict(
-            f"communication takes {percent} of each step{aside}", _less_communication(total, facts)
+            f"communication takes {percent} of each step{aside}", _less_communication(share, total, facts)
         )
     if cause == "optimizer":
         return Verdict(f"the optimizer takes {percent} of each step", _cheaper_update(facts))
@@ -144,7 +146,7 @@ def _feeders(count: int) -> str:
     return "feeder" if count == 1 else "feeders"
 
 
-def _less_communication(total: Window, facts: Mapping[str, Any]) -> str:
+def _less_communication(share: float, total: Window, facts: Mapping[str, Any]) -> str:
     # Casting costs as much as a copy through shared memory, and small messages are bound by latency.
     bound_by_network = not facts.get("one_host") and total.moved_bytes > total.steps << 18
     if facts.get("kvstore"):
@@ -159,6 +161,8 @@ def _less_communication(total: Window, facts: Mapping[str, Any]) -> str:
         remedies = ["larger batches", f"accumulating gradients with {accumulation}"]
         if bound_by_network and api and not facts.get("compression"):
             remedies.insert(0, "hvd.Compression.fp16" if api == "horovod" else 'compression="bf16"')
+        if bound_by_network and share >= _LINK_BOUND and not facts.get("shard"):
+            remedies.append(f"{'torch' if api is None else 'DDP with torch'}'s local SGD or PowerSGD hook")
     return f"try {', or '.join(remedies)}"
 
 
