@@ -96,4 +96,6 @@ class SimulatedWorker:
         def run(call, match):
             call.result = match.notes
 
-        return SimpleNamespace(exchange=SimpleNamespace(exchange=exchange), run=run, close=lambda: None)
+        return SimpleNamespace(
+            exchange=SimpleNamespace(exchange=exchange), run=run, is_transferring=bool, close=lambda: None
+        )

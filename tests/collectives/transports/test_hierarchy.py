@@ -8,13 +8,15 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 
 import gradwire as gw
+from gradwire.collectives import operations, world
 from gradwire.collectives.mesh.links import PeerLinks
 from tests.collectives.transports.suite import TransportSuite
 from tests.optim.reference import compare, large_mlp
 from tests.support import hosts
-from tests.support.jobs import run_command, started, write_script
+from tests.support.jobs import run_command, started, wait_until, write_script
 from tests.support.pool import shared_pool
 
 
@@ -54,6 +56,27 @@ class TestHierarchy(TransportSuite):
     @pytest.mark.parametrize("shard", [False, True])
     def test_training_matches_one_process(self, pool, shard):
         pool.run(lambda: compare(make_model=large_mlp, shard=shard) and None)
+
+
+def test_a_leader_that_leaves_with_a_transfer_in_flight_is_named_by_those_who_await_its_result():
+    def check():
+        gw.barrier()
+        operation = operations.allreduce(torch.ones(1 << 20), "sum", "bucket", in_place=True)
+        operation.overlaps, group = True, world.current().default_group
+        if gw.rank() == 2:  # the other host never sends
+            operation.run = lambda transport, match: None
+            group.run(operation)
+            world.current().member.get("named", 100)
+        elif gw.rank() == 0:
+            group.submit(operation)
+            wait_until(lambda: group.engine._in_flight, "the transfer")
+            group.close(drain=False)
+        else:
+            with pytest.raises(gw.PeerError, match="allreduce 'bucket' failed: worker 0 gave up"):
+                group.run(operation)
+            world.current().member.put("named", True)
+
+    Hosts("aab").run(check)
 
 
 @pytest.mark.service

@@ -85,8 +85,7 @@ class PeerLinks:
         try:
             self._connections[peer].send(header, payloads, descriptors=descriptors)
         except PeerError:
-            if self._blamed is not None or self.member.disruption:
-                raise  # from the check during the send. Otherwise the next wait finds out why, and says so
+            self.check()  # in case it came from there. Otherwise the next wait finds out why, and says so
 
     def receive(self, peers: Sequence[int], dependants: Sequence[int] = ()) -> list[Frame]:
         """The next message of each of these peers. If they are slow, `dependants` hear for whom we wait."""

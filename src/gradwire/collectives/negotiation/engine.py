@@ -501,7 +501,9 @@ class GroupEngine:
             self._failure = failure
         routes, self.routes, self.plans = self.routes, None, {}
         try:
-            self._links.close(None if orderly or self._closing else str(failure))
+            # The peers of a transfer under way cannot see whose part is missing, so they have to be told.
+            orderly = (orderly or self._closing) and not (routes and routes.is_transferring())
+            self._links.close(None if orderly else str(failure))
             if routes is not None:
                 routes.close()
         finally:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gradwire.collectives.transports.arithmetic import divide_, mean_by_sum
 from gradwire.collectives.transports.base import Neighbours, Transport, offsets, only, windows
-from gradwire.collectives.transports.gloo import WINDOW_BYTES, is_small
+from gradwire.collectives.transports.gloo import is_small
 from gradwire.collectives.transports.pipeline import Pipeline, PipelinedTransport
 
-_HAND_BACK_S = 1.0
+_BLOCK_BYTES = 4 << 20  # the network is idle while the first is combined, and the last handed back
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -56,7 +56,7 @@ class HierarchicalTransport(PipelinedTransport):
             self._complete(result, op)
             neighbours.broadcast(result, 0)
 
-        for window in windows(len(source), WINDOW_BYTES // source.itemsize):
+        for window in windows(len(source), _BLOCK_BYTES // source.itemsize):
             block, result = source[window], out[window]
             if op == "mean" and not _averages_in_stages(block):
                 mean_by_sum(self, block, result, self.size)
@@ -124,7 +124,9 @@ class HierarchicalTransport(PipelinedTransport):
         for transport in (self._within, self._across, self._flat):
             if transport is not None:
                 transport.close()
-        if self._pipeline.await_end(_HAND_BACK_S):  # or else its memory goes with its last user
+        # Handing back must not write during a rollback. It ends by itself, or else Gloo reports it.
+        has_gloo = self._across is not None or self._flat is not None
+        if self._pipeline.await_end(0 if has_gloo else None):  # or else the memory goes with its last user
             self._back.close()
 
     def _on_arrival(self, nbytes: int, hand_back: Callable[[Transport], None]) -> None:

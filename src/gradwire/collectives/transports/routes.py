@@ -9,6 +9,7 @@ import torch
 
 from gradwire.collectives.gpu import GpuRunner, LaunchOrder
 from gradwire.collectives.header import Match
+from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.mesh.tree import form_group
 from gradwire.collectives.operation import Operation
@@ -92,6 +93,10 @@ class Routes:
         if not operation.overlaps:
             self.cpu.finish()
         return operation.overlaps and self.pipeline.is_busy
+
+    def is_transferring(self) -> bool:
+        """Gives one that is just ending the time to do so."""
+        return not self.pipeline.await_end(CHECK_INTERVAL_S)
 
     def close(self) -> None:
         self.pipeline.close()
