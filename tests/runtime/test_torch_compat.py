@@ -165,7 +165,7 @@ def test_a_backend_takes_our_options_and_single_tensor_calls():
     options = compat.gloo_options("127.0.0.1", timedelta(seconds=5), is_lazy=False)
     compat.set_timeout(options, timedelta(seconds=7))
     backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
-    assert (backend.options._timeout.seconds, backend.options._threads) == (7, 1)
+    assert (backend.options._timeout.seconds, backend.options._threads) == (7, 2)
     source, gathered, reduced = torch.tensor([1.0, 2.0]), torch.zeros(2), torch.zeros(2)
     compat.allgather_single(backend, gathered, source).wait()
     compat.reduce_scatter_single(backend, reduced, source, dist.ReduceScatterOptions()).wait()

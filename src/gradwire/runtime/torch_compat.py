@@ -187,7 +187,7 @@ def gloo_options(address: str, timeout: timedelta, *, is_lazy: bool) -> Any:
     """A lazy backend connects to each peer at the first call that needs it."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=is_lazy)]
-    options._timeout, options._threads = timeout, 1
+    options._timeout, options._threads = timeout, 2
     return options
 
 

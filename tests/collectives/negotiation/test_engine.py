@@ -190,7 +190,7 @@ def test_later_operations_pair_while_one_that_overlaps_is_in_flight_and_others_w
 
         released, trade = threading.Event(), gloo._Lane.trade
         with Restarted(transport="gloo"), mock.patch.object(gloo._Lane, "trade", held_trade):
-            first, second = start("first", torch.ones(1 << 20)), start("second", torch.ones(1 << 20))
+            first, second = start("first", torch.ones(1 << 18)), start("second", torch.ones(1 << 18))
             barrier, engine = gw.barrier_async(), world.current().default_group.engine
             wait_until(lambda: len(engine._in_flight) == 2, "both to be in flight")
             assert not (first.done() or barrier.done())
@@ -202,22 +202,23 @@ def test_later_operations_pair_while_one_that_overlaps_is_in_flight_and_others_w
     assert shared_pool(2).run(check) == [(2, 2)] * 2
 
 
-def test_a_transfer_in_flight_has_its_deadline_and_gloo_lets_go_of_the_tensor():
+@pytest.mark.parametrize("length", [1 << 18, 1 << 23], ids=["on a lane", "in Gloo's ring"])
+def test_a_transfer_in_flight_has_its_deadline_and_gloo_lets_go_of_the_tensor(length):
     def check():
         with Restarted(transport="gloo"):
-            operation = operations.allreduce(torch.ones(1 << 20), "sum", "bucket", in_place=True)
+            operation = operations.allreduce(torch.ones(length), "sum", "bucket", in_place=True)
             operation.overlaps, group = True, world.current().default_group
             gw.barrier()
             if gw.rank() == 1:
                 operation.run = lambda transport, match: transport._backend
                 backend = group.run(operation)  # which keeps its sockets open
-                await_signal("let go")
+                await_signal(f"let go of {length}")
                 return backend.size()
             operation.timeout_s = 1
             with pytest.raises(gw.DeadlineError, match="allreduce 'bucket' waits for its data"):
                 group.run(operation)
             wait_until(lambda: not gloo.has_abandoned_calls(), "the abort", 20)
-            signal_peers("let go")
+            signal_peers(f"let go of {length}")
 
     shared_pool(2).run(check)
 

@@ -43,6 +43,7 @@ class TestGloo(TransportSuite):
             base = torch.arange(6 * window + 1, dtype=torch.float32)
             own = (3 * base + 3).tensor_split(3)[gw.rank()]
             assert torch.equal(gw.reducescatter(base + gw.rank(), "sum"), own)
+            assert torch.equal(gw.allreduce(base + gw.rank()), base + 1)
             assert torch.equal(gw.allreduce_(base + gw.rank(), "max"), base + 2)
 
         pool.run(check)

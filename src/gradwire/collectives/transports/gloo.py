@@ -15,7 +15,7 @@ from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.mesh.tree import connect_tree
 from gradwire.collectives.transports import algorithms
 from gradwire.collectives.transports.algorithms import Shift, as_bytes
-from gradwire.collectives.transports.arithmetic import holds_partial_results, reduce_into
+from gradwire.collectives.transports.arithmetic import divide_, holds_partial_results, reduce_into
 from gradwire.collectives.transports.base import even_counts, offsets, windows
 from gradwire.collectives.transports.pipeline import LANES, Pipeline, PipelinedTransport
 from gradwire.collectives.transports.process_group import (
@@ -35,9 +35,9 @@ DIRECT_RANKS = 4
 WINDOW_BYTES = 8 << 20
 # Up to here, a hop costs two ranks more than each doing all of the arithmetic.
 _REDUNDANT_BYTES = 2 << 20
+_RING_DTYPES = (torch.float32, torch.float64)
 _SMALL_BYTES = 192 << 10  # of all ranks together
-_CONNECT_TAG, _FIRST_WINDOW_TAG = range(2)  # each stands for two of Gloo's, one for each hop
-_ABORT_TAG = 1  # the second hop of connecting, which has none
+_CONNECT_TAG, _ABORT_TAG, _FIRST_WINDOW_TAG = range(3)
 _WINDOW_TAGS = LANES << 20
 _ABORT_S = 1.0
 
@@ -73,31 +73,17 @@ class _Lane:
     def trade(self, shifts: Sequence[Shift]) -> None:
         # Gloo sends only once the receiver has said that it is ready. Its alltoall says so after its own
         # data, on the same connection, so the two directions take turns. Receiving first lets them overlap.
-        works = self._post(self._backend.recv, [(shift.incoming, shift.origin) for shift in shifts])
-        _await(works + self._post(self._backend.send, [(shift.outgoing, shift.target) for shift in shifts]))
-
-    def allreduce_directly(self, source: Tensor, out: Tensor, op: str) -> None:
-        """Says at once that it is ready for the results, or that word would queue behind other windows.
-
-        They may overwrite `source`: a peer has a result only once it has all of our part for it.
-        """
-        if self.size == 2 and source.nbytes <= _REDUNDANT_BYTES:  # as many bytes, in one hop
-            algorithms.reducescatter_directly(self, [source, source], out, op)
-            return
-        counts, peers = even_counts(len(source), self.size), set(range(self.size)) - {self.index}
-        runs = out.split(counts)
-        works = self._post(self._backend.recv, [(runs[peer], peer) for peer in peers], hop=1)
-        algorithms.reducescatter_directly(self, source.split(counts), runs[self.index], op)
-        _await(works + self._post(self._backend.send, [(runs[self.index], peer) for peer in peers], hop=1))
+        backend, tag = self._backend, self._tag
+        works = [backend.recv([part], s.origin, tag) for s in shifts for part in _messages(s.incoming)]
+        works += [backend.send([part], s.target, tag) for s in shifts for part in _messages(s.outgoing)]
+        for work in works:
+            work.wait(BACKEND_TIMEOUT)  # a timeout would end the backend, so the engine does the watching
 
     def scratch(self, like: Tensor, count: int) -> Tensor:
         if len(self._memory) < (nbytes := count * like.itemsize):
             with torch.inference_mode(False):
                 self._memory = self._memory.new_empty(nbytes)
         return self._memory[:nbytes].view(like.dtype) if count else like.new_empty(0)
-
-    def _post(self, call: Callable[..., Any], runs: Sequence[tuple[Tensor, int]], hop: int = 0) -> list[Any]:
-        return [call([part], peer, 2 * self._tag + hop) for run, peer in runs for part in _messages(run)]
 
 
 class GlooTransport(PipelinedTransport):
@@ -134,9 +120,14 @@ class GlooTransport(PipelinedTransport):
                 reduce_into(out, self._everyones(source), op)
             return
         scatter = self._reducescatter(out.dtype, op)
-        algorithm = _Lane.allreduce_directly if self._is_direct else partial(_allreduce, scatter)
         for window in windows(len(source), WINDOW_BYTES // source.itemsize):
-            self._start(algorithm, source[window], out[window], op)
+            block, result = source[window], out[window]
+            if self.size == 2 and block.nbytes <= _REDUNDANT_BYTES:  # as many bytes, in one hop
+                self._start(scatter, [block, block], result, op)
+            elif self._is_direct and out.dtype in _RING_DTYPES and op in ("sum", "mean"):
+                self._start_ring(block, result, op)
+            else:
+                self._start(_allreduce, scatter, self._allgather(), block, result, op)
 
     def start_reducescatter(self, source: Tensor, counts: Sequence[int], out: Tensor, op: str) -> None:
         meter.moved_bytes += source.nbytes - out.nbytes
@@ -156,9 +147,7 @@ class GlooTransport(PipelinedTransport):
             own = ctypes.string_at(out.data_ptr() + sum(counts[: self.index]) * out.itemsize, nbytes)
             ctypes.memmove(out.data_ptr(), b"".join(self._exchange.exchange(own)), out.nbytes)
             return
-        self._connect(self._partners)
-        algorithm = algorithms.allgather_directly if self._is_direct else algorithms.allgather_by_doubling
-        runs = as_bytes(out).split([count * out.itemsize for count in counts])
+        algorithm, runs = self._allgather(), as_bytes(out).split([n * out.itemsize for n in counts])
         for window in self._windows_of_runs([len(run) for run in runs], 1):
             self._start(algorithm, [run[window] for run in runs])
 
@@ -199,13 +188,32 @@ class GlooTransport(PipelinedTransport):
         self._connect(self._partners)
         return algorithms.reducescatter_by_halving
 
+    def _allgather(self) -> Callable[..., None]:
+        self._connect(self._partners)
+        return algorithms.allgather_directly if self._is_direct else algorithms.allgather_by_doubling
+
     def _windows_of_runs(self, counts: Sequence[int], itemsize: int) -> list[slice]:
         return windows(max(counts), max(WINDOW_BYTES // self.size // itemsize, 1))
 
     def _start(self, algorithm: Callable[..., None], *arguments: Any) -> None:
-        number, self._windows = self._windows, (self._windows + 1) % _WINDOW_TAGS
+        number = self._number_window()
         lane = number % LANES
         self._pipeline.start(lane, self._lanes[lane].run, _FIRST_WINDOW_TAG + number, algorithm, *arguments)
+
+    def _start_ring(self, source: Tensor, out: Tensor, op: str) -> None:
+        """Gloo's own allreduce keeps a link the busiest, but takes two hops for every rank."""
+        if out.data_ptr() != source.data_ptr():
+            out.copy_(source)
+        options = dist.AllreduceOptions()
+        options.timeout = BACKEND_TIMEOUT
+        work, lane = self._backend.allreduce([out], options), self._number_window() % LANES
+        self._pipeline.adopt(lane, work.wait)
+        if op == "mean":
+            self._pipeline.start(lane, divide_, out, self.size)
+
+    def _number_window(self) -> int:
+        self._windows = (self._windows + 1) % _WINDOW_TAGS
+        return self._windows
 
     def _connect(self, peers: Iterable[int]) -> None:
         """Gloo holds a lock while it waits for a peer to connect. So nothing else may run meanwhile, and
@@ -224,15 +232,17 @@ class GlooTransport(PipelinedTransport):
         return [torch.frombuffer(bytearray(message), dtype=tensor.dtype) for message in messages]
 
 
-def _allreduce(reducescatter: Callable[..., None], lane: _Lane, source: Tensor, out: Tensor, op: str) -> None:
+def _allreduce(
+    lane: _Lane,
+    reducescatter: Callable[..., None],
+    allgather: Callable[..., None],
+    source: Tensor,
+    out: Tensor,
+    op: str,
+) -> None:
     counts = even_counts(len(source), lane.size)
     reducescatter(lane, source.split(counts), out.split(counts)[lane.index], op)
-    algorithms.allgather_by_doubling(lane, as_bytes(out).split([count * out.itemsize for count in counts]))
-
-
-def _await(works: Sequence[Any]) -> None:
-    for work in works:
-        work.wait(BACKEND_TIMEOUT)  # a timeout would end the backend, so the engine does the watching
+    allgather(lane, as_bytes(out).split([count * out.itemsize for count in counts]))
 
 
 def _messages(tensor: Tensor) -> Sequence[Tensor]:

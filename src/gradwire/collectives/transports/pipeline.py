@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,14 +41,17 @@ class Pipeline:
         return bool(self._unfinished) or self._failure is not None
 
     def start(self, lane: int, job: Callable[..., object], *arguments: Any) -> None:
+        """After a failure, it is dropped."""
+        self.adopt(lane, partial(self._run_if_intact, torch.is_inference_mode_enabled(), job, arguments))
+
+    def adopt(self, lane: int, wait: Callable[[], object]) -> None:
+        """For a transfer that is under way already, and so must be waited for even after a failure."""
         with self._changed:
             self._count += 1
             self._unfinished[self._count] = None
         if lane not in self._threads:
             self._threads[lane] = SerialExecutor("transfer")
-        self._threads[lane].submit(
-            self._run, self._count, lane == _SEQUELS, torch.is_inference_mode_enabled(), job, arguments
-        )
+        self._threads[lane].submit(self._run, self._count, lane == _SEQUELS, wait)
 
     def follow(self, sequel: Callable[..., object], *arguments: Any) -> None:
         """Runs it on a thread of ours, once all that was started before it has ended well."""
@@ -84,21 +88,17 @@ class Pipeline:
         with self._changed:
             return self._changed.wait_for(lambda: not self._unfinished, timeout_s)
 
-    def _run(
-        self,
-        number: int,
-        is_sequel: bool,
-        in_inference_mode: bool,
-        job: Callable[..., object],
-        arguments: Any,
-    ) -> None:
+    def _run_if_intact(self, in_inference_mode: bool, job: Callable[..., object], arguments: Any) -> None:
+        if self._failure is None:
+            with torch.inference_mode(in_inference_mode):
+                job(*arguments)
+
+    def _run(self, number: int, is_sequel: bool, job: Callable[[], object]) -> None:
         try:
             if is_sequel:
                 with self._changed:
                     self._changed.wait_for(lambda: self._failure or next(iter(self._unfinished)) == number)
-            if self._failure is None:
-                with torch.inference_mode(in_inference_mode):
-                    job(*arguments)
+            job()
         except Exception as error:
             self._fail(error.with_traceback(None))  # or its frames would keep Gloo's sockets open
         finally:
