@@ -2,7 +2,7 @@
 
 All are built from one move that both offer: send a run to one rank while receiving a run from another.
 A direct algorithm takes one hop, and a message for every peer. Halving and doubling move as many bytes in
-log2(size) hops of one message each, for any size: they are the circulant algorithms of Träff (2024).
+log2(size) hops of one message each, for any size: a rank's partners lie at fixed distances on a ring.
 """
 
 from collections.abc import Iterator, Sequence
