@@ -27,15 +27,14 @@ import msgpack
 from gradwire.collectives.header import JOIN, CallHeader, Match
 from gradwire.collectives.mesh.directory import CHECK_INTERVAL_S
 from gradwire.collectives.mesh.links import PeerLinks
-from gradwire.collectives.negotiation.matching import Matcher, disagreement, name_ranks
+from gradwire.collectives.negotiation.matching import Matcher, disagreement
+from gradwire.collectives.negotiation.stalls import StallWatch
 from gradwire.errors import Error, MismatchError, PeerError, UsageError
 from gradwire.job import Settings
 from gradwire.runtime.blocked import BlockedThreads, Ledger
 from gradwire.runtime.clock import POLL_S, Deadline
 from gradwire.runtime.context import context
-from gradwire.runtime.stalls import Holdup, Stalls
 from gradwire.runtime.threads import Background
-from gradwire.runtime.waiting import Wait
 from gradwire.trace.meter import meter
 
 if TYPE_CHECKING:
@@ -45,8 +44,6 @@ if TYPE_CHECKING:
 MAX_OUTSTANDING = 65536
 _IDLE_PAUSES_S = (0.0, 0.0002, 0.001, 0.005)
 _DRAIN_S = 3.0
-_NAMES_IN_A_REPORT = 5
-_TIMEOUT_REMEDY = "if that is normal, raise the timeout of the call or its process group"
 
 
 class Plan(Protocol):
@@ -67,6 +64,7 @@ class GroupEngine:
         self._settings, self._links, self._make_routes = settings, links, make_routes
         self._ranks, self._position = links.ranks, links.position
         links.on_wait = self._while_waiting
+        self._stalls = StallWatch(settings, links, self._unpaired)
         self._pack = msgpack.Packer().pack
         self.plans: dict[Hashable, Plan | None] = {}  # whoever calls `repeat` keeps them here
 
@@ -94,9 +92,6 @@ class GroupEngine:
         self._attempt: tuple[Plan, Any, Any, float] | None = None  # a call that has no operation yet
         self._serial = 0
         self._idle_rounds = 0
-        self._stall, self._reported_at = Wait(settings.label), 0.0
-        self._limit = self._stall
-        self._holdup, self._held_up_at = self._held_up_by(()), 0.0  # also read by those who wait for it
         self.stand_in: StandIn | None = None  # set by whoever submits a join
         context.part(BlockedThreads).watch(self)
 
@@ -169,10 +164,7 @@ class GroupEngine:
                         return
                     self._led = True
                     break
-            if time.monotonic() - self._held_up_at < POLL_S:  # or else the leader itself may be stuck
-                context.part(Stalls).note(self._holdup)
-            wait = Wait(self._settings.label, started=operation.submitted_at)
-            wait.blocked(self._describe(operation), raises=False)  # the leader does, for the whole group
+            self._stalls.as_follower(operation)
         self._lead(operation)
 
     def ledger(self) -> Ledger | None:
@@ -431,7 +423,7 @@ class GroupEngine:
                 self._changed.notify_all()
 
     def _while_waiting(self, silent: Sequence[int]) -> None:
-        """Reports a stall, and ends it at a deadlock or a limit. `silent` ranks are not in this round."""
+        """Raises if the wait has to end. `silent` ranks are not in this round."""
         if self._closing:
             raise UsageError("gw.shutdown() was called before the other ranks made this call")
         if self._attempt is not None:
@@ -440,58 +432,11 @@ class GroupEngine:
             self.routes.pipeline.raise_failure()
         with self._lock:
             outstanding = list(self._outstanding)
-        if not outstanding:
-            return
-        settings, awaited = self._settings, self._awaited
-        if not (awaited and awaited.finished):
-            Wait(settings.label, started=outstanding[0].submitted_at).blocked(
-                self._describe(awaited) if awaited else None
-            )
-        oldest = [operation for operation in outstanding[:_NAMES_IN_A_REPORT] if operation is not self._join]
-        self._holdup = holdup = self._held_up_by(self._missing(oldest[0], silent) if oldest else silent)
-        self._held_up_at = time.monotonic()
-        if not oldest:
-            context.part(Stalls).note(holdup)
-            return
-        started = oldest[0].submitted_at
+        if outstanding:
+            self._stalls.as_leader(outstanding, self._awaited, silent)
 
-        def report(waiting: Sequence[Operation] = oldest) -> str:
-            self._reported_at = time.monotonic()
-            calls = "; ".join(f"{each} waits for {self._name_missing(each, silent)}" for each in waiting)
-            return f"its peers: {calls}. Check that every rank makes the same calls"
-
-        # Each operation has its own limit. Warnings share a clock, or many late futures would flood the log.
-        if self._limit.started != started:
-            self._limit = Wait.for_peers(settings, started=started, warns=False)
-        self._limit.check(report, holdup)
-        if timed := [operation for operation in outstanding if operation.timeout_s]:
-            due = min(timed, key=lambda operation: operation.submitted_at + (operation.timeout_s or 0))
-            wait = Wait(
-                settings.label, timeout_s=due.timeout_s, remedy=_TIMEOUT_REMEDY, started=due.submitted_at
-            )
-            wait.check(lambda: report([due]))
-        if started > self._reported_at:
-            self._stall = Wait(settings.label, warning_s=settings.stall_warning_s, started=started)
-        self._stall.check(report, holdup)
-
-    def _describe(self, operation: Operation) -> str:
-        """Two groups may have the same ranks, and their calls would otherwise look as if they paired."""
-        serial = self._links.key.partition(".")[2]
-        if len(self._ranks) == self._settings.workers and serial in ("", "1"):
-            return str(operation)
-        return f"{operation} on group {serial} of {name_ranks(self._ranks)}"
-
-    def _missing(self, operation: Operation, silent: Sequence[int]) -> Sequence[int]:
-        return silent or (self._matcher.missing(operation.name) if operation.name in self._announced else ())
-
-    def _name_missing(self, operation: Operation, silent: Sequence[int]) -> str:
-        missing = self._missing(operation, silent)
-        return name_ranks([self._ranks[at] for at in missing]) if missing else "its data"
-
-    def _held_up_by(self, missing: Sequence[int]) -> Holdup:
-        """Gloo and NCCL do not say whose data is missing, so then it may be any peer's."""
-        positions = missing or [at for at in range(len(self._ranks)) if at != self._position]
-        return Holdup.by_workers(self._ranks[at] for at in positions)
+    def _unpaired(self, operation: Operation) -> Sequence[int]:
+        return self._matcher.missing(operation.name) if operation.name in self._announced else ()
 
     def _fail(self, failure: Error, *, orderly: bool = False) -> None:
         """Ends every outstanding operation, and tells the peers, so that none of them waits for us."""
