@@ -1,5 +1,7 @@
 """A Trainer's sparse parameters equal the store's after every step, though few of their rows travel."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -72,3 +74,36 @@ def test_any_other_change_brings_the_whole_parameter(pool, event, tmp_path):
         assert (run.layer.weight[3, 0] == 9) == (event == "rank 0 edits")
 
     pool.run(work)
+
+
+@pytest.mark.parametrize("row", [20, 21], ids=["worker 0 trains it next", "worker 1 does"])
+def test_an_edit_through_data_is_kept_or_else_reported(pool, row):
+    def work():
+        run = Run("dist_sync", learning_rate=0.01)
+        run.step()
+        run.layer.weight.data[row] = 100
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run.step()
+            assert run.step() < 0.01
+        run.assert_current()
+        return run.layer.weight[row, 0].item() > 90, [str(each.message) for each in caught]
+
+    (is_kept, reports), (is_kept_too, others) = pool.run(work)
+    assert is_kept == is_kept_too == (row == 20) and not others
+    assert ["written through .data" in report for report in reports] == [True] * (row == 21)
+
+
+def test_an_edit_through_data_of_a_row_that_nobody_trains_outlasts_a_checkpoint(pool, tmp_path):
+    def work():
+        run = Run("dist_sync")
+        state = gw.State(layer=run.layer, trainer=run.trainer)
+        run.step()
+        run.layer.weight.data[3] = 9
+        state.save(tmp_path)
+        state.load(tmp_path)
+        run.step()
+        run.assert_current()
+        return run.layer.weight[3, 0].item()
+
+    assert pool.run(work) == [9, 9]

@@ -160,7 +160,7 @@ class TrainedParameters(Participant):
             "optimizer": self.schedule.state(),
             "replica": self._local_update and self._local_update.dump(),
             "has_stepped": self._has_stepped,
-            "touched": self._touched_keys() if tracks_edits else [],
+            "touched": self._touched_keys(anywhere=True) if tracks_edits else [],
         }
 
     def salvage(self, state: Any, keys: Any) -> tuple[Any, list[str]]:
@@ -240,14 +240,19 @@ class TrainedParameters(Participant):
         keys, count = list(self._params), len(self._params)
         return facts[0], list(compress(keys, facts[1:])), list(compress(keys, facts[1 + count :]))
 
-    def _touched_keys(self) -> list[int]:
-        return [key for key, version in self._versions.items() if self._version(key) != version]
+    def _touched_keys(self, *, anywhere: bool = False) -> list[int]:
+        return [
+            key
+            for key, version in self._versions.items()
+            if self._version(key) != version
+            or self._changed_rows.was_edited(key, self._params[key], anywhere=anywhere)
+        ]
 
     def _present_versions(self) -> dict[int, _Version]:
         return {key: self._version(key) for key in self._params if self.on_store}
 
     def _version(self, key: int) -> _Version:
-        """Reading the whole of a sparse parameter would cost more than its step does."""
+        """`ChangedRows` has the fingerprints of the sparse parameters."""
         param = self._params[key]
         return _Version(
             torch_compat.version(param), None if key in self._changed_rows else tensors.fingerprint(param)
@@ -296,8 +301,14 @@ class TrainedParameters(Participant):
             store.send(self._gradients(group, fresh, staged), rule)
         # The first pull covers frozen parameters too: rank 0 may have loaded them after the broadcast.
         pulled = {*keys, *edited} if self._has_stepped else self._params
-        self._changed_rows.pull(store, {key: param for key, param in self._params.items() if key in pulled})
+        lost = self._changed_rows.pull(store, {key: p for key, p in self._params.items() if key in pulled})
         self._versions = self._present_versions()
+        for key in lost if store.rank == 0 else ():
+            warnings.warn(
+                f"gradwire: rows of parameter {self._names[key]} were written through .data, and an update "
+                "from another worker has replaced them. Edit a sparse parameter under torch.no_grad()",
+                stacklevel=1,
+            )
 
     def _reduce(self, keys: list[int], fresh: set[int], staged: set[int]) -> None:
         if not self._uses_keys:
