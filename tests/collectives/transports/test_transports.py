@@ -64,6 +64,7 @@ class AsInALargeGroup:
         return shared_pool(3).run(patched)
 
 
+@pytest.mark.slow
 class TestGlooInALargeGroup(TransportSuite):
     transport_name = "gloo"
 
