@@ -1,6 +1,6 @@
 """Repeats a small allreduce within a host at little cost.
 
-The first call with a signature leaves a plan: its packed header, and views of the peers' slots. A later one
+The second call with a signature leaves a plan: its packed header, and views of the peers' slots. A later one
 builds no operation, and puts its data beside its header, so that one meeting does for pairing and transfer.
 If any rank has sent another header, nobody reads that data, and the round goes on as an ordinary one.
 """

@@ -21,6 +21,7 @@ from gradwire.collectives.transports.pipeline import LANES, Pipeline, PipelinedT
 from gradwire.collectives.transports.process_group import (
     BACKEND_TIMEOUT,
     MESSAGE_BYTES,
+    begin_alltoall,
     broadcast_on,
     store_for,
 )
@@ -153,12 +154,7 @@ class GlooTransport(PipelinedTransport):
 
     def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
         """Connects only to those with whom this rank has something to trade."""
-        sent, received = (
-            source.split(list(counts[self.index])),
-            out.split([row[self.index] for row in counts]),
-        )
-        received[self.index].copy_(sent[self.index])
-        meter.moved_bytes += source.nbytes - sent[self.index].nbytes
+        sent, received = begin_alltoall(self.index, source, counts, out)
         self._connect(peer for peer in self._everyone if len(sent[peer]) or len(received[peer]))
         self._start(algorithms.trade_directly, sent, received)
         self.finish()
@@ -246,9 +242,7 @@ def _allreduce(
 
 
 def _messages(tensor: Tensor) -> Sequence[Tensor]:
-    if tensor.nbytes > MESSAGE_BYTES:
-        return as_bytes(tensor).split(MESSAGE_BYTES)
-    return [as_bytes(tensor)] if tensor.nbytes else []
+    return as_bytes(tensor).split(MESSAGE_BYTES) if tensor.nbytes else []
 
 
 def _abort(backend: Any, store: object, pipeline: Pipeline) -> None:

@@ -16,6 +16,7 @@ from gradwire.collectives.transports.base import Transport, even_counts, only, w
 from gradwire.collectives.transports.process_group import (
     BACKEND_TIMEOUT,
     MESSAGE_BYTES,
+    begin_alltoall,
     broadcast_on,
     store_for,
 )
@@ -93,12 +94,7 @@ class NcclTransport(Transport):
             self._backend.allgather([runs], [runs[self.index]]).wait()
 
     def alltoall(self, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor) -> None:
-        sent, received = (
-            source.split(list(counts[self.index])),
-            out.split([row[self.index] for row in counts]),
-        )
-        received[self.index].copy_(sent[self.index])
-        meter.moved_bytes += source.nbytes - sent[self.index].nbytes
+        sent, received = begin_alltoall(self.index, source, counts, out)
         self._trade_all(sent, received, max(map(max, counts)))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:

@@ -1,6 +1,6 @@
 """What Gloo and NCCL share, as backends of `torch.distributed`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from gradwire.collectives.mesh.links import PeerLinks
 from gradwire.collectives.store import CoordinatorStore
 from gradwire.collectives.transports.algorithms import as_bytes
+from gradwire.trace.meter import meter
 
 # Liveness checks end our waits. This is only the backends' last resort.
 BACKEND_TIMEOUT = timedelta(hours=24)
@@ -20,6 +21,16 @@ def store_for(links: PeerLinks, name: str, check: Callable[[], None]) -> Coordin
     """Where one backend's ranks meet. Its keys are new for each `init`."""
     prefix = f"{links.directory.prefix}/{links.key}/{name}/"
     return CoordinatorStore(links.member, prefix, check, BACKEND_TIMEOUT)
+
+
+def begin_alltoall(
+    index: int, source: Tensor, counts: Sequence[Sequence[int]], out: Tensor
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Copies this rank's own run. Gives the run for each rank, and the room for each one's."""
+    sent, received = source.split(list(counts[index])), out.split([row[index] for row in counts])
+    received[index].copy_(sent[index])
+    meter.moved_bytes += source.nbytes - sent[index].nbytes
+    return sent, received
 
 
 def broadcast_on(backend: Any, tensor: Tensor, root: int) -> None:
