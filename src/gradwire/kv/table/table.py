@@ -37,6 +37,14 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[start : start + nbytes].view(dtype).reshape(shape)
 
 
+def _in_long_rows(rows: int, width: int) -> tuple[int, int]:
+    """A shape for an update of every element alike. Long rows are fastest, and cores can share several."""
+    size = rows * width
+    if not size % _LONG_ROW:
+        return size // _LONG_ROW, _LONG_ROW
+    return (rows, width) if width >= _SHORT_ROW else (1, size)
+
+
 def _add(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:
     in_pieces(lambda run: np.add(first[run], second[run], out=out[run]), len(out), out.nbytes)
 
@@ -228,13 +236,15 @@ class Table:
             return
         total = terms[0].rows if terms[0].places is None else np.empty_like(self.weight)
         self._sum_densely(terms, total)
-        size, width = self.weight.size, self.placement.width
-        if rule.kernel not in ROW_WISE:  # any cut will do, and long rows are the fastest
-            width = _LONG_ROW if size and not size % _LONG_ROW else width if width >= _SHORT_ROW else size
-        count = size // width if width else 0
-        weight, total = self.weight.reshape(count, width), total.reshape(count, width)
-        state = self.state if rule.kernel in ROW_WISE else self.state.reshape(len(self.state), count, width)
-        _update_rows(update, weight, state, np.arange(count), total, numbers)
+        weight, state = self.weight, self.state
+        if rule.kernel not in ROW_WISE:
+            shape = _in_long_rows(*weight.shape)
+            weight, total, state = (
+                weight.reshape(shape),
+                total.reshape(shape),
+                state.reshape(len(state), *shape),
+            )
+        _update_rows(update, weight, state, np.arange(len(weight)), total, numbers)
 
     def _slots_to_update(self, places: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots, ready to be written, and their gradients."""
