@@ -16,8 +16,6 @@ Identity = tuple[Role, int]
 Message = dict[str, Any]
 
 HEARTBEAT_INTERVAL_S = 2.0
-# How a process has ended if all was well.
-ORDERLY = "exited"
 # A key of the store that starts with this lasts as long as the job.
 LASTING = "job/"
 # EX_TEMPFAIL: the job stopped at a checkpoint, and the same command resumes it.

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from gradwire.errors import PeerError
 from gradwire.job import Role, label
 
+# How a process has ended if all was well.
+ORDERLY = "exited"
 _MAX_TRACEBACK_CHARACTERS = 1 << 16
 
 
@@ -70,7 +72,7 @@ def _follows_peer_error(error: BaseException | None) -> bool:
 def describe_exit(returncode: int) -> str:
     """Words for a process's return code, which is negative for a signal."""
     if returncode >= 0:
-        return f"exited with status {returncode}" if returncode else "exited"
+        return f"exited with status {returncode}" if returncode else ORDERLY
     try:
         return f"was killed by {signal.Signals(-returncode).name}"
     except ValueError:

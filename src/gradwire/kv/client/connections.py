@@ -19,6 +19,7 @@ from gradwire.kv.protocol import Mode, Request, StoreId
 from gradwire.kv.server.shard import Shard
 from gradwire.kv.shared_memory import ARENA_BYTES, Arena, WeightsView
 from gradwire.membership import Member
+from gradwire.membership.records import ORDERLY
 from gradwire.runtime.blocked import Line
 from gradwire.runtime.stalls import Holdup
 from gradwire.runtime.waiting import Wait
@@ -256,7 +257,7 @@ class RemoteLink(ShardLink):
 
     def _check_liveness(self) -> None:
         # A worker that has "exited" goes on serving its shard until the others are done with it.
-        if self._member.departure(self._role, self._rank) not in (None, "exited"):
+        if self._member.departure(self._role, self._rank) not in (None, ORDERLY):
             raise PeerError(f"{self._label} has ended")
         settings = self._member.settings
         if settings.elastic and self._is_synchronous and (disruption := self._member.disruption):

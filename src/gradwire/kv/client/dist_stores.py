@@ -14,6 +14,7 @@ from gradwire.kv.peers import await_departure
 from gradwire.kv.protocol import Mode, StoreId
 from gradwire.kv.server.service import ShardService
 from gradwire.membership import Member
+from gradwire.membership.records import ORDERLY
 from gradwire.runtime.context import Stage, context
 
 _NOT_JOINED = (
@@ -137,4 +138,4 @@ class DistStores:
 
 
 def _has_crashed(member: Member) -> bool:
-    return await_departure(member, Role.WORKER, member.settings.rank) not in (None, "exited")
+    return await_departure(member, Role.WORKER, member.settings.rank) not in (None, ORDERLY)

@@ -25,6 +25,7 @@ from gradwire.kv.server.sharing import SharedLinks
 from gradwire.kv.server.workers import MustWait
 from gradwire.kv.shared_memory import SharedWeights
 from gradwire.membership import Member, MemberRecord
+from gradwire.membership.records import ORDERLY
 from gradwire.runtime.blocked import Line
 from gradwire.wire import Connection, Listener, SharedMemory
 
@@ -263,7 +264,7 @@ class ShardService:
         left = [store for store, is_main in ended if is_main]
         if left and how is None:
             how = await_departure(self._member, Role.WORKER, caller.worker)
-            orderly = how == "exited"
+            orderly = how == ORDERLY
         with self._changed:
             for store in left:
                 store.connected.discard(caller.worker)
@@ -296,8 +297,8 @@ class ShardService:
             return
         for store in list(self._stores.values()):
             # The news of an orderly exit can overtake the worker's last pushes. Its connection cannot.
-            if not (how == "exited" and worker in store.connected):
-                self._depart(store, worker, how, orderly=how == "exited")
+            if not (how == ORDERLY and worker in store.connected):
+                self._depart(store, worker, how, orderly=how == ORDERLY)
 
     def _depart(self, store: _HostedStore, worker: int, how: str, *, orderly: bool) -> None:
         workers = store.shard.workers

@@ -21,8 +21,8 @@ from gradwire.membership.client.connection import CANCEL_TIMEOUT_S, WireConnecti
 from gradwire.membership.client.in_process import InProcessConnection
 from gradwire.membership.client.subscriptions import Subscriptions
 from gradwire.membership.client.termination import SigtermHandler
-from gradwire.membership.protocol import CHECKPOINTED_STATUS, ORDERLY, Generation, Identity, Message
-from gradwire.membership.records import Crash, MemberRecord, list_ranks
+from gradwire.membership.protocol import CHECKPOINTED_STATUS, Generation, Identity, Message
+from gradwire.membership.records import ORDERLY, Crash, MemberRecord, list_ranks
 from gradwire.runtime.blocked import VERDICT_TIMEOUT_S, BlockedThreads
 from gradwire.runtime.clock import POLL_S
 from gradwire.runtime.context import context

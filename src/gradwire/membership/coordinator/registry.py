@@ -26,8 +26,8 @@ from gradwire.job import Role, Slot, label, number
 from gradwire.membership.coordinator.clients import LATER, ClientState
 from gradwire.membership.coordinator.deadlocks import DeadlockDetector
 from gradwire.membership.coordinator.store import JobStore
-from gradwire.membership.protocol import ORDERLY, Identity, Message
-from gradwire.membership.records import Crash, MemberRecord
+from gradwire.membership.protocol import Identity, Message
+from gradwire.membership.records import ORDERLY, Crash, MemberRecord
 
 
 @dataclass(frozen=True, kw_only=True)
